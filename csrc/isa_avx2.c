@@ -1,0 +1,104 @@
+/* AVX2 with FMA. Bytes are widened to int16 first, because vpmaddubsw saturates. */
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("avx2,fma"))), apply_to = function)
+#else
+#pragma GCC target("avx2,fma")
+#endif
+
+#define ISA avx2
+#define LANES 8
+#define TILE_ROWS 6
+#define QUADS QOPT_NO_QUADS
+#include "vector.h"
+
+INLINE vi32 dot_pairs(vi32 sum, vi32 x, vi32 w)
+{
+    /* A tile needs all 16 registers. Given intrinsics, compilers hoist the products and spill. */
+    vi32 product;
+    __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+            : "+x"(sum), "=&x"(product)
+            : "x"(w), "x"(x));
+    return sum;
+}
+
+INLINE vi32 dot_quads(vi32 sum, vi32 x, vi32 w)
+{
+    (void)sum, (void)x, (void)w;
+    __builtin_trap();
+}
+
+INLINE vi32 high_product(vi32 a, vi32 b, int nudge)
+{
+    __m256i half = _mm256_set1_epi64x(nudge << 30);
+    __m256i even = _mm256_mul_epi32((__m256i)a, (__m256i)b) + half;
+    __m256i odd = _mm256_mul_epi32(_mm256_srli_epi64((__m256i)a, 32),
+                                   _mm256_srli_epi64((__m256i)b, 32)) + half;
+    return (vi32)_mm256_blend_epi32(_mm256_srli_epi64(even, 31), odd + odd, 0xAA);
+}
+
+INLINE vi32 round_even(vf32 v)
+{
+    /* Overflow and NaN convert to INT32_MIN, which is wrong only for large positive values. */
+    return (vi32)_mm256_cvtps_epi32(_mm256_min_ps(splat_float(0x1p30f), v));
+}
+
+INLINE vf32 fused_multiply_add(vf32 a, vf32 b, vf32 c) { return _mm256_fmadd_ps(a, b, c); }
+
+INLINE vi32 clamp(vi32 v, vi32 low, vi32 high)
+{
+    return (vi32)_mm256_min_epi32(_mm256_max_epi32((__m256i)v, (__m256i)low), (__m256i)high);
+}
+
+INLINE vi32 load_bytes(const void *from)
+{
+    return (vi32)_mm256_cvtepu8_epi32(_mm_loadl_epi64(from));
+}
+
+INLINE vi8 pack_bytes(const vi32 v[4], int zero, int low, int high)
+{
+    __m256i offset = _mm256_set1_epi16((short)zero);
+    __m256i first = _mm256_adds_epi16(_mm256_packs_epi32((__m256i)v[0], (__m256i)v[1]), offset);
+    __m256i second = _mm256_adds_epi16(_mm256_packs_epi32((__m256i)v[2], (__m256i)v[3]), offset);
+    __m256i bytes = _mm256_packs_epi16(first, second);
+    bytes = _mm256_max_epi8(bytes, _mm256_set1_epi8((char)low));
+    bytes = _mm256_min_epi8(bytes, _mm256_set1_epi8((char)high));
+    return (vi8)_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+}
+
+/* vpshufb looks up 16 entries, and gives 0 for a negative index. Stepping a 6-bit
+ * index down by 16 so switches off the later rows of a quarter of the table, and
+ * if each row is stored XORed with the one before, those left cancel to the right
+ * one. The top two bits then choose among the quarters. */
+static size_t look_up_vectors(const uint8_t *table, const uint8_t *x, uint8_t *y, size_t count)
+{
+    __m256i rows[16];
+    UNROLLED for (int i = 0; i < 16; i++)
+        rows[i] = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)table + i));
+    UNROLLED for (int i = 15; i > 0; i--)
+        if (i % 4)
+            rows[i] ^= rows[i - 1];
+
+    size_t done = 0;
+    for (; done + VECTOR_BYTES <= count; done += VECTOR_BYTES) {
+        vi8 codes = (vi8)load(x + done), index = codes & 63;
+        __m256i quarter[4] = {0};
+        UNROLLED for (int row = 0; row < 4; row++, index -= 16)
+            UNROLLED for (int q = 0; q < 4; q++)
+                quarter[q] ^= _mm256_shuffle_epi8(rows[4 * q + row], (__m256i)index);
+        __m256i bit6 = (__m256i)(codes + codes);
+        store(y + done, (vi32)_mm256_blendv_epi8(_mm256_blendv_epi8(quarter[0], quarter[1], bit6),
+                                                 _mm256_blendv_epi8(quarter[2], quarter[3], bit6),
+                                                 (__m256i)codes));
+    }
+    return done;
+}
+
+#include "kernels.h"
+
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
+#endif

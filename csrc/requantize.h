@@ -1,0 +1,286 @@
+/* From accumulators to stored codes. Every kernel ends here, so each rounding rule exists
+ * twice in all: on vectors for int32 accumulators, and on scalars for int64. */
+
+#define STORE_ROWS 64 /* rows that pass through the stack together */
+
+/* Rows of one panel of accumulators, and where their first `columns` go. */
+struct block {
+    const void *sums; /* rows of PANEL, no gaps */
+    size_t rows, columns;
+    size_t channel; /* indexes the multiplier */
+    char *y;
+    size_t y_stride;
+};
+
+/* Runs `statement` with `rule` as a constant, so that its loops hold no branch on it. */
+#define RULE_CASE(name, statement)        \
+    case name: {                          \
+        const enum qopt_rule rule = name; \
+        statement;                        \
+    } break;
+#define WITH_RULE(value, statement)                 \
+    switch (value) {                                \
+        RULE_CASE(QOPT_FLOAT32, statement)          \
+        RULE_CASE(QOPT_FLOAT32_OFFSET, statement)   \
+        RULE_CASE(QOPT_FLOAT64, statement)          \
+        RULE_CASE(QOPT_HALF_UP, statement)          \
+        RULE_CASE(QOPT_DOUBLE, statement)           \
+    default:                                        \
+        RULE_CASE(QOPT_SATURATE, statement)         \
+    }
+
+INLINE int64_t within(int64_t v, int64_t low, int64_t high)
+{
+    return v < low ? low : v > high ? high : v;
+}
+
+/* Far enough to saturate any output, and small enough to add a zero point to. */
+#define FAR (INT64_C(1) << 61)
+
+INLINE int64_t real_to_integer(double whole)
+{
+    return whole > FAR ? FAR : whole < -FAR ? -FAR : (int64_t)whole;
+}
+
+INLINE int64_t product_half_up(int64_t a, int32_t multiplier, int32_t shift)
+{
+    int64_t narrow;
+    if (!__builtin_mul_overflow(a, 2 * (int64_t)multiplier, &narrow) && shift < 64)
+        return ((narrow >> shift) + 1) >> 1;
+    __int128 v = (((__int128)a * multiplier * 2 >> shift) + 1) >> 1;
+    return v > FAR ? FAR : v < -FAR ? -FAR : (int64_t)v;
+}
+
+/* The scaled accumulator, without the zero point. Exact up to +-FAR. */
+INLINE int64_t scale_one(const struct qopt_multiplier *m, enum qopt_rule rule, size_t i, int64_t a,
+                         int32_t zero)
+{
+    switch (rule) {
+    case QOPT_FLOAT32:
+        return real_to_integer(nearbyintf((float)a * m->float32[i]));
+    case QOPT_FLOAT32_OFFSET:
+        return real_to_integer(nearbyintf((float)a * m->float32[i] + (float)zero)) - zero;
+    case QOPT_FLOAT64:
+        return real_to_integer(round((double)a * m->float64[i]));
+    case QOPT_HALF_UP:
+        return product_half_up(a, m->multiplier[i], m->shift[i]);
+    case QOPT_DOUBLE: {
+        int32_t second = m->shift[i] > 31 ? m->shift[i] - 31 : 0;
+        int64_t high = product_half_up(a, m->multiplier[i], m->shift[i] - second);
+        return second ? (((high - (high < 0)) >> (second - 1)) + 1) >> 1 : high;
+    }
+    default:
+        return a;
+    }
+}
+
+/* A multiplier's fields for one vector of channels. */
+struct lane_multiplier {
+    vf32 real;
+    vi32 mantissa, limit, left, right;
+    const double *float64;
+    size_t step;
+    int shifts_left;
+};
+
+INLINE struct lane_multiplier load_multiplier(const struct qopt_multiplier *m, enum qopt_rule rule,
+                                              size_t channel)
+{
+#define FIELD(name) (m->step ? load(m->name + channel) : load_splat(m->name + channel))
+    struct lane_multiplier lanes = {.step = m->step, .shifts_left = m->shifts_left};
+    if (rule == QOPT_FLOAT32 || rule == QOPT_FLOAT32_OFFSET)
+        lanes.real = (vf32)FIELD(float32);
+    if (rule == QOPT_FLOAT64)
+        lanes.float64 = m->float64 + channel;
+    if (rule == QOPT_HALF_UP || rule == QOPT_DOUBLE) {
+        lanes.mantissa = FIELD(mantissa);
+        lanes.limit = FIELD(limit);
+        lanes.left = FIELD(left);
+        lanes.right = FIELD(right);
+    }
+    return lanes;
+#undef FIELD
+}
+
+INLINE vi32 scale_in_float64(const struct lane_multiplier *m, vi32 a)
+{
+    int32_t lanes[LANES];
+    store(lanes, a);
+    for (size_t i = 0; i < LANES; i++) {
+        double real = lanes[i] * m->float64[i * m->step];
+        real = real > 0x1p30 ? 0x1p30 : real < -0x1p30 ? -0x1p30 : real;
+        /* The largest double below a half: adding a half would round that very value up. */
+        lanes[i] = (int32_t)(real + copysign(0x1.fffffffffffffp-2, real));
+    }
+    return load(lanes);
+}
+
+/* scale_one on int32 lanes. Exact wherever a 16-bit output does not saturate. */
+INLINE vi32 scale(const struct lane_multiplier *m, enum qopt_rule rule, vi32 a, int32_t zero)
+{
+    if ((rule == QOPT_HALF_UP || rule == QOPT_DOUBLE) && m->shifts_left)
+        a = clamp(a, -m->limit, m->limit) << m->left;
+    switch (rule) {
+    case QOPT_FLOAT32:
+        return round_even(to_float(a) * m->real);
+    case QOPT_FLOAT32_OFFSET: {
+        vi32 rounded = round_even(to_float(a) * m->real + (float)zero);
+        return clamp(rounded, splat(-(1 << 30)), splat(1 << 30)) - zero;
+    }
+    case QOPT_FLOAT64:
+        return scale_in_float64(m, a);
+    case QOPT_HALF_UP:
+        return ((high_product(a, m->mantissa, 0) >> (m->right - 1)) + 1) >> 1;
+    case QOPT_DOUBLE: {
+        vi32 high = high_product(a, m->mantissa, 1), sign = high >> 31;
+        vu32 half = (vu32)splat(1) << m->right >> 1;
+        return ((vi32)(((vu32)((high ^ sign) - sign) + half) >> m->right) ^ sign) - sign;
+    }
+    default:
+        return a;
+    }
+}
+
+/* Writes whole panels. */
+INLINE void store_panels_by(const struct qopt_requantization *rq, enum qopt_rule rule,
+                            struct block b)
+{
+    const struct lane_multiplier m[2] = {
+        load_multiplier(&rq->multiplier, rule, b.channel),
+        load_multiplier(&rq->multiplier, rule, b.channel + LANES * rq->multiplier.step),
+    };
+    const int32_t *sums = b.sums, zero = rq->zero_point, low = rq->low, high = rq->high;
+    if (rq->type.size == 2) {
+        typedef int16_t half_vector __attribute__((vector_size(VECTOR_BYTES / 2)));
+        for (size_t r = 0; r < b.rows; r++, sums += PANEL, b.y += b.y_stride)
+            UNROLLED for (size_t j = 0; j < 2; j++) {
+                vi32 v = scale(&m[j], rule, load(sums + j * LANES), zero);
+                v = clamp(v, splat(low - zero), splat(high - zero)) + zero;
+                half_vector codes = __builtin_convertvector(v, half_vector);
+                memcpy(b.y + j * sizeof codes, &codes, sizeof codes);
+            }
+        return;
+    }
+    /* Bytes are packed as int8; flipping the top bit adds the 128 back for uint8. */
+    const int32_t middle = rq->type.lowest + 128;
+    for (size_t r = 0; r < b.rows; r += 2, sums += 2 * PANEL, b.y += 2 * b.y_stride) {
+        size_t next = r + 1 < b.rows; /* an odd last row is stored twice */
+        vi32 v[4];
+        UNROLLED for (size_t j = 0; j < 4; j++)
+            v[j] = scale(&m[j % 2], rule, load(sums + j / 2 * next * PANEL + j % 2 * LANES), zero);
+        vi8 codes = pack_bytes(v, zero - middle, low - middle, high - middle) ^ (int8_t)middle;
+        store_halves(b.y, b.y + next * b.y_stride, codes);
+    }
+}
+
+static void store_panels(const struct qopt_requantization *rq, struct block b)
+{
+    WITH_RULE(rq->multiplier.rule, store_panels_by(rq, rule, b))
+}
+
+INLINE void store_wide_by(const struct qopt_requantization *rq, enum qopt_rule rule, struct block b)
+{
+    const struct qopt_multiplier m = rq->multiplier;
+    const int32_t zero = rq->zero_point, low = rq->low, high = rq->high;
+    const size_t size = rq->type.size;
+    const int64_t *sums = b.sums;
+    for (size_t r = 0; r < b.rows; r++, sums += PANEL, b.y += b.y_stride)
+        for (size_t c = 0; c < b.columns; c++) {
+            int64_t v = scale_one(&m, rule, b.channel + c * m.step, sums[c], zero);
+            v = within(v, low - zero, high - zero) + zero;
+            if (size == 1)
+                b.y[c] = (char)v;
+            else
+                ((uint16_t *)b.y)[c] = (uint16_t)v;
+        }
+}
+
+static void store_wide(const struct qopt_requantization *rq, struct block b)
+{
+    WITH_RULE(rq->multiplier.rule, store_wide_by(rq, rule, b))
+}
+
+INLINE void copy_rows(char *to, size_t to_stride, const char *from, size_t from_stride, size_t rows,
+                      size_t bytes)
+{
+    /* Constant lengths for the common cases keep libc out of the loop. */
+#define COPY_ROWS(length)             \
+    for (size_t r = 0; r < rows; r++) \
+        memcpy(to + r * to_stride, from + r * from_stride, length)
+    if (bytes == PANEL)
+        COPY_ROWS(PANEL);
+    else if (bytes == LANES)
+        COPY_ROWS(LANES);
+    else
+        COPY_ROWS(bytes);
+#undef COPY_ROWS
+}
+
+/* Requantizes a block of int32 sums, or of int64 if `wide`, and applies the table. */
+static void store_block(const struct qopt_requantization *rq, int wide, struct block b)
+{
+    const size_t row_bytes = PANEL * (wide ? sizeof(int64_t) : sizeof(int32_t));
+    if (rq->multiplier.rule == QOPT_RAW) {
+        copy_rows(b.y, b.y_stride, b.sums, row_bytes, b.rows, row_bytes / PANEL * b.columns);
+        return;
+    }
+    if (!rq->table.entries && (wide || b.columns == PANEL)) {
+        (wide ? store_wide : store_panels)(rq, b);
+        return;
+    }
+    _Alignas(64) uint16_t codes[STORE_ROWS * PANEL], activated[STORE_ROWS * PANEL];
+    for (size_t r = 0; r < b.rows; r += STORE_ROWS) {
+        size_t rows = smaller(b.rows - r, STORE_ROWS), size = rq->type.size;
+        struct block staged = {(const char *)b.sums + r * row_bytes, rows, PANEL, b.channel,
+                               (char *)codes, PANEL * size};
+        (wide ? store_wide : store_panels)(rq, staged);
+        if (rq->table.entries) {
+            apply_table(&rq->table, codes, activated, rows * PANEL);
+            staged.y = (char *)activated;
+            size = rq->table.output_size;
+        }
+        copy_rows(b.y + r * b.y_stride, b.y_stride, staged.y, PANEL * size, rows, b.columns * size);
+    }
+}
+
+/* Stores `count` consecutive sums with one multiplier. They are readable to a whole panel. */
+static void store_span(const struct qopt_requantization *rq, int wide, const void *sums,
+                       size_t count, size_t channel, char *y, size_t y_size)
+{
+    size_t rows = count / PANEL, done = rows * PANEL;
+    if (rows)
+        store_block(rq, wide, (struct block){sums, rows, PANEL, channel, y, PANEL * y_size});
+    if (done < count)
+        store_block(rq, wide, (struct block){(const char *)sums + done * (wide ? 8 : 4), 1,
+                                             count - done, channel, y + done * y_size, 0});
+}
+
+static int requantize(const struct qopt_call *call, size_t part, size_t parts)
+{
+    const struct qopt_requantization *rq = &call->plan->output;
+    const struct qopt_tensor *x = &call->x, *y = &call->y;
+    const int wide = x->size == sizeof(int64_t);
+    _Alignas(64) int64_t sums[STORE_ROWS * PANEL] = {0};
+    if (!rq->multiplier.step) {
+        for (struct span s = spans(call, 1, STORE_ROWS * PANEL, part, parts); next_span(&s);) {
+            const void *from = at(x, &s);
+            if (s.count % PANEL)
+                from = memcpy(sums, from, s.count * x->size);
+            store_span(rq, wide, from, s.count, 0, at(y, &s), y->size);
+        }
+        return 0;
+    }
+    struct range mine = share(y->rows, 1, part, parts);
+    for (size_t r = mine.begin; r < mine.end; r += STORE_ROWS)
+        for (size_t c = 0; c < y->channels; c += PANEL) {
+            struct block b = {sums, smaller(mine.end - r, STORE_ROWS), smaller(y->channels - c, PANEL),
+                              c, y->data + r * y->stride + c * y->size, y->stride};
+            const char *from = x->data + r * x->stride + c * x->size;
+            if (b.columns == PANEL && !wide)
+                copy_rows((char *)sums, 4 * PANEL, from, x->stride, b.rows, 4 * PANEL);
+            else
+                copy_rows((char *)sums, PANEL * x->size, from, x->stride, b.rows, b.columns * x->size);
+            store_block(rq, wide, b);
+        }
+    return 0;
+}

@@ -1,0 +1,28 @@
+/* Activation tables: 8 or 16 bits in, 8 or 16 bits out. x may be y. */
+
+#define LOOK_UP(from, to)                                                         \
+    for (; i < count; i++)                                                        \
+        ((to *)y)[i] = ((const to *)entries)[((const from *)x)[i]]
+
+static void apply_table(const struct qopt_table *table, const void *x, void *y, size_t count)
+{
+    const void *entries = table->entries;
+    size_t i = 0;
+    if (table->input_size == 1 && table->output_size == 1) {
+        i = look_up_vectors(entries, x, y, count);
+        LOOK_UP(uint8_t, uint8_t);
+    } else if (table->input_size == 1) {
+        LOOK_UP(uint8_t, uint16_t);
+    } else if (table->output_size == 1) {
+        LOOK_UP(uint16_t, uint8_t);
+    } else {
+        LOOK_UP(uint16_t, uint16_t);
+    }
+}
+
+static int look_up(const struct qopt_call *call, size_t part, size_t parts)
+{
+    for (struct span s = spans(call, 1, SIZE_MAX, part, parts); next_span(&s);)
+        apply_table(&call->plan->output.table, at(&call->x, &s), at(&call->y, &s), s.count);
+    return 0;
+}

@@ -1,0 +1,95 @@
+/* Vectors of LANES int32, and what an instruction set must supply for them.
+ *
+ * Each isa_*.c defines LANES, TILE_ROWS and QUADS, includes this file, defines
+ * the functions declared below, and includes kernels.h. So every kernel is
+ * written once and compiled once per instruction set.
+ */
+#include <math.h>
+#include <string.h>
+
+#include "qopt.h"
+
+#define INLINE static inline __attribute__((always_inline))
+#define NOINLINE static __attribute__((noinline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+#define VECTOR_BYTES (4 * LANES)
+#define PANEL (2 * LANES) /* channels that are computed and stored together */
+
+typedef int32_t vi32 __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint32_t vu32 __attribute__((vector_size(VECTOR_BYTES)));
+typedef float vf32 __attribute__((vector_size(VECTOR_BYTES)));
+typedef int16_t vi16 __attribute__((vector_size(VECTOR_BYTES)));
+typedef int8_t vi8 __attribute__((vector_size(VECTOR_BYTES)));
+
+/* sum + the dot product of each lane's two int16. Wraps; never saturates. */
+INLINE vi32 dot_pairs(vi32 sum, vi32 x, vi32 w);
+
+/* The same for four bytes: w signed, x as QUADS says. */
+INLINE vi32 dot_quads(vi32 sum, vi32 x, vi32 w);
+
+/* (a * b + (nudge ? 2^30 : 0)) >> 31, for b >= 0. */
+INLINE vi32 high_product(vi32 a, vi32 b, int nudge);
+
+/* Ties to even. Beyond +-2^22, any value that far out on the same side. NaN is far below. */
+INLINE vi32 round_even(vf32 v);
+
+INLINE vf32 fused_multiply_add(vf32 a, vf32 b, vf32 c);
+INLINE vi32 clamp(vi32 v, vi32 low, vi32 high);
+
+/* LANES unsigned bytes, widened. */
+INLINE vi32 load_bytes(const void *from);
+
+/* clamp(v + zero, low, high) for four vectors, in order. The three scalars fit int8. */
+INLINE vi8 pack_bytes(const vi32 v[4], int zero, int low, int high);
+
+/* y[i] = table[x[i]] for a leading part of the `count` bytes. Returns its length. */
+static size_t look_up_vectors(const uint8_t *table, const uint8_t *x, uint8_t *y, size_t count);
+
+INLINE vi32 load(const void *from)
+{
+    vi32 v;
+    memcpy(&v, from, sizeof v);
+    return v;
+}
+
+INLINE void store(void *to, vi32 v) { memcpy(to, &v, sizeof v); }
+INLINE vi32 splat(int32_t value) { return (vi32){0} + value; }
+INLINE vf32 splat_float(float value) { return value - (vf32){0}; }
+INLINE vf32 to_float(vi32 v) { return __builtin_convertvector(v, vf32); }
+
+INLINE void store_halves(void *first, void *second, vi8 v)
+{
+    typedef int8_t half_vector __attribute__((vector_size(VECTOR_BYTES / 2)));
+    union {
+        vi8 whole;
+        half_vector half[2];
+    } parts = {v};
+    half_vector low = parts.half[0], high = parts.half[1];
+    memcpy(first, &low, sizeof low);
+    memcpy(second, &high, sizeof high);
+}
+
+INLINE vi32 load_splat(const void *from)
+{
+    int32_t word;
+    memcpy(&word, from, sizeof word);
+    return splat(word);
+}
+
+INLINE size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
+INLINE size_t larger(size_t a, size_t b) { return a > b ? a : b; }
+INLINE size_t divide_up(size_t a, size_t b) { return (a + b - 1) / b; }
+INLINE size_t round_up(size_t a, size_t b) { return divide_up(a, b) * b; }
+
+struct range {
+    size_t begin, end;
+};
+
+/* One part's share of 0..count, cut at multiples of `unit`. */
+INLINE struct range share(size_t count, size_t unit, size_t part, size_t parts)
+{
+    size_t units = divide_up(count, unit);
+    return (struct range){smaller(units * part / parts * unit, count),
+                          smaller(units * (part + 1) / parts * unit, count)};
+}

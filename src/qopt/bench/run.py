@@ -1,0 +1,157 @@
+"""Time each layer on each runtime in turn, and check what they computed."""
+
+import importlib
+import platform
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from qopt import kernels
+from qopt.bench.layers import LAYERS, Case, Layer
+from qopt.bench.runner import Runner, qopt_runner
+from qopt.errors import QoptError
+
+_ROUNDS = 12
+_BURST_SECONDS = 0.015
+_PATIENCE_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    bits: int
+    threads: int
+    unit: str
+    rate: float
+    peers: dict[str, float]
+    # For each peer, the share of its outputs more than one step from the exact result.
+    wrong: dict[str, float]
+
+    @property
+    def ratio(self) -> float | None:
+        """qopt's speed over the fastest peer's."""
+        return self.rate / max(self.peers.values()) if self.peers else None
+
+
+@dataclass(frozen=True)
+class Report:
+    cpu: str
+    backend: str
+    peer_versions: dict[str, str]
+    results: list[Row]
+
+    def ratios(self, bits: int) -> list[float]:
+        return [row.ratio for row in self.results if row.bits == bits and row.ratio]
+
+    def geometric_mean(self, bits: int) -> float | None:
+        return statistics.geometric_mean(ratios) if (ratios := self.ratios(bits)) else None
+
+    def to_json(self) -> dict[str, Any]:
+        return {"version": 1, **asdict(self), "geometric_mean": self.geometric_mean(8)}
+
+
+def run_bench(
+    *,
+    peers: bool = False,
+    threads: Sequence[int] = (1, 2),
+    only: str = "",
+    layers: Sequence[Layer] = LAYERS,
+    rounds: int = _ROUNDS,
+    progress: Callable[[str], None] = lambda message: None,
+) -> Report:
+    """Time the layers whose name contains `only`, beside onnxruntime or all the `peers`."""
+    chosen = [layer for layer in layers if only.lower() in layer.name]
+    if not chosen:
+        names = "; ".join(dict.fromkeys(layer.name for layer in layers))
+        raise QoptError(f"no layer's name contains {only!r}", f"the layers are: {names}")
+    backend = kernels.current_backend()
+    modules = _load_peers(("onnxruntime", "litert", "openvino") if peers else ("onnxruntime",))
+    rows = []
+    for index, layer in enumerate(chosen, 1):
+        progress(f"[{index}/{len(chosen)}] {layer.name}, {layer.bits} bits")
+        case = Case(layer)
+        rows += [_measure(case, count, modules, rounds) for count in threads]
+    versions = {name: module.VERSION for name, module in modules.items()}
+    return Report(_cpu_name(), backend, versions, rows)
+
+
+def _load_peers(names: Sequence[str]) -> dict[str, ModuleType]:
+    try:
+        return {name: importlib.import_module(f"qopt.bench.{name}_peer") for name in names}
+    except ImportError as error:
+        raise QoptError(
+            f"cannot load a peer: {error}",
+            "install qopt with its `peers` extra, or leave out --peers",
+        ) from error
+
+
+def _measure(case: Case, threads: int, modules: dict[str, ModuleType], rounds: int) -> Row:
+    layer = case.layer
+    entrants = [("qopt", qopt_runner(case, threads))]
+    for name, module in modules.items():
+        entrants += [(name, runner) for runner in module.runners(case, threads)]
+    seconds = best_times([runner.run for _, runner in entrants], rounds)
+
+    fastest: dict[str, tuple[float, Runner]] = {}
+    for (name, runner), taken in zip(entrants, seconds, strict=True):
+        if name not in fastest or taken < fastest[name][0]:
+            fastest[name] = taken, runner
+    rates = {name: layer.work / taken / 1e9 for name, (taken, _) in fastest.items()}
+    if not np.array_equal(fastest.pop("qopt")[1].result(), case.expected):
+        raise QoptError(
+            f"the {kernels.current_backend()} kernels computed {layer.name} wrongly",
+            "this is a bug in qopt; QOPT_BACKEND=numba avoids the C kernels",
+        )
+    wrong = {
+        name: float(np.mean(np.abs(runner.result().astype(np.int32) - case.expected) > 1))
+        for name, (_, runner) in fastest.items()
+    }
+    unit = "Gelem/s" if layer.kind == "table" else "GMAC/s"
+    return Row(layer.name, layer.bits, threads, unit, rates.pop("qopt"), rates, wrong)
+
+
+def best_times(calls: Sequence[Callable[[], object]], rounds: int = _ROUNDS) -> list[float]:
+    """Each call's shortest time. They take turns, so that all meet the same changes of clock."""
+    best, spent = [float("inf")] * len(calls), [0.0] * len(calls)
+    for call in calls:
+        call()
+    for turn in range(rounds):
+        for index, call in enumerate(calls):
+            if turn >= 2 and spent[index] > _PATIENCE_SECONDS:
+                continue
+            _wait_until_idle()
+            began = now = time.perf_counter()
+            while now - began < _BURST_SECONDS:
+                before = now
+                call()
+                now = time.perf_counter()
+                best[index] = min(best[index], now - before)
+            spent[index] += now - began
+    return best
+
+
+def _wait_until_idle() -> None:
+    """A runtime's workers spin for a while after a call, and would slow the next runtime."""
+    for _ in range(50):
+        used = time.process_time()
+        time.sleep(0.005)
+        if time.process_time() - used < 0.001:
+            return
+
+
+def _cpu_name() -> str:
+    try:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError:
+        lines = []
+    fields = {key.strip(): value.strip() for key, _, value in (s.partition(":") for s in lines)}
+    name = fields.get("model name") or platform.processor() or platform.machine()
+    if "cpu family" in fields:  # a virtual machine's name alone often says little
+        name += f" (family {fields['cpu family']}, model {fields.get('model')})"
+    return name

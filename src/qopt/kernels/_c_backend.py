@@ -1,0 +1,189 @@
+"""Set up the C kernels of one instruction set."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from qopt.kernels import _native
+from qopt.kernels._arrays import INT32, INT64, Array, DType, Shape, limits
+from qopt.kernels._convolution import Product, Weights
+from qopt.kernels._elementwise import CheckedTerm
+from qopt.kernels._methods import (
+    InstructionSet,
+    choose_method,
+    pack_runs,
+    pack_weights,
+    product_fields,
+)
+from qopt.kernels._operator import Kernel
+from qopt.kernels._packing import pack_multiplier
+from qopt.kernels._quantization import Quantization
+from qopt.kernels._requantization import Requantize, saturation
+from qopt.kernels._tables import Table
+from qopt.kernels._window import Window
+
+# The least work for which a second thread pays, in multiply-accumulates, and
+# what storing one output costs in the same unit.
+_WORK_PER_THREAD = 2**17
+_STORE_COST = 16
+
+
+def _set_table(kernel: _native.Kernel, table: Table) -> None:
+    kernel.set_table(np.roll(table.entries, limits(table.dtype)[0]))
+
+
+class CBackend:
+    def __init__(self, index: int) -> None:
+        self._index = index
+        self._isa = InstructionSet(*_native.instruction_sets()[index])
+
+    def _kernel(
+        self,
+        name: str,
+        operands: Sequence[tuple[DType, int]] = (),
+        output: Requantize | None = None,
+        cost: int = 0,
+        *,
+        per_lane: bool = True,
+    ) -> _native.Kernel:
+        """`cost` is per output. Without `per_lane`, the kernel itself indexes the multiplier."""
+        kernel = _native.Kernel(self._index, name, max(_WORK_PER_THREAD // (cost + _STORE_COST), 1))
+        for index, operand in enumerate(operands):
+            kernel.set_operand(index, *operand)
+        if output is not None:
+            packed = pack_multiplier(output.multiplier, _native.MAX_PANEL)
+            packed = packed._replace(per_channel=packed.per_channel and per_lane)
+            kernel.set_requantization(packed, output.dtype, output.zero_point, *output.bounds)
+            if output.table is not None:
+                _set_table(kernel, output.table)
+        return kernel
+
+    def requantize(self, output: Requantize) -> Kernel:
+        return self._kernel("requantize", output=output)
+
+    def look_up(self, table: Table) -> Kernel:
+        kernel = self._kernel("look_up")
+        _set_table(kernel, table)
+        return kernel
+
+    def _product(self, name: str, product: Product, fields: dict[str, int]) -> _native.Kernel:
+        operands = [(product.dtype, product.zero_point)]
+        kernel = self._kernel(name, operands, product.output, fields["steps"] * fields["depth"])
+        kernel.set_window(*product.window)
+        kernel.set_product(**fields)
+        return kernel
+
+    def convolution(self, product: Product, weights: Weights, shape: Shape) -> Kernel:
+        method = choose_method(self._isa, product, weights, shape)
+        if method not in weights.packed:
+            weights.packed[method] = pack_weights(self._isa, method, product, weights)
+        fields, panels = weights.packed[method]
+        kernel = self._product(method.kernel, product, fields)
+        kernel.set_constant(panels)
+        return kernel
+
+    def variable_product(
+        self, product: Product, dtype: DType, zero_point: int, depth: int, columns: int
+    ) -> Kernel:
+        low, high = limits(dtype)
+        fields = product_fields(self._isa, product, low - zero_point, high - zero_point)
+        fields |= {"groups": 1, "inputs": depth, "outputs": columns}
+        fields["steps"] = -(-depth // fields["depth"])
+        run = self._product("convolution", product, fields)
+        signed = np.int16 if dtype.itemsize == 1 else INT32
+
+        def kernel(x: Array, matrices: Array, out: Array, threads: int) -> None:
+            values = matrices.astype(signed) - zero_point
+            bias = -fields["padding"] * values.sum(axis=1, dtype=INT64)
+            run(
+                x,
+                pack_runs(self._isa, fields, values.swapaxes(1, 2)[:, :, None], bias),
+                out,
+                threads,
+            )
+
+        return kernel
+
+    def add(
+        self, terms: Sequence[CheckedTerm], bias: int, accumulator: DType, output: Requantize | None
+    ) -> Kernel:
+        kernel = self._kernel("add", [(term.dtype, term.zero_point) for term in terms], output)
+        for index, term in enumerate(terms):
+            kernel.set_term(index, term.factor, pack_multiplier(term.multiplier, 0))
+        kernel.set_scalars(bias=bias, wide=accumulator == INT64)
+        return kernel
+
+    def multiply(
+        self,
+        operands: Sequence[tuple[DType, int]],
+        bias: int,
+        accumulator: DType,
+        output: Requantize | None,
+    ) -> Kernel:
+        kernel = self._kernel("multiply", operands, output)
+        kernel.set_scalars(bias=bias, wide=accumulator == INT64)
+        return kernel
+
+    def float_add(
+        self, dtypes: Sequence[DType], constants: Sequence[float], output: Requantize
+    ) -> Kernel:
+        kernel = self._kernel("float_add", [(dtype, 0) for dtype in dtypes], output)
+        kernel.set_scalars(real=constants)
+        return kernel
+
+    def max_pool(self, window: Window, dtype: DType) -> Kernel:
+        kernel = self._kernel("max_pool", [(dtype, 0)], cost=window.taps)
+        kernel.set_window(*window)
+        return kernel
+
+    def average_pool(
+        self,
+        window: Window,
+        counted: Sequence[int],
+        operand: tuple[DType, int],
+        accumulator: DType,
+        output: Requantize | None,
+    ) -> Kernel:
+        kernel = self._kernel("average_pool", [operand], output, 4 * window.taps, per_lane=False)
+        kernel.set_window(*window, counted)
+        per_count = output is not None and len(output.multiplier) > 1
+        kernel.set_scalars(wide=accumulator == INT64, per_channel=per_count)
+        return kernel
+
+    def float_average_pool(
+        self,
+        window: Window,
+        counted: Sequence[int],
+        operand: tuple[DType, int],
+        constants: Sequence[float],
+        output: Requantize,
+    ) -> Kernel:
+        kernel = self._kernel("float_average_pool", [operand], output, 4 * window.taps)
+        kernel.set_window(*window, counted)
+        kernel.set_scalars(real=constants)
+        return kernel
+
+    def softmax(
+        self, dtype: DType, exponentials: Array, levels: float, output: Requantize
+    ) -> Kernel:
+        kernel = self._kernel("softmax", [(dtype, 0)], output, cost=100)
+        kernel.set_constant(exponentials)
+        kernel.set_scalars(real=(levels, 0, 0))
+        return kernel
+
+    def quantize(self, quantization: Quantization) -> Kernel:
+        kernel = self._kernel("quantize", output=saturation(quantization.dtype))
+        return self._with_scales(kernel, quantization)
+
+    def dequantize(self, quantization: Quantization) -> Kernel:
+        return self._with_scales(
+            self._kernel("dequantize", [(quantization.dtype, 0)]), quantization
+        )
+
+    @staticmethod
+    def _with_scales(kernel: _native.Kernel, quantization: Quantization) -> Kernel:
+        rows = np.stack([quantization.scale, quantization.zero_point.astype(np.float32)])
+        per_channel = rows.shape[1] > 1
+        kernel.set_constant(np.pad(rows, [(0, 0), (0, _native.MAX_SPAN)], "edge"))
+        kernel.set_scalars(per_channel=per_channel)
+        return kernel

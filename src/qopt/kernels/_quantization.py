@@ -1,0 +1,72 @@
+"""What codes stand for, and the way between them and float32."""
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from qopt.kernels._arrays import (
+    FLOAT32,
+    KernelError,
+    Shape,
+    check_count,
+    code_type,
+    frozen,
+    instance,
+    integers,
+    limits,
+    reals,
+)
+from qopt.kernels._backends import Backend
+from qopt.kernels._operator import Kernel, Unary
+
+
+class Quantization:
+    """real = (code - zero_point) * scale, for a whole tensor or for each channel."""
+
+    def __init__(self, dtype: DTypeLike, scale: ArrayLike, zero_point: ArrayLike = 0) -> None:
+        self.dtype = code_type(dtype, "dtype")
+        scales = reals(scale, FLOAT32, "the scale")
+        zeros = integers(zero_point, *limits(self.dtype), f"a zero point of {self.dtype}")
+        if len(scales) > 1:
+            check_count(len(zeros), len(scales), "the zero point")
+        self.scale, self.zero_point = map(frozen, np.broadcast_arrays(scales, zeros))
+
+    def __repr__(self) -> str:
+        return f"Quantization('{self.dtype}', {self.scale.tolist()}, {self.zero_point.tolist()})"
+
+
+def per_tensor(quantization: Quantization, what: str) -> tuple[np.float32, int]:
+    """The only scale and zero point."""
+    instance(quantization, Quantization, what)
+    if len(quantization.scale) > 1:
+        raise KernelError(f"{what} must have one scale, not {len(quantization.scale)}")
+    return quantization.scale[0], int(quantization.zero_point[0])
+
+
+def last_axis(shape: Shape) -> int:
+    return shape[-1] if shape else 1
+
+
+class Quantize(Unary):
+    """saturate(even(x / scale) + zero_point) in float32. NaN gives the lowest code."""
+
+    def __init__(self, quantization: Quantization) -> None:
+        instance(quantization, Quantization, "the quantization")
+        super().__init__((FLOAT32,), quantization.dtype)
+        self._quantization = quantization
+
+    def _prepare(self, backend: Backend, *shapes: Shape) -> tuple[Shape, Kernel]:
+        check_count(len(self._quantization.scale), last_axis(shapes[0]), "the scale")
+        return shapes[0], backend.quantize(self._quantization)
+
+
+class Dequantize(Unary):
+    """float32(x - zero_point) * scale."""
+
+    def __init__(self, quantization: Quantization) -> None:
+        instance(quantization, Quantization, "the quantization")
+        super().__init__((quantization.dtype,), FLOAT32)
+        self._quantization = quantization
+
+    def _prepare(self, backend: Backend, *shapes: Shape) -> tuple[Shape, Kernel]:
+        check_count(len(self._quantization.scale), last_axis(shapes[0]), "the scale")
+        return shapes[0], backend.dequantize(self._quantization)
