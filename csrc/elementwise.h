@@ -20,12 +20,16 @@ INLINE void store_result(const struct qopt_call *call, const struct span *s, str
                at(&call->y, s), call->y.size);
 }
 
-INLINE void scale_term(const struct qopt_multiplier *term, enum qopt_rule rule, int32_t factor,
-                       int32_t *v, size_t count)
+/* A term's rule is QOPT_DOUBLE with a ratio below 1, or QOPT_SATURATE. */
+INLINE void add_terms(const struct qopt_plan *plan, enum qopt_rule a_rule, enum qopt_rule b_rule,
+                      struct operands *v, size_t count)
 {
-    const struct lane_multiplier m = load_multiplier(term, rule, 0);
+    const struct lane_multiplier ma = load_multiplier(&plan->term[0], a_rule, 0);
+    const struct lane_multiplier mb = load_multiplier(&plan->term[1], b_rule, 0);
+    const int32_t ka = plan->factor[0], kb = plan->factor[1], bias = (int32_t)plan->bias;
     for (size_t i = 0; i < count; i += LANES)
-        store(v + i, scale(&m, rule, load(v + i) * factor, 0));
+        store(v->a + i, scale(&ma, a_rule, load(v->a + i) * ka, 0) +
+                            scale(&mb, b_rule, load(v->b + i) * kb, 0) + bias);
 }
 
 static int add(const struct qopt_call *call, size_t part, size_t parts)
@@ -40,12 +44,14 @@ static int add(const struct qopt_call *call, size_t part, size_t parts)
             for (size_t i = 0; i < round_up(s.count, PANEL); i++)
                 v.wide[i] = scale_one(&term[0], term[0].rule, 0, v.a[i] * factor[0], 0) +
                             scale_one(&term[1], term[1].rule, 0, v.b[i] * factor[1], 0) + bias;
+        } else if (term[0].rule == QOPT_DOUBLE && term[1].rule == QOPT_DOUBLE) {
+            add_terms(plan, QOPT_DOUBLE, QOPT_DOUBLE, &v, s.count);
+        } else if (term[0].rule == QOPT_DOUBLE) {
+            add_terms(plan, QOPT_DOUBLE, QOPT_SATURATE, &v, s.count);
+        } else if (term[1].rule == QOPT_DOUBLE) {
+            add_terms(plan, QOPT_SATURATE, QOPT_DOUBLE, &v, s.count);
         } else {
-            for (size_t k = 0; k < 2; k++)
-                WITH_RULE(term[k].rule,
-                          scale_term(&term[k], rule, plan->factor[k], k ? v.b : v.a, s.count))
-            for (size_t i = 0; i < s.count; i += LANES)
-                store(v.a + i, load(v.a + i) + load(v.b + i) + (int32_t)bias);
+            add_terms(plan, QOPT_SATURATE, QOPT_SATURATE, &v, s.count);
         }
         store_result(call, &s, &v);
     }

@@ -119,7 +119,7 @@ INLINE vi32 scale_in_float64(const struct lane_multiplier *m, vi32 a)
 INLINE vi32 scale(const struct lane_multiplier *m, enum qopt_rule rule, vi32 a, int32_t zero)
 {
     if ((rule == QOPT_HALF_UP || rule == QOPT_DOUBLE) && m->shifts_left)
-        a = clamp(a, -m->limit, m->limit) << m->left;
+        a = clamp(a, ~m->limit, m->limit) << m->left;
     switch (rule) {
     case QOPT_FLOAT32:
         return round_even(to_float(a) * m->real);

@@ -53,12 +53,14 @@ def _runner(case: Case, threads: int, planar: bool) -> Runner:
     image = case.layer.kind in ("conv", "depthwise")
     codes = np.ascontiguousarray(case.x.transpose(0, 3, 1, 2)) if planar else case.x
     x = parameter = ops.parameter(codes.shape, np.uint8)
-    if image and not planar:
-        x = ops.transpose(x, np.array([0, 3, 1, 2]))
     x = ops.convert(x, np.float32)
     if case.x_zero:
         x = ops.subtract(x, _real(case.x_zero))
-    y = _layer(case, ops.multiply(x, _real(case.x_scale)))
+    x = ops.multiply(x, _real(case.x_scale))
+    if image and not planar:
+        # Before the dequantization, this would make the plugin run the layer in float32.
+        x = ops.transpose(x, np.array([0, 3, 1, 2]))
+    y = _layer(case, x)
     low, high = ((code - case.y_zero) * case.y_scale for code in (0, 255))
     y = ops.fake_quantize(y, _real(low), _real(high), _real(0), _real(255), 256)
     y = ops.convert(y, np.uint8)

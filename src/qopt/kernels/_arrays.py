@@ -23,6 +23,15 @@ class KernelError(QoptError, ValueError):
     """An argument that the kernels cannot take."""
 
 
+class SetOnce:
+    """Attributes cannot be rebound: kernels are set up from them long after they were checked."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if hasattr(self, name):
+            raise AttributeError(f"{name} cannot be changed; build a new {type(self).__name__}")
+        super().__setattr__(name, value)
+
+
 def code_type(dtype: DTypeLike, what: str) -> DType:
     try:
         found = np.dtype(dtype)
@@ -73,7 +82,10 @@ def integer(value: Any, low: int, high: int, what: str) -> int:
 
 
 def _vector(values: ArrayLike, kinds: str, noun: str, what: str) -> Array:
-    array = np.asarray(values)
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        raise KernelError(f"{what} must be one value or a list of them, not {values!r}") from None
     if array.dtype.kind not in kinds:
         raise KernelError(f"{what} must be {noun}, not {array.dtype}")
     if array.ndim > 1 or array.size == 0:

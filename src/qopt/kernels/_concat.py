@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 from qopt.kernels._arrays import (
     Array,
     KernelError,
+    SetOnce,
     Shape,
     check_apart,
     check_array,
@@ -21,7 +22,7 @@ from qopt.kernels._arrays import (
 from qopt.kernels._tables import Table
 
 
-class Concat:
+class Concat(SetOnce):
     """Join arrays along `axis`. Each goes through its table; one with None is copied."""
 
     def __init__(self, tables: Sequence[Table | None], *, dtype: DTypeLike, axis: int = -1) -> None:

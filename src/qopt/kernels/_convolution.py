@@ -62,6 +62,12 @@ def sum_bounds(weights: Array, low: int, high: int) -> tuple[Array, Array]:
     return positive * low + negative * high, positive * high + negative * low
 
 
+def _accumulator(bound: int, least_weight: int, greatest_weight: int) -> DType:
+    """A weight that its zero point has moved beyond int16 is multiplied in halves, in int64."""
+    fits = least_weight >= -(2**15) and greatest_weight < 2**15
+    return accumulator_type(bound if fits else max(bound, 2**31))
+
+
 def _checked_weights(weights: Array, axes: tuple[str, ...]) -> None:
     instance(weights, np.ndarray, "the weights")
     code_type(weights.dtype, "the weights' type")
@@ -107,7 +113,7 @@ class Convolution(Unary):
         self._weights = Weights(values, np.broadcast_to(biases, outputs))
         least, greatest = sum_bounds(values, low - zero_point, high - zero_point)
         bound = max(-int((least + biases).min()), int((greatest + biases).max()))
-        self.accumulator_dtype = accumulator_type(bound)
+        self.accumulator_dtype = _accumulator(bound, int(values.min()), int(values.max()))
         window = Window.checked(weights.shape[1:3], stride, dilation, padding)
         self._product = Product(dtype, zero_point, self.accumulator_dtype, output, window, groups)
         super().__init__((dtype,), stored_type(output, self.accumulator_dtype, outputs))
@@ -171,7 +177,8 @@ class VariableMatMul(Binary):
         self._depth = integer(depth, 1, 2**28, "the depth")
         (a, a_zero), (b, b_zero) = operand_pair(dtypes, zero_points)
         self._b_zero = b_zero
-        self.accumulator_dtype = accumulator_type(self._depth * reach(a, a_zero) * reach(b, b_zero))
+        bound = self._depth * reach(a, a_zero) * reach(b, b_zero)
+        self.accumulator_dtype = _accumulator(bound, *(end - b_zero for end in limits(b)))
         self._product = Product(a, a_zero, self.accumulator_dtype, output)
         columns = len(output.multiplier) if isinstance(output, Requantize) else 1
         super().__init__(a, b, stored_type(output, self.accumulator_dtype, columns))

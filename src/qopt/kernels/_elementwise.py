@@ -81,12 +81,11 @@ class CheckedTerm(NamedTuple):
 
 def _checked_term(term: Term) -> CheckedTerm:
     instance(term, Term, "each side of an Add")
-    multiplier = Multiplier.shift_only(0) if term.multiplier is None else term.multiplier
+    multiplier = Multiplier.double(1) if term.multiplier is None else term.multiplier
     instance(multiplier, Multiplier, "a term's multiplier")
-    integer_rule = multiplier.rounding in (Rounding.HALF_UP, Rounding.DOUBLE)
-    if len(multiplier) > 1 or not integer_rule or multiplier.ratio[0] > 1:
+    if len(multiplier) > 1 or multiplier.rounding != Rounding.DOUBLE or multiplier.ratio[0] > 1:
         raise KernelError(
-            f"a term takes one half_up or double multiplier of at most 1, not {multiplier}",
+            f"a term takes one double multiplier of at most 1, not {multiplier}",
             "put what is above 1 into its factor",
         )
     factor = integer(term.factor, 1 - 2**31, 2**31 - 1, "a term's factor")

@@ -10,6 +10,7 @@ from qopt.kernels._arrays import (
     INT64,
     Array,
     KernelError,
+    SetOnce,
     check_count,
     frozen,
     integer,
@@ -49,7 +50,7 @@ def round_away(values: Array) -> Array:
     return rounded
 
 
-class Multiplier:
+class Multiplier(SetOnce):
     """A rounding rule with its value and shift: one of each, or one per channel.
 
     The float rules take a number and no shift. The integer rules take a value

@@ -8,11 +8,14 @@ import numpy as np
 from qopt.kernels._arrays import (
     Array,
     DType,
+    KernelError,
+    SetOnce,
     Shape,
     check_apart,
     check_array,
     check_output,
     check_threads,
+    integer,
 )
 from qopt.kernels._backends import Backend, current_backend, load_backend
 
@@ -22,9 +25,10 @@ Kernel: TypeAlias = Callable[[Array, Any, Array, int], None]
 _SHAPES_KEPT = 64
 
 
-class Operator:
+class Operator(SetOnce):
     """Its constants are fixed when it is built, so several threads may call it at once."""
 
+    _inputs: ClassVar[int] = 1
     _in_place: ClassVar[bool] = False
 
     def __init__(self, output_dtype: DType) -> None:
@@ -46,7 +50,12 @@ class Operator:
 
     def output_shape(self, *shapes: Shape) -> Shape:
         """The result's shape for inputs of these shapes. Does any packing that they need."""
-        return self._for_shapes(tuple(map(tuple, shapes)))[0]
+        if len(shapes) != self._inputs:
+            raise KernelError(
+                f"this operator takes {self._inputs} input shape(s), not {len(shapes)}"
+            )
+        checked = tuple(tuple(integer(n, 0, 2**62, "a size") for n in shape) for shape in shapes)
+        return self._for_shapes(checked)[0]
 
     def _run(self, x: Array, other: Array | None, out: Array | None, threads: int) -> Array:
         shape, kernel = self._for_shapes((x.shape,) if other is None else (x.shape, other.shape))
@@ -74,6 +83,8 @@ class Unary(Operator):
 
 
 class Binary(Operator):
+    _inputs = 2
+
     def __init__(self, a: DType, b: DType, output_dtype: DType) -> None:
         super().__init__(output_dtype)
         self._a_dtypes, self._b_dtypes = (a,), (b,)

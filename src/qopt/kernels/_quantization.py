@@ -6,6 +6,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from qopt.kernels._arrays import (
     FLOAT32,
     KernelError,
+    SetOnce,
     Shape,
     check_count,
     code_type,
@@ -19,7 +20,7 @@ from qopt.kernels._backends import Backend
 from qopt.kernels._operator import Kernel, Unary
 
 
-class Quantization:
+class Quantization(SetOnce):
     """real = (code - zero_point) * scale, for a whole tensor or for each channel."""
 
     def __init__(self, dtype: DTypeLike, scale: ArrayLike, zero_point: ArrayLike = 0) -> None:

@@ -1,0 +1,204 @@
+import exact_model
+import numpy as np
+import pytest
+from kernel_data import (
+    BYTES,
+    CODES,
+    EDGES,
+    assert_same,
+    codes,
+    pair,
+    pick,
+    run_in_slices,
+    zero_point,
+)
+
+from qopt.kernels import Convolution, MatMul, Multiplier, Requantize, Table, VariableMatMul
+
+WIDTHS = [
+    (np.uint8, np.int8),
+    (np.int8, np.int8),
+    (np.uint8, np.uint8),
+    (np.int16, np.int8),
+    (np.uint16, np.int8),
+    (np.int16, np.int16),
+    (np.uint16, np.uint16),
+    (np.int8, np.int16),
+    (np.int8, np.uint16),
+]
+SAME = {"padding": (1, 1, 1, 1)}
+
+
+def check(rng, x, weights, **settings):
+    """The accumulators, and the codes from a fused store, against the model."""
+    outputs = len(weights)
+    settings.setdefault("zero_point", zero_point(rng, x.dtype))
+    if weights.dtype.kind == "u":
+        settings["weight_zero_point"] = codes(rng, outputs, weights.dtype)
+    bias = rng.integers(-(2**16), 2**16, outputs)
+    sums = exact_model.convolve(x, weights, bias, **settings)
+    raw = Convolution(weights, bias, dtype=x.dtype, **settings)
+    assert_same(raw(x), sums.astype(raw.accumulator_dtype))
+    assert np.abs(sums).max() <= np.iinfo(raw.accumulator_dtype).max
+
+    dtype = pick(rng, CODES)
+    info = np.iinfo(dtype)
+    shift = max(int(np.abs(sums).max()).bit_length() + 7 - info.bits, 1)
+    values = rng.integers(1, 256, pick(rng, [1, outputs]))
+    expected = np.clip((sums * values + 2 ** (shift - 1) >> shift) + 3, info.min, info.max)
+    entries = codes(rng, 2**info.bits, pick(rng, CODES)) if rng.random() < 0.3 else None
+    table = None if entries is None else Table(entries, dtype)
+    output = Requantize(Multiplier("half_up", values, shift), dtype, 3, table=table)
+    fused = Convolution(weights, bias, dtype=x.dtype, output=output, **settings)
+    got = run_in_slices(fused, x, threads=int(rng.integers(1, 5)))
+    assert_same(got, expected.astype(dtype) if entries is None else entries[expected - info.min])
+    return raw
+
+
+def random_window(rng, largest_kernel):
+    kernel, dilation = pair(rng, 1, largest_kernel), pick(rng, [(1, 1), pair(rng, 1, 3)])
+    size = [(k - 1) * d + int(rng.integers(1, 15)) for k, d in zip(kernel, dilation, strict=True)]
+    window = {"stride": pair(rng, 1, 4), "dilation": dilation, "padding": pair(rng, 0, 4, 4)}
+    return size, kernel, window
+
+
+@pytest.mark.parametrize(("dtype", "weight_type"), WIDTHS)
+def test_dense_and_grouped_windows(backend, rng, dtype, weight_type):
+    for _ in range(16):
+        size, kernel, window = random_window(rng, 4)
+        groups = pick(rng, [1, 1, 2, 3, 8])
+        inputs, outputs = (pick(rng, EDGES[: 17 if groups == 1 else 11]) for _ in range(2))
+        x = codes(rng, (rng.integers(1, 3), *size, groups * inputs), dtype)
+        weights = codes(rng, (groups * outputs, *kernel, inputs), weight_type)
+        check(rng, x, weights, groups=groups, **window)
+
+
+@pytest.mark.parametrize(("dtype", "weight_type"), WIDTHS)
+def test_depthwise_windows(backend, rng, dtype, weight_type):
+    for channels in [*EDGES[3:], 40, 48, 96]:
+        size, kernel, window = random_window(rng, 7)
+        x = codes(rng, (rng.integers(1, 3), *size, channels), dtype)
+        check(rng, x, codes(rng, (channels, *kernel, 1), weight_type), groups=channels, **window)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("kernel", [3, 5])
+def test_depthwise_at_each_width(backend, rng, kernel, stride):
+    for width in range(1, 20):
+        x = codes(rng, (1, 5, width, 35), pick(rng, BYTES))
+        window = {"stride": (stride, stride), "padding": (kernel // 2,) * 4}
+        check(rng, x, codes(rng, (35, kernel, kernel, 1), np.int8), groups=35, **window)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize(("dtype", "weight_type"), WIDTHS[:3])
+def test_3x3_around_tile_edges(backend, rng, dtype, weight_type, stride):
+    """Channels enough for the C kernels to choose Winograd's method."""
+    for height, width in [(2, 2), (2, 13), (3, 4), (4, 8), (5, 7), (6, 6), (9, 11), (20, 23)]:
+        inputs, outputs = pick(rng, [64, 65, 71, 72]), pick(rng, [64, 67, 80])
+        x = codes(rng, (rng.integers(1, 3), height * stride + 1, width * stride + 1, inputs), dtype)
+        weights = codes(rng, (outputs, 3, 3, inputs), weight_type)
+        check(rng, x, weights, stride=(stride, stride), padding=pair(rng, 0, 2, 4))
+
+
+@pytest.mark.parametrize(
+    ("shape", "weights", "settings"),
+    [
+        ((2, 150, 130, 3), (16, 3, 3, 3), {"stride": (2, 2), **SAME}),
+        ((1, 50, 300, 9), (5, 5, 2, 9), SAME),
+        ((1, 23, 21, 300), (400, 1, 1, 300), {}),
+        ((1, 2, 3, 700), (330, 1, 1, 700), {}),
+        ((1, 4, 4, 160), (176, 3, 3, 160), SAME),
+        ((2, 70, 60, 80), (80, 3, 3, 1), {"groups": 80, **SAME}),
+    ],
+)
+def test_layers_larger_than_the_cache_blocks(backend, rng, shape, weights, settings):
+    check(rng, codes(rng, shape, np.uint8), codes(rng, weights, np.int8), **settings)
+
+
+@pytest.mark.parametrize("inputs", [2, 112, 114, 115, 130, 520])
+@pytest.mark.parametrize(("dtype", "weight_type"), [*WIDTHS[:2], *WIDTHS[3:6]])
+def test_extreme_sums_neither_saturate_nor_wrap(backend, rng, dtype, weight_type, inputs):
+    """At 8 bits, 114 channels are the last whose sums Winograd's larger tile can hold."""
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    weights = np.full((32, 3, 3, inputs), np.iinfo(weight_type).min, weight_type)
+    weights[1::2] = np.iinfo(weight_type).max
+    weights[2:4, 1::2] = weights[3:1:-1, 1::2]
+    x = np.full((3, 6, 10, inputs), low, dtype)
+    x[1], x[2, ::2, ::2], x[2, 1::2, 1::2] = high, high, high
+    for zero in (low, high):
+        check(rng, x, weights, zero_point=zero)
+
+
+def test_winograd_inputs_at_their_largest(backend, rng):
+    """Signs that drive each transformed code to its extreme."""
+    rows = np.array([[1, 0, -1, 0, 1, 0], [0, -1, -1, 1, 1, 0], [0, 1, 0, -1, 0, 1]])
+    signs = np.array([s * np.outer(a, b) for a in rows for b in rows for s in (1, -1)])
+    x = np.repeat(np.where(signs > 0, 255, 0)[..., None], 64, axis=3).astype(np.uint8)
+    check(rng, x, codes(rng, (64, 3, 3, 64), np.int8))
+
+
+@pytest.mark.parametrize(("bias", "expected"), [(2**31 - 256, np.int32), (2**31 - 255, np.int64)])
+def test_accumulator_widens_just_when_it_must(backend, bias, expected):
+    layer = MatMul(np.ones((1, 1), np.int8), bias, dtype=np.uint8)
+    assert_same(layer(np.array([[255]], np.uint8)), np.array([[bias + 255]], expected))
+
+
+def test_8bit_sums_beyond_int32(backend, rng):
+    x, weights = (
+        np.full((1, 1, 2, 70_000), 255, np.uint8),
+        np.full((2, 1, 1, 70_000), -128, np.int8),
+    )
+    assert check(rng, x, weights, zero_point=0).accumulator_dtype == np.int64
+
+
+@pytest.mark.parametrize("rows", [*range(1, 18), 47, 48, 49, 97])
+def test_matmul_at_each_row_count(backend, rng, rows):
+    depth, columns = pick(rng, EDGES), pick(rng, EDGES)
+    x, weights = codes(rng, (rows, depth), np.int8), codes(rng, (depth, columns), np.int8)
+    expected = (x.astype(np.int32) + 5) @ weights + 11
+    layer = MatMul(weights, 11, dtype=np.int8, zero_point=-5)
+    assert_same(layer(x, threads=2), expected)
+    assert_same(layer(x[0]), expected[0])
+    assert_same(layer(x[None, :, None]), expected[None, :, None])
+
+
+@pytest.mark.parametrize(("dtype", "weight_type"), WIDTHS[:3])
+def test_large_matmuls_around_tile_edges(backend, rng, dtype, weight_type):
+    """Large enough for the C kernels to choose Strassen's method."""
+    for rows, depth, columns in [(96, 256, 128), (49, 257, 200), (131, 300, 129), (230, 511, 160)]:
+        x = codes(rng, (1, rows, 1, depth), dtype)
+        check(rng, x, codes(rng, (columns, 1, 1, depth), weight_type))
+
+
+@pytest.mark.parametrize(("a_type", "b_type"), WIDTHS)
+@pytest.mark.parametrize(
+    ("a_batch", "b_batch"), [((), ()), ((3,), (3,)), ((2, 3), ()), ((), (2,)), ((2, 1), (1, 3))]
+)
+def test_variable_right_side(backend, rng, a_type, b_type, a_batch, b_batch):
+    rows, depth, columns = (pick(rng, EDGES[seed:]) for seed in (0, 4, 8))
+    a, b = (
+        codes(rng, (*a_batch, rows, depth), a_type),
+        codes(rng, (*b_batch, depth, columns), b_type),
+    )
+    for zeros in (0, 0), (zero_point(rng, a_type), zero_point(rng, b_type)):
+        sums = (a.astype(np.int64) - zeros[0]) @ (b.astype(np.int64) - zeros[1])
+        layer = VariableMatMul(depth, dtypes=(a_type, b_type), zero_points=zeros)
+        np.testing.assert_array_equal(layer(a, b, threads=3), sums)
+        np.testing.assert_array_equal(run_in_slices(layer, a, b), sums)
+
+
+def test_one_operator_serves_many_shapes(backend, rng):
+    weights = codes(rng, (32, 3, 3, 32), np.int8)
+    layer = Convolution(weights, dtype=np.uint8, padding=1)
+    for size in (16, 1, 2, 16):
+        x = codes(rng, (1, size, size, 32), np.uint8)
+        np.testing.assert_array_equal(layer(x), exact_model.convolve(x, weights, **SAME))
+    assert layer(np.zeros((0, 4, 4, 32), np.uint8)).shape == (0, 4, 4, 32)
+
+
+def test_later_changes_to_the_arguments_do_not_matter(backend):
+    weights, bias = np.full((2, 2), 3, np.int8), np.array([1, 2])
+    layer = MatMul(weights, bias, dtype=np.int8)
+    weights[...], bias[...] = 0, 0
+    assert layer(np.array([1, 1], np.int8)).tolist() == [7, 8]

@@ -1,0 +1,112 @@
+from fractions import Fraction
+
+import exact_model
+import numpy as np
+import pytest
+from kernel_data import CODES, EDGES, assert_same, codes, pick, run_in_slices, scales, zero_point
+
+from qopt.kernels import Multiplier, Requantize, Rounding, Table
+
+
+@pytest.mark.parametrize("accumulator", [np.int32, np.int64])
+@pytest.mark.parametrize(
+    ("multiplier", "expected"),
+    [
+        (Multiplier("float32", 0.5), [-1, -1, 1, 1, 3, 3]),
+        (Multiplier("float32_offset", 0.5), [-2, 0, 0, 2, 2, 4]),
+        (Multiplier("float64", 0.5), [-2, -1, 0, 2, 3, 4]),
+        (Multiplier("half_up", 1, 1), [-1, 0, 1, 2, 3, 4]),
+        (Multiplier("double", 2**30, 31), [-1, 0, 1, 2, 3, 4]),
+        (Multiplier("double", 2**31 - 1, 32), [-2, -1, 0, 2, 3, 4]),
+    ],
+    ids=repr,
+)
+def test_ties_follow_the_rule(backend, accumulator, multiplier, expected):
+    sums = np.array([-5, -3, -1, 1, 3, 5], accumulator)  # halved, each is a tie
+    assert Requantize(multiplier, np.int8, zero_point=1)(sums).tolist() == expected
+
+
+def random_multiplier(rng, rule, count):
+    if rule.startswith("float"):
+        values = [scales(rng, 2.0 ** rng.integers(-40, 20)) for _ in range(count)]
+        return np.where(rng.random(count) < 0.05, 0, values), np.zeros(count, int)
+    lengths = rng.integers(1, 32, count)
+    kinds = [rng.integers(0, 2**lengths), 2**lengths - 1, 2 ** (lengths - 1)]
+    return np.choose(rng.integers(0, 3, count), kinds), rng.integers(0, 65, count)
+
+
+def accumulators(rng, ratios, accumulator, dtype, rows):
+    """Extremes, small values, and sums on and beside a tie within the output's range."""
+    info = np.iinfo(accumulator)
+    fixed = np.array([info.min, info.min + 1, -1, 0, 1, info.max], accumulator)
+    span = np.iinfo(dtype).max >> rng.integers(0, 8, (rows, 1))
+    ties = (rng.integers(-span, span + 1, (rows, len(ratios))) + 0.5) / np.maximum(ratios, 1e-30)
+    near = np.clip(ties, info.min * 0.99, info.max * 0.99).astype(accumulator)
+    near += rng.integers(-1, 2, near.shape, accumulator)
+    return np.concatenate([np.repeat(fixed[:, None], len(ratios), axis=1), near])
+
+
+@pytest.mark.parametrize("accumulator", [np.int32, np.int64])
+@pytest.mark.parametrize("rule", list(Rounding))
+def test_rules_equal_the_exact_model(backend, rng, rule, accumulator):
+    for channels in EDGES:
+        dtype = pick(rng, CODES)
+        zero = zero_point(rng, dtype)
+        values, shifts = random_multiplier(rng, rule, channels)
+        multiplier = Multiplier(rule, values, shifts)
+        sums = accumulators(rng, multiplier.ratio, accumulator, dtype, rows=9 + 300 // channels)
+        expected = exact_model.requantize(sums, rule, values, shifts, dtype, zero)
+        operator = Requantize(multiplier, dtype, zero)
+        assert_same(operator(sums), expected)
+        assert_same(run_in_slices(operator, sums), expected)
+
+
+@pytest.mark.parametrize("rule", ["half_up", "double"])
+@pytest.mark.parametrize("value", [0, 1, 3, 255, 2**30, 2**31 - 1])
+def test_every_shift_is_exact(backend, rng, rule, value):
+    shifts = np.arange(65)
+    multiplier = Multiplier(rule, value, shifts)
+    for accumulator in (np.int32, np.int64):
+        sums = accumulators(rng, multiplier.ratio, accumulator, np.int16, rows=12)
+        expected = exact_model.requantize(sums, rule, value, shifts, np.int16)
+        assert_same(Requantize(multiplier, np.int16)(sums), expected)
+
+
+@pytest.mark.parametrize("length", [*EDGES, 2047, 2048, 2049, 50_001])
+def test_one_multiplier_serves_any_length(backend, rng, length):
+    sums = rng.integers(-5000, 5000, length, np.int32)
+    got = Requantize(Multiplier.shift_only(5), np.uint8, 100)(sums, threads=3)
+    assert_same(got, np.clip((sums + 16) // 32 + 100, 0, 255).astype(np.uint8))
+
+
+@pytest.mark.parametrize("accumulator", [np.int32, np.int64])
+@pytest.mark.parametrize("result", CODES)
+@pytest.mark.parametrize("dtype", CODES)
+def test_bounds_apply_before_the_table(backend, rng, dtype, result, accumulator):
+    entries = codes(rng, 256 ** np.dtype(dtype).itemsize, result)
+    sums = rng.integers(-200, 200, (70, 37), accumulator)
+    multiplier = Multiplier.shift_only(np.zeros(37, int))
+    operator = Requantize(multiplier, dtype, 9, bounds=(3, 120), table=Table(entries, dtype))
+    assert_same(operator(sums), entries[np.clip(sums + 9, 3, 120) - np.iinfo(dtype).min])
+
+
+def test_divide_by_rounds_ties_away(backend):
+    counts, sums = np.arange(1, 200), np.arange(-400, 400, 3, dtype=np.int32)[:, None]
+    expected = exact_model.each(lambda a, n: exact_model.away(Fraction(a, n)), sums, counts)
+    got = Requantize(Multiplier.divide_by(counts), np.int16)(np.repeat(sums, 199, axis=1))
+    assert_same(got, expected.astype(np.int16))
+
+
+@pytest.mark.parametrize(
+    ("ratio", "double", "wide"),
+    [
+        (0.5, (2**30, 31), (2**14, 15)),
+        (3.0, (3 * 2**29, 29), (3 * 2**13, 13)),
+        (1 - 2.0**-33, (2**30, 30), (2**14, 14)),  # the mantissa rounds up to 2^31
+        (1 - 2.0**-20, (2**31 - 2**11, 31), (32767, 15)),  # and here its top 15 bits would
+        (2.0**-40, (0, 31), (0, 15)),
+    ],
+)
+def test_litert_multipliers_at_their_corners(ratio, double, wide):
+    for multiplier, expected in (Multiplier.double(ratio), double), (Multiplier.wide(ratio), wide):
+        assert (multiplier.value[0], multiplier.shift[0]) == expected
