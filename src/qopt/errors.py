@@ -1,5 +1,8 @@
 """The errors that qopt raises on purpose."""
 
+import difflib
+from collections.abc import Iterable
+
 
 class QoptError(Exception):
     """Bad input. The message names the cause, and `help` the fix."""
@@ -11,3 +14,17 @@ class QoptError(Exception):
 
     def __str__(self) -> str:
         return f"{self.message}\n  help: {self.help}" if self.help else self.message
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str], hint: str = "") -> QoptError:
+    """The error for a mistyped name, with the nearest right one or else the choices."""
+    choices = sorted(set(known))
+    by_case = {choice.lower(): choice for choice in choices}
+    close = difflib.get_close_matches(name.lower(), by_case, n=1)
+    if close:
+        fix = f"did you mean {by_case[close[0]]!r}?"
+    elif choices and len(choices) <= 12:
+        fix = "choose from " + ", ".join(choices)
+    else:
+        fix = ""
+    return QoptError(f"unknown {kind} {name!r}", " ".join(filter(None, [fix, hint])) or None)

@@ -1,0 +1,94 @@
+"""Read text as people save it, and write files so that a failure loses nothing."""
+
+import codecs
+import os
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from qopt.errors import QoptError
+
+Chunk = bytes | memoryview
+
+MAX_TEXT_BYTES = 4 << 20
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_text(path: Path) -> str:
+    """A text file in UTF-8, or in UTF-16 or UTF-32 with a byte-order mark."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_TEXT_BYTES + 1)
+    except OSError as error:
+        raise QoptError(f"cannot read {path}: {error.strerror}", "check the path") from None
+    if len(data) > MAX_TEXT_BYTES:
+        raise QoptError(f"{path} is larger than 4 MB", "check the path, or split the file")
+    encoding = next((e for mark, e in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8-sig")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise QoptError(f"{path}:{line}: this is not UTF-8 text", "save it as UTF-8") from None
+    if "\0" in text:
+        raise QoptError(f"{path} is not UTF-8 text", "save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def check_writable(path: Path) -> None:
+    """Refuse a hopeless destination before any long work is done for it."""
+    if path.is_dir():
+        raise QoptError(f"cannot write {path}: it is a folder", "give a file name")
+    if path.exists() and not path.is_file():
+        raise QoptError(f"cannot write {path}: it is not a regular file", "give a file name")
+    if not path.parent.is_dir():
+        raise QoptError(f"cannot write {path}: no folder {path.parent}", "create the folder first")
+
+
+class Staging:
+    """Files written beside their destinations, to be renamed into place together."""
+
+    def __init__(self) -> None:
+        self.staged: list[tuple[Path, Path]] = []
+
+    def write(self, path: Path, chunks: Iterable[Chunk]) -> None:
+        check_writable(path)
+        final = path.resolve()  # through a link, not over it
+        draft = final.with_name(f".qopt-{secrets.token_hex(6)}.tmp")
+        self.staged.append((draft, final))
+        try:
+            with draft.open("xb") as file:
+                file.writelines(chunks)
+                file.flush()
+                os.fsync(file.fileno())
+            if final.exists():
+                shutil.copymode(final, draft)
+        except OSError as error:
+            raise QoptError(
+                f"cannot write {path}: {error.strerror}", "free some space or choose another folder"
+            ) from None
+
+
+@contextmanager
+def staging() -> Iterator[Staging]:
+    """Put every file written in the block in place once all of them are complete."""
+    stage = Staging()
+    try:
+        yield stage
+        for draft, final in stage.staged:
+            try:
+                draft.replace(final)
+            except OSError as error:
+                raise QoptError(
+                    f"cannot replace {final}: {error.strerror}", "choose another name"
+                ) from None
+    finally:
+        for draft, _ in stage.staged:
+            if draft.exists():
+                draft.unlink()

@@ -1,0 +1,244 @@
+"""Tensors, nodes and the graph that joins them.
+
+The topology is a bipartite networkx graph: tensor -> reader, node -> result.
+Every change goes through `add`, `remove` or `assign` and is written to a
+journal, so that any run of changes can be undone and done again. A tensor name
+is never given out twice: a name that survives still means the same values.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import networkx as nx
+import onnx
+from numpy.typing import NDArray
+
+from qopt.graph.dims import Shape, is_fixed
+from qopt.graph.origin import Origin
+
+Array = NDArray[Any]
+QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
+_NAME_JOINT = "__"
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Value:
+    name: str
+    dtype: int = 0  # an onnx.TensorProto.DataType; 0 where unknown or not a tensor
+    shape: Shape | None = None
+    const: Array | None = None
+    # A small value that follows from shapes and constants. It may hold free dimensions.
+    known: Array | None = None
+    # The serialized TypeProto of a sequence, map or optional.
+    other_type: bytes | None = None
+    producer: Node | None = None
+    is_input: bool = False
+    is_output: bool = False
+
+    @staticmethod
+    def of(name: str, array: Array) -> Value:
+        return Value(name, onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape, array)
+
+    @property
+    def is_fixed(self) -> bool:
+        return is_fixed(self.shape)
+
+    @property
+    def is_weight(self) -> bool:
+        """Whether this is a constant, stored plainly or behind quantization nodes."""
+        if self.const is not None:
+            return True
+        node = self.producer
+        return (
+            node is not None
+            and node.kind in (QUANTIZE, DEQUANTIZE)
+            and all(value.is_weight for value in node.reads)
+        )
+
+    def __repr__(self) -> str:
+        return f"Value({self.name!r})"
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Node:
+    op: str
+    inputs: tuple[Value | None, ...]
+    outputs: tuple[Value | None, ...]
+    # Serialized AttributeProtos: hashable, and they do not keep the loaded model alive.
+    attributes: tuple[bytes, ...] = ()
+    name: str = ""
+    domain: str = ""
+    captures: tuple[Value, ...] = ()  # outer tensors that its If, Loop or Scan bodies read
+    order: tuple[int, ...] = ()  # breaks ties in the topological order
+    origin: Origin | None = None
+    extras: bytes = b""  # a NodeProto with the fields that only pass through
+    kind: str = field(init=False)  # the operator's name in rules
+    memo: dict[str, Any] = field(default_factory=dict)  # emptied when its tensors change
+
+    def __post_init__(self) -> None:
+        if self.domain:
+            self.kind = f"{self.domain}.{self.op}"
+        else:
+            self.kind = "Resize" if self.op == "Upsample" else self.op
+
+    @property
+    def reads(self) -> list[Value]:
+        return [value for value in self.inputs + self.captures if value is not None]
+
+    @property
+    def results(self) -> list[Value]:
+        return [value for value in self.outputs if value is not None]
+
+    @property
+    def label(self) -> str:
+        return self.name or next((value.name for value in self.results), "")
+
+    def __repr__(self) -> str:
+        return f"{self.op} {self.label!r}"
+
+
+class Change(NamedTuple):
+    """A node that came or went (`field` is empty), or one field's old and new value."""
+
+    subject: Any
+    field: str
+    old: Any
+    new: Any
+
+
+class Graph:
+    def __init__(self, header: onnx.ModelProto, opset: int) -> None:
+        # The model without nodes and weights. Its inputs, outputs and value_info are as declared.
+        self.header = header
+        self.opset = opset
+        self.topology: nx.DiGraph[Any] = nx.DiGraph()
+        self.inputs: tuple[Value, ...] = ()
+        self.outputs: tuple[Value, ...] = ()
+        self.defaults: dict[str, Array] = {}  # of the inputs that a caller need not feed
+        self.names: set[str] = set()
+        self.journal: list[Change] = []
+        self._nodes: dict[Node, None] = {}
+        self._suffixes: dict[str, int] = {}
+        self._serial = 0
+
+    def __contains__(self, node: Node) -> bool:
+        return node in self._nodes
+
+    def __len__(self) -> int:
+        return len(self._nodes)
+
+    def __iter__(self) -> Iterator[Node]:
+        """The nodes in no promised order; see `ordered`."""
+        return iter(list(self._nodes))
+
+    def ordered(self) -> list[Node]:
+        """The nodes in topological order, as near to the file's order as that allows."""
+        nodes = sorted(self._nodes, key=lambda node: node.order)
+        if all(p.order < node.order for node in nodes for p in self.producers(node)):
+            return nodes
+        vertices = nx.lexicographical_topological_sort(
+            self.topology, key=lambda vertex: vertex.order if isinstance(vertex, Node) else ()
+        )
+        return [vertex for vertex in vertices if isinstance(vertex, Node)]
+
+    def values(self) -> dict[str, Value]:
+        inner = (vertex for vertex in self.topology if isinstance(vertex, Value))
+        return {value.name: value for value in (*self.inputs, *inner, *self.outputs)}
+
+    def readers(self, value: Value) -> list[Node]:
+        return list(self.topology.successors(value)) if value in self.topology else []
+
+    def is_used(self, value: Value) -> bool:
+        return value.is_output or (value in self.topology and any(self.topology.successors(value)))
+
+    def keeps_name(self, value: Value) -> bool:
+        """Whether a caller or a control-flow body refers to the tensor by its name."""
+        return (
+            value.is_input
+            or value.is_output
+            or any(value in reader.captures for reader in self.readers(value))
+        )
+
+    def producers(self, node: Node) -> list[Node]:
+        return [value.producer for value in node.reads if value.producer is not None]
+
+    def consumers(self, node: Node) -> list[Node]:
+        return [reader for value in node.results for reader in self.readers(value)]
+
+    def fresh_name(self, near: str, word: str) -> str:
+        """An unused name that shows where in the model it belongs."""
+        base = f"{near.rpartition(_NAME_JOINT)[0] or near}{_NAME_JOINT}{word}"
+        name = base
+        while name in self.names:
+            self._suffixes[base] = self._suffixes.get(base, 0) + 1
+            name = f"{base}_{self._suffixes[base]}"
+        self.names.add(name)
+        return name
+
+    def order_near(self, node: Node | None) -> tuple[int, ...]:
+        """A place in the order just after `node`, or before all nodes."""
+        self._serial += 1
+        return (*(node.order[:8] if node else (-1,)), self._serial)
+
+    def add(self, node: Node) -> None:
+        self._record(Change(node, "", False, True))
+
+    def remove(self, node: Node) -> None:
+        self._record(Change(node, "", True, False))
+
+    def assign(self, subject: object, **fields: Any) -> None:
+        for name, new in fields.items():
+            self._record(Change(subject, name, getattr(subject, name), new))
+
+    def undo(self, mark: int) -> list[Change]:
+        """Go back to when the journal was `mark` long, and return what `redo` needs."""
+        changes = self.journal[mark:]
+        del self.journal[mark:]
+        for change in reversed(changes):
+            self._apply(change.subject, change.field, change.old)
+        return changes
+
+    def redo(self, changes: Iterable[Change]) -> None:
+        for change in changes:
+            self._record(change)
+
+    def _record(self, change: Change) -> None:
+        self.journal.append(change)
+        self._apply(change.subject, change.field, change.new)
+
+    def _apply(self, subject: Any, name: str, state: Any) -> None:
+        if not name:
+            (self._link if state else self._unlink)(subject)
+        elif isinstance(subject, Node):
+            self._unlink(subject)
+            setattr(subject, name, state)
+            self._link(subject)
+        else:
+            setattr(subject, name, state)
+            if isinstance(subject, Value):
+                for node in (subject.producer, *self.readers(subject)):
+                    if node is not None:
+                        node.memo.clear()
+
+    def _link(self, node: Node) -> None:
+        self._nodes[node] = None
+        node.memo.clear()
+        self.topology.add_node(node)
+        for value in node.reads:
+            self.topology.add_edge(value, node)
+        for value in node.results:
+            value.producer = node
+            self.topology.add_edge(node, value)
+
+    def _unlink(self, node: Node) -> None:
+        del self._nodes[node]
+        self.topology.remove_node(node)
+        for value in node.results:
+            value.producer = None
+        for value in node.reads + node.results:
+            orphan = value.producer is None and value in self.topology
+            if orphan and not any(self.topology.successors(value)):
+                self.topology.remove_node(value)

@@ -1,0 +1,249 @@
+"""Turn an ONNX model into a graph with its shapes inferred. The model is not changed."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import networkx as nx
+import numpy as np
+import onnx
+import onnx.inliner
+
+from qopt.errors import QoptError, unknown_name
+from qopt.graph.core import Array, Graph, Node, Value
+from qopt.graph.dims import Free, is_fixed, show_shape
+from qopt.graph.origin import Origin
+from qopt.graph.protos import captured_names, declared_value, defined_names, nested_graphs
+from qopt.graph.schemas import OLDEST_OPSET
+from qopt.graph.shapes import infer
+from qopt.graph.source import Source, Weights
+
+Shapes = Mapping[str, Sequence[int]]
+
+STANDARD_DOMAINS = ("", "ai.onnx")
+# Before this version every initializer had to be listed as an input, and none could be fed.
+_IR_WITH_CONSTANTS = 4
+_LITERAL_TYPES = {"float": np.float32, "int": np.int64, "string": object}
+_FIX_MODEL = "export the model again, or mend the script that edited it"
+
+
+def load(source: Source, shapes: Shapes | None = None) -> Graph:
+    model = _inlined(source.model)
+    graph = Graph(_header(model), _opset(model))
+    weights = Weights(source.folder)
+    constants = {tensor.name: weights.array(tensor) for tensor in model.graph.initializer}
+    constants |= {s.values.name: weights.dense(s) for s in model.graph.sparse_initializer}
+    values = {name: Value.of(name, array) for name, array in constants.items()}
+    inputs = []
+    for info in model.graph.input:
+        if info.name in constants:
+            if model.ir_version < _IR_WITH_CONSTANTS:
+                continue
+            graph.defaults[info.name] = constants[info.name]
+        inputs.append(declared_value(info))
+        inputs[-1].is_input = True
+    graph.inputs = tuple(inputs)
+    values.update((value.name, value) for value in inputs)
+    _pin(graph, shapes or {})
+
+    for node in read_nodes(graph, model.graph.node, values, weights):
+        graph.add(node)
+    for info in model.graph.output:
+        if info.name not in values:
+            raise QoptError(f"no node computes the output {info.name!r}", _FIX_MODEL)
+        values[info.name].is_output = True
+    graph.outputs = tuple(values[info.name] for info in model.graph.output)
+    graph.names.update(values)
+    graph.journal.clear()
+    _infer_all(graph, pinned=bool(shapes))
+    return graph
+
+
+def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+    if not model.functions:
+        return model
+    try:
+        return onnx.inliner.inline_local_functions(model, convert_version=True)
+    except Exception as error:  # the inliner raises bare C++ errors
+        raise QoptError(f"cannot inline the model's functions: {error}", _FIX_MODEL) from None
+
+
+def _opset(model: onnx.ModelProto) -> int:
+    versions = [o.version for o in model.opset_import if o.domain in STANDARD_DOMAINS]
+    opset, newest = max(versions, default=13), onnx.defs.onnx_opset_version()
+    if opset < OLDEST_OPSET:
+        raise QoptError(
+            f"the model has opset {opset}, and qopt reads {OLDEST_OPSET} and later",
+            "export it with a later opset, or use onnx.version_converter.convert_version",
+        )
+    if opset > newest:
+        raise QoptError(
+            f"the model has opset {opset}, and the installed onnx knows {newest}",
+            "upgrade onnx and onnxruntime, or export with an earlier opset",
+        )
+    return opset
+
+
+def _copy_fields(source: Any, into: Any, but: tuple[str, ...]) -> None:
+    for field, value in source.ListFields():
+        if field.name in but:
+            continue
+        if isinstance(value, str | bytes | int):
+            setattr(into, field.name, value)
+        else:
+            getattr(into, field.name).MergeFrom(value)
+
+
+def _header(model: onnx.ModelProto) -> onnx.ModelProto:
+    header = onnx.ModelProto()
+    _copy_fields(model, header, but=("graph",))
+    _copy_fields(model.graph, header.graph, but=("node", "initializer", "sparse_initializer"))
+    header.ir_version = max(header.ir_version, _IR_WITH_CONSTANTS)
+    return header
+
+
+def _pin(graph: Graph, shapes: Shapes) -> None:
+    inputs = {value.name: value for value in graph.inputs}
+    sizes: dict[Free, int] = {}
+    for name, wanted in shapes.items():
+        if name not in inputs:
+            raise unknown_name("input", name, inputs)
+        if not all(isinstance(size, int | np.integer) and 0 < size < 2**31 for size in wanted):
+            raise QoptError(
+                f"the shape of {name!r} is given as {wanted!r}", "use positive whole numbers"
+            )
+        old, new = inputs[name].shape, tuple(map(int, wanted))
+        if old is not None and (
+            len(old) != len(new)
+            or any(isinstance(a, int) and a != b for a, b in zip(old, new, strict=True))
+        ):
+            raise QoptError(
+                f"input {name!r} has shape {show_shape(old)} and cannot become {show_shape(new)}",
+                "only free dimensions can be pinned; export the model again to change the others",
+            )
+        sizes.update((a, b) for a, b in zip(old or (), new, strict=False) if isinstance(a, Free))
+        inputs[name].shape = new
+    # Inputs that share a named dimension share its size.
+    for value in inputs.values():
+        if value.shape is not None:
+            value.shape = tuple(sizes.get(d, d) if isinstance(d, Free) else d for d in value.shape)
+
+
+def read_nodes(
+    graph: Graph, protos: Iterable[onnx.NodeProto], values: dict[str, Value], weights: Weights
+) -> list[Node]:
+    """Nodes over `values`, which gains their results. Constant nodes become constants."""
+    pending = []
+    for proto in protos:
+        for name in filter(None, proto.output):
+            if name in values:
+                raise QoptError(f"the model defines the tensor {name!r} twice", _FIX_MODEL)
+            values[name] = Value(name)
+        if proto.op_type == "Constant" and proto.domain in STANDARD_DOMAINS and proto.output:
+            values[proto.output[0]] = Value.of(proto.output[0], _constant(proto, weights))
+        else:
+            pending.append(proto)
+    return [_node(graph, proto, index, values, weights) for index, proto in enumerate(pending)]
+
+
+def _constant(proto: onnx.NodeProto, weights: Weights) -> Array:
+    for attribute in proto.attribute:
+        if attribute.name == "value":
+            return weights.array(attribute.t)
+        if attribute.name == "sparse_value":
+            return weights.dense(attribute.sparse_tensor)
+        dtype = _LITERAL_TYPES.get(attribute.name.removeprefix("value_").removesuffix("s"))
+        if dtype:
+            return np.array(onnx.helper.get_attribute_value(attribute), dtype)
+    raise QoptError(f"the Constant {proto.output[0]!r} has no value", _FIX_MODEL)
+
+
+def _node(
+    graph: Graph, proto: onnx.NodeProto, index: int, values: dict[str, Value], weights: Weights
+) -> Node:
+    captured: list[str] = []
+    if any(a.HasField("g") or a.graphs or a.HasField("t") for a in proto.attribute):
+        proto = _self_contained(graph, proto, weights)
+        captured = captured_names(proto)
+    try:
+        inputs = tuple([values[name] if name else None for name in proto.input])
+        captures = tuple([values[name] for name in captured])
+    except KeyError as missing:
+        raise QoptError(
+            f"{proto.op_type} {proto.name!r} reads {missing}, which nothing defines", _FIX_MODEL
+        ) from None
+    node = Node(
+        proto.op_type,
+        inputs,
+        tuple([values[name] if name else None for name in proto.output]),
+        tuple([a.SerializeToString() for a in sorted(proto.attribute, key=lambda a: a.name)]),
+        proto.name,
+        "" if proto.domain in STANDARD_DOMAINS else proto.domain,
+        captures,
+        (index,),
+        Origin.parse(proto.doc_string),
+    )
+    if (proto.doc_string and node.origin is None) or proto.metadata_props or proto.overload:
+        extras = onnx.NodeProto()
+        _copy_fields(
+            proto, extras, but=("input", "output", "name", "op_type", "domain", "attribute")
+        )
+        node.extras = extras.SerializeToString()
+    graph.names.add(proto.name)
+    return node
+
+
+def _self_contained(graph: Graph, original: onnx.NodeProto, weights: Weights) -> onnx.NodeProto:
+    """A copy with the external data of its attributes inside it; its inner names are reserved."""
+    proto = onnx.NodeProto()
+    proto.CopyFrom(original)
+    nodes = [proto]
+    for body in nested_graphs(proto):
+        graph.names.update(defined_names(body))
+        nodes += body.node
+        for tensor in body.initializer:
+            weights.embed(tensor)
+    for attribute in (attribute for node in nodes for attribute in node.attribute):
+        if attribute.HasField("t"):
+            weights.embed(attribute.t)
+    return proto
+
+
+def _infer_all(graph: Graph, pinned: bool) -> None:
+    try:
+        nodes = graph.ordered()
+    except nx.NetworkXUnfeasible:
+        cycle = [tail for tail, *_ in nx.find_cycle(graph.topology) if isinstance(tail, Node)]
+        raise _cyclic(cycle) from None
+    header = graph.header.graph
+    declared = {info.name: info for info in (*header.value_info, *header.output)}
+    for node in nodes:
+        inferred = infer(node, graph.opset)
+        if isinstance(inferred, str):
+            _refuse_if_invalid(node, inferred, pinned)
+        else:
+            for value, facts in zip(node.results, inferred, strict=True):
+                value.dtype, value.shape, value.other_type, value.known = facts
+        node.memo.clear()
+        for value in node.results:
+            if value.shape is None and value.other_type is None and value.name in declared:
+                # Declarations go stale when inputs are edited, so they only fill the gaps.
+                stated = declared_value(declared[value.name])
+                value.dtype, value.shape = value.dtype or stated.dtype, stated.shape
+                value.other_type = stated.other_type
+
+
+def _cyclic(cycle: list[Node]) -> QoptError:
+    shown = " -> ".join(map(repr, cycle[:6])) + (" -> ..." if len(cycle) > 6 else "")
+    return QoptError(f"the graph has a cycle: {shown} feeds itself", _FIX_MODEL)
+
+
+def _refuse_if_invalid(node: Node, problem: str, pinned: bool) -> None:
+    # Old exporters left attributes that onnxruntime ignores; such a node only passes through.
+    if "Unrecognized attribute" in problem or node.captures or node.domain:
+        return
+    shapes = ", ".join(show_shape(value.shape) for value in node.reads)
+    fixed = all(is_fixed(value.shape) for value in node.reads)
+    raise QoptError(
+        f"{node!r} is invalid with inputs {shapes}: {problem}",
+        "check that the model can run at the given --shape" if pinned and fixed else _FIX_MODEL,
+    )

@@ -1,0 +1,104 @@
+"""Move nodes from one opset to another without changing what they compute."""
+
+from dataclasses import replace
+
+import onnx
+
+from qopt.graph.build import Builder
+from qopt.graph.core import Graph, Node
+from qopt.graph.dims import Undecided
+from qopt.graph.operands import read
+from qopt.graph.protos import bodies, node_proto
+from qopt.graph.runtime import has_kernel
+from qopt.graph.schemas import SOFTMAXES, schema_defaults, schema_of
+from qopt.graph.shapes import infer
+from qopt.graph.spelling import Unbuildable
+
+# The opsets at which a node that is valid on both sides may mean something else.
+_CHANGES_OF_MEANING = {
+    **dict.fromkeys(SOFTMAXES, (13,)),
+    "DFT": (20,),
+    "GridSample": (20,),
+    "GroupNormalization": (21,),
+    "Resize": (11,),
+    "RoiAlign": (16,),
+    "Split": (18,),
+}
+# Attribute values that an opset added; no schema checks these.
+_VALUES_SINCE = {
+    ("Pad", b"wrap"): 19,
+    ("Resize", b"half_pixel_symmetric"): 19,
+    **{(op, mode): 18 for op in ("ScatterND", "ScatterElements") for mode in (b"max", b"min")},
+}
+
+
+def respelled(graph: Graph, node: Node, old: int, new: int) -> Node:
+    """The node as opset `new` writes it: itself where nothing differs."""
+    before, after = schema_of(node.op, old), schema_of(node.op, new)
+    if node.domain or before is None or _is_same(node, old, new):
+        return node
+    proto = node_proto(node)
+    for attribute in proto.attribute:
+        since = _VALUES_SINCE.get((node.op, attribute.s), 0)
+        if new < since:
+            raise Unbuildable(f"opset {since} for {attribute.name} of {node.op}")
+    if any(bodies(proto)):
+        _convert_bodies(proto, old, new)
+        result = replace(
+            node, attributes=tuple(a.SerializeToString() for a in proto.attribute), memo={}
+        )
+    elif after and _fits(proto, old, new) and not isinstance(infer(node, new), str):
+        result = node
+    else:
+        result = _rebuilt(graph, node, old, new)
+    node.memo.clear()
+    if not result.captures and not has_kernel(result, new) and has_kernel(node, old):
+        raise Unbuildable(f"an onnxruntime kernel for this {node.op} in opset {new}")
+    return result
+
+
+def _is_same(node: Node, old: int, new: int) -> bool:
+    before, after = schema_of(node.op, old), schema_of(node.op, new)
+    if before is None or after is None or node.op in ("If", "Loop", "Scan", "SequenceMap"):
+        return False
+    return before.since_version == after.since_version
+
+
+def _rebuilt(graph: Graph, node: Node, old: int, new: int) -> Node:
+    node.memo.clear()
+    operands = read(node, old)
+    if operands is None or node.op == "GroupNormalization":
+        raise Unbuildable(f"opset {old} for this {node.op}")
+    try:
+        built = Builder(graph, node.label, new).node(
+            node.kind, (), operands.values, len(node.outputs)
+        )
+    except Undecided:
+        raise Unbuildable("a fixed shape") from None
+    return replace(node, op=built.op, inputs=built.inputs, attributes=built.attributes, memo={})
+
+
+def _fits(proto: onnx.NodeProto, old: int, new: int) -> bool:
+    schema = schema_of(proto.op_type, new)
+    low, high = sorted((old, new))
+    return (
+        schema is not None
+        and not any(low < at <= high for at in _CHANGES_OF_MEANING.get(proto.op_type, ()))
+        and schema.min_input <= len(proto.input) <= schema.max_input
+        and all(a.name in schema_defaults(proto.op_type, new) for a in proto.attribute)
+        and all(_VALUES_SINCE.get((proto.op_type, a.s), 0) <= new for a in proto.attribute)
+    )
+
+
+def _convert_bodies(proto: onnx.NodeProto, old: int, new: int) -> None:
+    """Bodies only lose attributes that hold their default; anything more is refused."""
+    for inner in (inner for body in bodies(proto) for inner in body.node if not inner.domain):
+        if schema_of(inner.op_type, new) and schema_of(inner.op_type, old):
+            defaults, kept = (schema_defaults(inner.op_type, opset) for opset in (old, new))
+            for attribute in [a for a in inner.attribute if a.name not in kept]:
+                value = onnx.helper.get_attribute_value(attribute)
+                if defaults.get(attribute.name) == (attribute.s.decode(errors="replace") or value):
+                    inner.attribute.remove(attribute)
+        if not _fits(inner, old, new):
+            raise Unbuildable(f"opset {old} for the {inner.op_type} in its body")
+        _convert_bodies(inner, old, new)

@@ -1,0 +1,137 @@
+"""Small conversions between the graph's objects and ONNX's messages."""
+
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import onnx
+
+from qopt.graph.core import Node, Value
+from qopt.graph.dims import ANONYMOUS, Dim, Free
+
+_DTYPE_NAMES = {
+    code: "string"
+    if code == onnx.TensorProto.STRING
+    else np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code)).name
+    for code in onnx.helper.get_all_tensor_dtypes()
+}
+DTYPE_CODES = {name: code for code, name in _DTYPE_NAMES.items()}
+FLOATS = frozenset(DTYPE_CODES[name] for name in ("float16", "float32", "float64", "bfloat16"))
+
+
+def dtype_name(code: int) -> str:
+    return _DTYPE_NAMES.get(code, "unknown")
+
+
+def numpy_dtype(code: int) -> np.dtype[Any]:
+    return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
+
+
+def is_plain(code: int) -> bool:
+    """Whether NumPy itself has this type, laid out as in a model file."""
+    return code in _DTYPE_NAMES and code != onnx.TensorProto.STRING and code <= 13
+
+
+def _decode(data: bytes) -> tuple[str, Any]:
+    attribute = onnx.AttributeProto.FromString(data)
+    value = onnx.helper.get_attribute_value(attribute)
+    if isinstance(value, bytes):
+        value = value.decode(errors="replace")
+    elif isinstance(value, onnx.TensorProto):
+        value = onnx.numpy_helper.to_array(value)
+    elif attribute.type == attribute.STRINGS:
+        value = [text.decode(errors="replace") for text in value]
+    return attribute.name, value
+
+
+_decode_small = lru_cache(maxsize=4096)(_decode)
+
+
+def attribute_values(node: Node) -> dict[str, Any]:
+    """The attributes as written. They are shared: do not change them."""
+    return dict((_decode_small if len(data) < 512 else _decode)(data) for data in node.attributes)
+
+
+def node_proto(node: Node, into: onnx.NodeProto | None = None) -> onnx.NodeProto:
+    proto = onnx.NodeProto() if into is None else into
+    proto.op_type = node.op
+    if node.domain:
+        proto.domain = node.domain
+    proto.input.extend([value.name if value else "" for value in node.inputs])
+    proto.output.extend([value.name if value else "" for value in node.outputs])
+    for data in node.attributes:
+        proto.attribute.add().MergeFromString(data)
+    return proto
+
+
+def write_type(value: Value, into: onnx.TypeProto, symbol: Callable[[Free], str | None]) -> None:
+    if value.other_type is not None:
+        into.MergeFromString(value.other_type)
+    elif value.dtype:
+        into.tensor_type.elem_type = value.dtype
+        if value.shape is not None:
+            shape = into.tensor_type.shape
+            shape.SetInParent()
+            for dim in value.shape:
+                if isinstance(dim, Free):
+                    shape.dim.add(dim_param=symbol(dim))
+                else:
+                    shape.dim.add(dim_value=dim)
+
+
+def declared_value(info: onnx.ValueInfoProto) -> Value:
+    value = Value(info.name)
+    which = info.type.WhichOneof("value")
+    if which == "tensor_type":
+        tensor = info.type.tensor_type
+        value.dtype = tensor.elem_type
+        if tensor.HasField("shape"):
+            value.shape = tuple(
+                _declared_dim(dim, f"{info.name}:{axis}")
+                for axis, dim in enumerate(tensor.shape.dim)
+            )
+    elif which is not None:
+        value.other_type = info.type.SerializeToString()
+    return value
+
+
+def _declared_dim(dim: onnx.TensorShapeProto.Dimension, place: str) -> Dim:
+    if dim.HasField("dim_value") and dim.dim_value >= 0:
+        return dim.dim_value
+    # Exporters write these for any free dimension, so two of them need not be equal.
+    if dim.dim_param in ("", "-1", "None", "unk") or dim.dim_param.startswith(ANONYMOUS):
+        return Free.anonymous(place)
+    return Free((dim.dim_param,))
+
+
+def bodies(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for attribute in node.attribute:
+        if attribute.type == attribute.GRAPH:
+            yield attribute.g
+        elif attribute.type == attribute.GRAPHS:
+            yield from attribute.graphs
+
+
+def nested_graphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for body in bodies(node):
+        yield body
+        for inner in body.node:
+            yield from nested_graphs(inner)
+
+
+def defined_names(body: onnx.GraphProto) -> set[str]:
+    names = {name for node in body.node for name in node.output}
+    names.update([item.name for item in body.input], [item.name for item in body.initializer])
+    return names | {sparse.values.name for sparse in body.sparse_initializer}
+
+
+def captured_names(node: onnx.NodeProto) -> list[str]:
+    """The outer tensors that the node's bodies read, at any depth."""
+    captured: dict[str, None] = {}
+    for body in bodies(node):
+        local = defined_names(body) | {""}
+        read = [name for inner in body.node for name in (*inner.input, *captured_names(inner))]
+        read += [output.name for output in body.output]
+        captured.update((name, None) for name in read if name not in local)
+    return list(captured)

@@ -1,0 +1,172 @@
+"""Turn a graph back into an ONNX model.
+
+Weights are streamed from their arrays into the file, so saving copies none of
+them. A model too large for one file gets a data file named for its content,
+so that replacing a model never disturbs the data of the one that it replaces.
+"""
+
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from qopt.files import Chunk, Staging
+from qopt.graph.core import Array, Graph, Value
+from qopt.graph.dims import Free
+from qopt.graph.load import STANDARD_DOMAINS
+from qopt.graph.protos import is_plain, node_proto, write_type
+
+MOST_INLINE_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the nodes
+IR_WITH_NODE_METADATA = 10
+_SMALLEST_EXTERNAL = 1024
+_ALIGNMENT = 4096
+_GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # field numbers in onnx.proto
+
+
+def to_model(graph: Graph) -> onnx.ModelProto:
+    model, weights = _skeleton(graph)
+    for name, array in weights.items():
+        model.graph.initializer.add().MergeFromString(b"".join(_tensor(name, array)))
+    return model
+
+
+def needs_external_data(graph: Graph) -> bool:
+    arrays = [value.const for value in graph.values().values() if value.const is not None]
+    return sum(array.nbytes for array in (*arrays, *graph.defaults.values())) > MOST_INLINE_BYTES
+
+
+def save(graph: Graph, path: Path, stage: Staging) -> None:
+    model, weights = _skeleton(graph)
+    external = _write_external(weights, path, stage) if needs_external_data(graph) else {}
+    body: list[Chunk] = [model.graph.SerializeToString()]
+    for name, array in weights.items():
+        body += _field(_INITIALIZER, external.get(name) or _tensor(name, array))
+    model.ClearField("graph")
+    # The opsets go last, as protobuf would write them: a truncated file then lacks them.
+    head = onnx.ModelProto()
+    for field, value in model.ListFields():
+        if field.number < _GRAPH:
+            setattr(head, field.name, value)
+            model.ClearField(field.name)
+    stage.write(path, [head.SerializeToString(), *_field(_GRAPH, body), model.SerializeToString()])
+
+
+def _varint(number: int) -> Iterator[int]:
+    while number >= 0x80:
+        yield number & 0x7F | 0x80
+        number >>= 7
+    yield number
+
+
+def _field(number: int, chunks: list[Chunk]) -> list[Chunk]:
+    return [bytes([number << 3 | 2, *_varint(sum(map(len, chunks)))]), *chunks]
+
+
+def _raw(array: Array) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def _described(name: str, array: Array) -> onnx.TensorProto:
+    dtype = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+    return onnx.TensorProto(name=name, data_type=dtype, dims=array.shape)
+
+
+def _tensor(name: str, array: Array) -> list[Chunk]:
+    tensor = _described(name, array)
+    if not is_plain(tensor.data_type):
+        return [onnx.numpy_helper.from_array(array, name).SerializeToString()]
+    return [tensor.SerializeToString(), *_field(_RAW_DATA, [_raw(array)])]
+
+
+def _write_external(
+    weights: dict[str, Array], path: Path, stage: Staging
+) -> dict[str, list[Chunk]]:
+    chunks: list[Chunk] = []
+    spans, offset, checksum = {}, 0, 0
+    for name, array in weights.items():
+        if array.nbytes < _SMALLEST_EXTERNAL or array.dtype == object:
+            continue
+        plain = is_plain(_described(name, array).data_type)
+        data = _raw(array) if plain else onnx.numpy_helper.from_array(array).raw_data
+        gap = -len(data) % _ALIGNMENT
+        chunks += [data, bytes(gap)]
+        spans[name] = (offset, len(data))
+        offset, checksum = offset + len(data) + gap, zlib.crc32(data, checksum)
+    location = f"{path.name}.{checksum:08x}.data"
+    stage.write(path.with_name(location), chunks)
+    tensors: dict[str, list[Chunk]] = {}
+    for name, (start, length) in spans.items():
+        tensor = _described(name, weights[name])
+        tensor.data_location = onnx.TensorProto.EXTERNAL
+        for key, entry in (("location", location), ("offset", start), ("length", length)):
+            tensor.external_data.add(key=key, value=str(entry))
+        tensors[name] = [tensor.SerializeToString()]
+    return tensors
+
+
+def _skeleton(graph: Graph) -> tuple[onnx.ModelProto, dict[str, Array]]:
+    """The model without its initializers, and those in order of first use."""
+    model = onnx.ModelProto()
+    model.CopyFrom(graph.header)
+    body, header = model.graph, graph.header.graph
+    for field in ("input", "output", "value_info"):
+        body.ClearField(field)
+    body.name = body.name or "main"
+    for given, declared, into in (
+        (graph.inputs, header.input, body.input),
+        (graph.outputs, header.output, body.output),
+    ):
+        stated = {info.name: info for info in declared}
+        for value in given:
+            _write_boundary(value, stated.get(value.name), into.add())
+    weights = {v.name: graph.defaults[v.name] for v in graph.inputs if v.name in graph.defaults}
+    nodes = graph.ordered()
+    for node in nodes:
+        proto = node_proto(node, body.node.add())
+        if node.name:
+            proto.name = node.name
+        if node.extras:
+            proto.MergeFromString(node.extras)
+            if model.ir_version < IR_WITH_NODE_METADATA:
+                proto.ClearField("metadata_props")
+        if node.origin:
+            proto.doc_string = str(node.origin)
+        weights.update((v.name, v.const) for v in node.reads if v.const is not None)
+        for value in node.results:
+            if not value.is_output and (value.dtype or value.other_type):
+                write_type(value, body.value_info.add(name=value.name).type, lambda dim: dim.name)
+    weights.update((v.name, v.const) for v in graph.outputs if v.const is not None)
+    standard = [entry for entry in model.opset_import if entry.domain in STANDARD_DOMAINS]
+    if not standard and any(not node.domain for node in nodes):
+        standard = [model.opset_import.add(domain="")]
+    for entry in standard:
+        entry.version = graph.opset
+    return model, weights
+
+
+def _write_boundary(
+    value: Value, stated: onnx.ValueInfoProto | None, into: onnx.ValueInfoProto
+) -> None:
+    """An input or output as it was declared, with whatever has become fixed filled in."""
+    if stated is None or not stated.type.WhichOneof("value"):
+        into.name = value.name
+        write_type(value, into.type, lambda dim: dim.name)
+        return
+    into.CopyFrom(stated)
+    if not value.dtype or not into.type.HasField("tensor_type"):
+        return
+    tensor = into.type.tensor_type
+    tensor.elem_type = value.dtype
+    if value.shape is None:
+        return
+    if not tensor.HasField("shape") or len(tensor.shape.dim) != len(value.shape):
+        into.ClearField("type")
+        write_type(value, into.type, lambda dim: dim.name)
+        return
+    for dim, size in zip(tensor.shape.dim, value.shape, strict=True):
+        if not isinstance(size, Free):
+            dim.dim_value = size
+        elif dim.dim_value < 0:
+            dim.ClearField("dim_value")

@@ -1,0 +1,150 @@
+"""Open a model file, and say plainly what is wrong with one that is not a model."""
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from qopt.errors import QoptError
+from qopt.graph.core import Array
+from qopt.graph.protos import is_plain, numpy_dtype
+
+ModelLike = str | os.PathLike[str] | onnx.ModelProto
+
+_LOOKALIKES = (
+    (b"version https://git-lfs", "a Git LFS pointer", "fetch the model with `git lfs pull`"),
+    (b"PK\x03\x04", "a zip file or PyTorch checkpoint", "export it with torch.onnx.export"),
+    (b"\x80\x02", "a pickle or PyTorch checkpoint", "export it with torch.onnx.export"),
+    (b"\x89HDF", "an HDF5 (Keras) file", "convert it with tf2onnx"),
+    (b"<!", "a web page", "download the raw file"),
+)
+_EXPORT_AGAIN = "export or download the model again"
+
+
+@dataclass
+class Source:
+    """A model as it was given, and the folder that holds its external data."""
+
+    model: onnx.ModelProto
+    folder: Path | None = None
+
+
+def open_model(given: ModelLike) -> Source:
+    if isinstance(given, onnx.ModelProto):
+        source, name = Source(given), "the model"
+    elif isinstance(given, str | os.PathLike):
+        path = Path(given)
+        source, name = Source(_parse(path), path.absolute().parent), str(path)
+    else:
+        raise QoptError(
+            f"a model cannot be a {type(given).__name__}", "pass a path or an onnx.ModelProto"
+        )
+    if not source.model.graph.output or not source.model.opset_import:
+        lacking = "opset" if source.model.graph.output else "graph with outputs"
+        raise QoptError(f"{name} is not a whole ONNX model: it has no {lacking}", _EXPORT_AGAIN)
+    return source
+
+
+def _parse(path: Path) -> onnx.ModelProto:
+    try:
+        if path.is_file() and path.stat().st_size >= 2**31:
+            raise QoptError(f"{path} is over 2 GB, which no ONNX file is", "use external data")
+        data = path.read_bytes()
+    except OSError as error:
+        raise QoptError(f"cannot read {path}: {error.strerror}", "check the path") from None
+    if not data:
+        raise QoptError(f"{path} is empty", _EXPORT_AGAIN)
+    for start, what, fix in _LOOKALIKES:
+        if data.startswith(start):
+            raise QoptError(f"{path} is {what}, not an ONNX model", fix)
+    try:
+        return onnx.ModelProto.FromString(data)
+    except DecodeError:
+        raise QoptError(f"{path} is truncated or is not an ONNX model", _EXPORT_AGAIN) from None
+
+
+def is_external(tensor: onnx.TensorProto) -> bool:
+    return tensor.data_location == onnx.TensorProto.EXTERNAL
+
+
+class Weights:
+    """Reads tensors, mapping each external file into memory once."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
+        self._files: dict[str, Array] = {}
+
+    def array(self, tensor: onnx.TensorProto) -> Array:
+        try:
+            if min(tensor.dims, default=0) < 0:
+                raise ValueError("a dimension is negative")
+            if is_external(tensor) and is_plain(tensor.data_type):
+                return self._bytes(tensor).view(numpy_dtype(tensor.data_type)).reshape(tensor.dims)
+            if is_external(tensor):
+                inline = onnx.TensorProto()
+                inline.CopyFrom(tensor)
+                tensor = self.embed(inline)
+            return onnx.numpy_helper.to_array(tensor)
+        except (ValueError, TypeError, KeyError) as error:
+            raise QoptError(f"tensor {tensor.name!r} is damaged: {error}", _EXPORT_AGAIN) from None
+
+    def dense(self, sparse: onnx.SparseTensorProto) -> Array:
+        values, indices = self.array(sparse.values), self.array(sparse.indices)
+        try:
+            array = np.zeros(sparse.dims, values.dtype)
+            array.flat[
+                indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, array.shape)
+            ] = values
+        except (ValueError, IndexError, MemoryError) as error:
+            name = sparse.values.name
+            raise QoptError(f"tensor {name!r} is damaged: {error}", _EXPORT_AGAIN) from None
+        return array
+
+    def embed(self, tensor: onnx.TensorProto) -> onnx.TensorProto:
+        if is_external(tensor):
+            tensor.raw_data = self._bytes(tensor).tobytes()
+            tensor.ClearField("external_data")
+            tensor.ClearField("data_location")
+        return tensor
+
+    def _bytes(self, tensor: onnx.TensorProto) -> Array:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location = entries.get("location", "")
+        if location not in self._files:
+            self._files[location] = self._map(location, tensor.name)
+        data, start = self._files[location], int(entries.get("offset") or 0)
+        if "length" in entries:
+            length = int(entries["length"])
+        elif is_plain(tensor.data_type):
+            length = math.prod(tensor.dims) * numpy_dtype(tensor.data_type).itemsize
+        else:
+            length = data.size - start
+        if start < 0 or length < 0 or start + length > data.size:
+            raise QoptError(f"{location} is too short to hold {tensor.name!r}", _EXPORT_AGAIN)
+        return data[start : start + length]
+
+    def _map(self, location: str, name: str) -> Array:
+        if self._folder is None:
+            raise QoptError(
+                f"the weights of {name!r} are in {location}, which was not loaded",
+                "pass the model's path, or load it with its external data",
+            )
+        if Path(location).is_absolute() or ".." in Path(location).parts:
+            raise QoptError(
+                f"the external data of {name!r} lies outside the model's folder: {location}",
+                "save the model with its data beside it",
+            )
+        path = self._folder / location
+        try:
+            if not path.stat().st_size:
+                return np.zeros(0, np.uint8)
+            return np.asarray(np.memmap(path, np.uint8, "r"))
+        except OSError as error:
+            raise QoptError(
+                f"cannot read the model's external data {path}: {error.strerror}",
+                "copy that file along with the model",
+            ) from None
