@@ -1,0 +1,148 @@
+"""What the public calls answer. `to_dict` gives the object that `--json` prints."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+REPORT_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Report:
+    def to_dict(self) -> dict[str, Any]:
+        return {"version": REPORT_VERSION, **asdict(self)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TargetChoice:
+    name: str
+    sdk: str
+    soc: str
+    assumed: list[str]  # which of "sdk" and "soc" the caller left open
+    basis: str  # what the verdicts rest on
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attempt:
+    rule: str
+    needs: str
+    found: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class CpuNode:
+    name: str
+    op: str
+    status: str  # "rejected", or "unknown" for want of a fixed shape
+    rule: str | None  # the target's rule that rejects it
+    needs: str
+    found: str
+    tried: list[Attempt]  # by `rewrite`
+
+
+@dataclass(frozen=True, kw_only=True)
+class Risk:
+    rule: str
+    message: str
+    remedy: str
+    nodes: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckReport(_Report):
+    ok: bool
+    target: TargetChoice
+    opset: int
+    ir_version: int
+    nodes: int
+    npu_nodes: int
+    subgraphs: int
+    macs: int
+    npu_macs: int
+    npu_share: float  # of the multiply-accumulates; of the nodes where there are none
+    cpu_nodes: list[CpuNode]
+    free_inputs: dict[str, list[int | str]]  # the inputs that `shapes` should pin
+    obstacles: list[str]  # why the SDK cannot read the model at all
+    warnings: list[Risk]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Difference:
+    tensor: str
+    error: float | None  # the largest, as a share of its channel's scale; None if beyond measure
+    max_abs: float | None
+    detail: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifyReport(_Report):
+    ok: bool
+    status: str  # "equal", "approximate", "different" or "unverified"
+    checked_against: str
+    samples: int = 0
+    tensors: int = 0
+    tolerance: float = 0.0
+    outputs: list[Difference]
+    first_difference: Difference | None = None
+    notes: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change:
+    node: str
+    before: list[str]
+    after: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuleUse:
+    rule: str
+    count: int
+    changes: list[Change]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DroppedRule:
+    rule: str
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewriteReport(_Report):
+    ok: bool  # no node is left off the NPU
+    before: CheckReport
+    after: CheckReport
+    edits: list[str]
+    rules: list[RuleUse]
+    dropped: list[DroppedRule]
+    verification: VerifyReport
+    notes: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuleInfo:
+    name: str
+    kind: str  # a kind of rule, or "pass"
+    summary: str
+    doc: str
+    file: str | None
+    line: int | None
+    text: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExampleResult:
+    rule: str
+    file: str
+    line: int
+    problem: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TargetInfo:
+    name: str
+    description: str
+    basis: str
+    default_sdk: str
+    default_soc: str
+    sdks: list[str]
+    socs: list[str]

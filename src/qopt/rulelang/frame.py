@@ -1,0 +1,51 @@
+"""The state of one evaluation of a rule's body."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from qopt.graph.build import Builder
+from qopt.graph.core import Graph, Node, Value
+from qopt.graph.quantized import under_pairs
+from qopt.graph.schemas import signature
+from qopt.rulelang.outcomes import Declined, Reason
+from qopt.rulelang.values import Operator, show
+
+MOST_STEPS = 1_000_000
+MOST_NODES = 4096
+
+
+@dataclass(slots=True)
+class Frame:
+    graph: Graph
+    chip: dict[str, Any]  # sdk and soc
+    builder: Builder | None = None  # absent while a target judges
+    subgraphs: Mapping[Node, list[Operator]] | None = None  # known only while a target warns
+    undecided: bool = False  # a limit was skipped because it rests on a free dimension
+    looked_around: bool = False  # the rule asked about nodes outside its match
+    steps: int = 0
+
+    def spend(self, steps: int) -> None:
+        self.steps += steps
+        if self.steps > MOST_STEPS:
+            raise OverflowError(f"the rule takes more than {MOST_STEPS:,} steps")
+
+    def subgraph_of(self, tensor: Value) -> list[Operator]:
+        if self.subgraphs is None:
+            raise TypeError("only a @warn rule can ask for a subgraph")
+        node = under_pairs(tensor).producer
+        return self.subgraphs.get(node, []) if node else []
+
+    def build(self, op: Any, inputs: list[Any], operands: dict[str, Any]) -> Value | list[Value]:
+        if not isinstance(op, Operator) or len(op.names) != 1:
+            raise TypeError(f"{show(op)} is not one operator, so it cannot be called")
+        if self.builder is None:
+            raise TypeError("only rules that rewrite can build nodes")
+        (kind,) = op.names
+        named = signature(kind)
+        if named is None:
+            raise Declined(Reason("a standard operator", kind))
+        if len(self.builder.nodes) >= MOST_NODES:
+            raise Declined(Reason(f"a result of at most {MOST_NODES} nodes"))
+        results = self.builder.op(kind, inputs, operands)
+        return results if named.several_results else results[0]

@@ -1,0 +1,117 @@
+"""Sum up a graph's verdicts as the report of `check`."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+from qopt.graph.core import DEQUANTIZE, QUANTIZE, Graph, Node
+from qopt.graph.cost import macs
+from qopt.graph.dims import Free
+from qopt.reports import Attempt, CheckReport, CpuNode, Risk, TargetChoice
+from qopt.rulelang.examples import prose
+from qopt.rulelang.outcomes import Reason
+from qopt.targets.judge import Judge
+from qopt.targets.partition import Partition
+from qopt.targets.target import Target
+
+
+def survey(judge: Judge, tried: Mapping[Node, Mapping[str, Reason]] | None = None) -> CheckReport:
+    graph, target = judge.graph, judge.target
+    partition = Partition(judge)
+    left = [node for node in partition.nodes if not partition.on_npu(node)]
+    total = sum(map(macs, partition.nodes))
+    on_npu = total - sum(map(macs, left))
+    obstacles = []
+    if target.top_opset and graph.opset > target.top_opset:
+        obstacles.append(
+            f"opset {graph.opset} is above {target.top_opset}, the last that the SDK reads"
+        )
+    return CheckReport(
+        ok=not left and not obstacles,
+        target=TargetChoice(
+            name=target.name,
+            sdk=target.sdk,
+            soc=target.soc,
+            assumed=list(target.assumed),
+            basis=target.basis,
+        ),
+        opset=graph.opset,
+        ir_version=graph.header.ir_version,
+        nodes=len(graph),
+        npu_nodes=len(graph) - len(left),
+        subgraphs=len(partition.subgraphs),
+        macs=total,
+        npu_macs=on_npu,
+        npu_share=on_npu / total if total else 1 - len(left) / max(len(graph), 1),
+        cpu_nodes=[_cpu_node(node, partition, (tried or {}).get(node, {})) for node in left],
+        free_inputs={
+            value.name: [str(dim) if isinstance(dim, Free) else dim for dim in value.shape or ()]
+            for value in graph.inputs
+            if not value.is_fixed and value.dtype
+        },
+        obstacles=obstacles,
+        warnings=[*_whole_model_risks(graph, target, partition), *_node_risks(judge, partition)],
+    )
+
+
+def _cpu_node(node: Node, partition: Partition, tried: Mapping[str, Reason]) -> CpuNode:
+    status, rule, reason = partition.verdicts[node]
+    assert reason is not None
+    return CpuNode(
+        name=node.label,
+        op=node.kind if node.domain else node.op,
+        status=status,
+        rule=rule.name if rule else None,
+        needs=reason.needs,
+        found=reason.found,
+        tried=[Attempt(rule=name, needs=why.needs, found=why.found) for name, why in tried.items()],
+    )
+
+
+def _node_risks(judge: Judge, partition: Partition) -> Iterator[Risk]:
+    for rule, nodes in judge.warnings(partition.subgraphs).items():
+        remedy = re.search(
+            r"^Remedy:(.*?)(?:\n\n|\nSource:|\Z)", prose(rule), re.DOTALL | re.MULTILINE
+        )
+        words = " ".join(remedy[1].split()) if remedy else ""
+        yield Risk(
+            rule=rule.name,
+            message=rule.summary or rule.name,
+            remedy=words,
+            nodes=[n.label for n in nodes],
+        )
+
+
+def _whole_model_risks(graph: Graph, target: Target, partition: Partition) -> Iterator[Risk]:
+    def risk(rule: str, message: str, remedy: str) -> Risk:
+        return Risk(rule=rule, message=message, remedy=remedy, nodes=[])
+
+    count = len(partition.subgraphs)
+    if 0 < target.most_subgraphs < count:
+        yield risk(
+            "too_many_subgraphs",
+            f"The model falls into {count} subgraphs; the NPU takes only the "
+            f"{target.most_subgraphs} largest, and the rest runs on the CPU too.",
+            "Remove the CPU nodes that part them, or cut the model with --end or --cut-tail.",
+        )
+    quantized = any(node.kind in (QUANTIZE, DEQUANTIZE) for node in graph)
+    most = target.most_quantized_nodes if quantized else target.most_nodes
+    largest = max(map(len, partition.subgraphs), default=0)
+    if 0 < most < largest:
+        yield risk(
+            "too_many_nodes",
+            f"A subgraph has {largest} nodes, and the limit is {most}.",
+            "Cut the model in two with --end, and compile each part.",
+        )
+    if 0 < target.top_ir_version < graph.header.ir_version:
+        yield risk(
+            "ir_version",
+            f"The model has IR version {graph.header.ir_version}; the SDK is only known to read "
+            f"{target.top_ir_version}.",
+            "`qopt rewrite` lowers it where the model's types allow.",
+        )
+    if any(value.name in graph.defaults for value in graph.inputs):
+        yield risk(
+            "inputs_with_defaults",
+            "Some weights are also listed as inputs, so they do not count as constants.",
+            "If no caller feeds them, rewrite with --enable freeze_defaults.",
+        )

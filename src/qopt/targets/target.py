@@ -1,0 +1,189 @@
+"""Load a target folder, for one SDK and SoC."""
+
+import os
+import re
+import tomllib
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from qopt.errors import QoptError, unknown_name
+from qopt.files import read_text
+from qopt.rulelang.library import common_names, shipped_folder
+from qopt.rulelang.parser import check_unique, load_rules, rule_files_in
+from qopt.rulelang.rule import REWRITE_KINDS, TARGET_KINDS, Rule
+from qopt.rulelang.values import Version
+
+FORMAT = 1
+SETTINGS_FILE = "target.toml"
+# What an [sdk.X] or [soc.X] table may override, with the value where nothing is said.
+_LIMITS: dict[str, Any] = {
+    "top_opset": 0,
+    "safe_opset": 0,
+    "top_ir_version": 0,
+    "most_subgraphs": 0,
+    "most_nodes": 0,
+    "most_quantized_nodes": 0,
+    "never_alone": [],
+    "keeps_scalars": False,
+    "prefer": [],
+}
+_GENERAL: dict[str, Any] = {
+    "format": FORMAT,
+    "description": "",
+    "basis": "the target's own rules",
+    "default_sdk": "",
+    "default_soc": "",
+    "sdk": {},
+    "soc": {},
+}
+_SOC_ONLY: dict[str, Any] = {"aliases": [], "sdks": []}
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    folder: Path
+    description: str
+    basis: str  # what its verdicts rest on
+    sdk: str
+    soc: str
+    assumed: tuple[str, ...]  # which of "sdk" and "soc" the user left open
+    sdks: tuple[str, ...]
+    socs: tuple[str, ...]
+    rules: tuple[Rule, ...]
+    top_opset: int  # 0 stands for no limit, here and below
+    safe_opset: int
+    top_ir_version: int
+    most_subgraphs: int
+    most_nodes: int
+    most_quantized_nodes: int
+    never_alone: list[str]
+    keeps_scalars: bool
+    prefer: list[str]
+
+    @property
+    def chip(self) -> dict[str, Any]:
+        return {"sdk": Version(self.sdk), "soc": self.soc}
+
+
+def no_target() -> Target:
+    """Takes nothing and fuses nothing, for trying a rule by itself."""
+    return Target("", Path(), "", "", "", "", (), (), (), (), **_LIMITS)
+
+
+def shipped_targets() -> list[str]:
+    return sorted(path.parent.name for path in shipped_folder().glob(f"targets/*/{SETTINGS_FILE}"))
+
+
+def load_target(
+    given: str | os.PathLike[str], sdk: str | None = None, soc: str | None = None
+) -> Target:
+    folder, built_in = _folder(given)
+    settings = _settings(folder / SETTINGS_FILE)
+    chosen_soc = _choose_soc(settings, soc)
+    chosen_sdk = _choose_sdk(settings, sdk, chosen_soc, newest=soc is not None)
+    limits = settings | settings["sdk"].get(chosen_sdk, {}) | settings["soc"].get(chosen_soc, {})
+    return Target(
+        name=folder.name,
+        folder=folder,
+        description=settings["description"],
+        basis=settings["basis"],
+        sdk=chosen_sdk,
+        soc=chosen_soc,
+        assumed=tuple(k for k, v in (("sdk", sdk), ("soc", soc)) if v is None and settings[k]),
+        sdks=tuple(settings["sdk"]),
+        socs=tuple(settings["soc"]),
+        rules=(_shipped_rules if built_in else _rules)(folder),
+        **{key: limits[key] for key in _LIMITS},
+    )
+
+
+def _folder(given: str | os.PathLike[str]) -> tuple[Path, bool]:
+    if isinstance(given, str) and given.lower() in shipped_targets():
+        return shipped_folder() / "targets" / given.lower(), True
+    folder = Path(given)
+    if not str(given) or not folder.is_dir():
+        hint = f"(or give a folder that holds {SETTINGS_FILE})"
+        raise unknown_name("target", str(given), shipped_targets(), hint)
+    if not (folder / SETTINGS_FILE).is_file():
+        raise QoptError(f"{folder} has no {SETTINGS_FILE}", "see docs/targets.md for its contents")
+    return folder.resolve(), False
+
+
+def _rules(folder: Path, built_in: bool = False) -> tuple[Rule, ...]:
+    kinds = (*TARGET_KINDS, *REWRITE_KINDS)
+    rules = load_rules(rule_files_in([folder]), kinds, common_names(), built_in).rules
+    check_unique(rules)
+    return tuple(rules)
+
+
+@cache
+def _shipped_rules(folder: Path) -> tuple[Rule, ...]:
+    return _rules(folder, built_in=True)
+
+
+def _settings(path: Path) -> dict[str, Any]:
+    try:
+        settings = tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise QoptError(f"{path}: {error}", "mend that line") from None
+    if settings.get("format", FORMAT) != FORMAT:
+        raise QoptError(f"{path}: this qopt reads format {FORMAT} only", "upgrade qopt")
+    _check_table(path, "", settings, _GENERAL | _LIMITS)
+    settings = _GENERAL | _LIMITS | settings
+    for group, extra in (("sdk", {}), ("soc", _SOC_ONLY)):
+        for name, table in settings[group].items():
+            _check_table(path, f"{group}.{name}.", table, _LIMITS | extra)
+        default = settings[f"default_{group}"]
+        if default and default not in settings[group]:
+            raise QoptError(f"{path}: no table for default_{group}", f'add [{group}."{default}"]')
+    return settings
+
+
+def _check_table(path: Path, prefix: str, table: Any, expected: dict[str, Any]) -> None:
+    if not isinstance(table, dict):
+        raise QoptError(f"{path}: {prefix[:-1]} must be a table")
+    for key, value in table.items():
+        if key not in expected:
+            error = unknown_name("setting", prefix + key, [prefix + name for name in expected])
+            quoting = 'a version is quoted, as in [sdk."11.0"]' if key.isdigit() else error.help
+            raise QoptError(f"{path}: {error.message}", quoting)
+        wanted = type(expected[key])
+        if type(value) is not wanted or (wanted is list and any(type(v) is not str for v in value)):
+            what = {int: "a whole number", str: "text in quotes", list: "a list of names in quotes"}
+            raise QoptError(f"{path}: {prefix}{key} must be {what.get(wanted, wanted.__name__)}")
+
+
+def _choose_soc(settings: dict[str, Any], given: str | None) -> str:
+    socs = settings["soc"]
+    if given is None:
+        return str(settings["default_soc"] or next(iter(socs), ""))
+    names = {alias: name for name in socs for alias in (name, *socs[name].get("aliases", ()))}
+    for alias, name in names.items():
+        if alias.lower() == given.strip().lower():
+            return str(name)
+    raise unknown_name(
+        "SoC", given, names, "" if names else "this target has no SoCs to choose from"
+    )
+
+
+def _choose_sdk(settings: dict[str, Any], given: str | None, soc: str, newest: bool) -> str:
+    known = sorted(settings["sdk"], key=Version.key)
+    released = [sdk for sdk in known if sdk in settings["soc"].get(soc, {}).get("sdks", known)]
+    if given is None:
+        usual = settings["default_sdk"]
+        return str(usual if usual in released and not newest else next(reversed(released), ""))
+    text = str(given).strip().lower()
+    # 10.1, 10_01 and 10.01.00.04 are one release.
+    numbers = (Version.key(text) + [0])[:2] if re.fullmatch(r"v?\d[\d._]*", text) else None  # noqa: RUF005
+    sdk = next((s for s in known if s.lower() == text or Version.key(s) == numbers), None)
+    if sdk is None:
+        choices = "choose from " + ", ".join(known) if known else "this target has no SDK versions"
+        raise QoptError(f"unknown SDK {given!r}", choices)
+    if sdk not in released:
+        raise QoptError(
+            f"SDK {sdk} was not released for {soc}", "choose from " + ", ".join(released)
+        )
+    return str(sdk)
