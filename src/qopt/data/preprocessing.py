@@ -1,0 +1,110 @@
+"""How an image's pixels, from 0 to 255, become a model's input."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from qopt.errors import QoptError, unknown_name
+from qopt.graph.core import Array, Value
+from qopt.graph.dims import Dim, Shape, show_shape
+
+Numbers = float | Sequence[float] | str
+PerInput = Numbers | Mapping[str, Numbers] | None
+
+_IMAGENET = {"mean": (123.675, 116.28, 103.53), "std": (58.395, 57.12, 57.375)}
+_CHANNEL_COUNTS = (3, 1, 4, 2)  # the likeliest first
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """Red and blue are swapped first; mean and std are in the model's channel order."""
+
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+    swap_rb: bool = False
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"mean": list(self.mean), "std": list(self.std), "swap_rb": self.swap_rb}
+
+    def per_channel(self, name: str, channels: Dim) -> tuple[Array, Array, Array]:
+        """For each of the model's channels: where it comes from, its mean and its std."""
+        assert isinstance(channels, int)
+        for option, numbers in (("mean", self.mean), ("std", self.std)):
+            if len(numbers) not in (1, channels):
+                raise QoptError(
+                    f"--{option} has {len(numbers)} values, and {name!r} has {channels} channels",
+                    "give one value, or one for each channel",
+                )
+        if self.swap_rb and channels < 3:
+            raise QoptError(f"{name!r} has no red and blue to swap", "leave out --swap-rb")
+        order = [2, 1, 0, *range(3, channels)] if self.swap_rb else list(range(channels))
+        return np.array(order), np.resize(self.mean, channels), np.resize(self.std, channels)
+
+    def apply(self, pixels: Array, axis: int) -> Array:
+        order, mean, std = self.per_channel("the input", pixels.shape[axis])
+        last = (np.moveaxis(pixels, axis, -1)[..., order] - mean) / std
+        return np.ascontiguousarray(np.moveaxis(last, -1, axis))
+
+
+def _channel_axis(shape: Shape | None) -> int | None:
+    if shape is None or len(shape) != 4:
+        return None
+    return next(
+        (axis for count in _CHANNEL_COUNTS for axis in (1, 3) if shape[axis] == count), None
+    )
+
+
+def channel_axis(name: str, shape: Shape | None) -> int:
+    """1 for NCHW or 3 for NHWC. With more than four channels it is taken to be NCHW."""
+    axis = _channel_axis(shape)
+    if axis is None and (shape is None or len(shape) != 4 or not isinstance(shape[1], int)):
+        raise QoptError(
+            f"input {name!r} has shape {show_shape(shape)}, which is not an image's",
+            "an image input is NCHW or NHWC; pin its channels with --shape",
+        )
+    return axis or 1
+
+
+def preprocessing_for(
+    inputs: Sequence[Value], mean: PerInput, std: PerInput, swap_rb: bool
+) -> dict[str, Preprocessing]:
+    """By input. Values without a name, and the swap, go to every input shaped like an image."""
+    names = [value.name for value in inputs]
+    images = [value.name for value in inputs if _channel_axis(value.shape)]
+    images = images or [value.name for value in inputs if len(value.shape or ()) == 4]
+    chosen: dict[str, dict[str, Any]] = {}
+    for option, given in (("mean", mean), ("std", std)):
+        if given is not None and not isinstance(given, Mapping) and not images:
+            raise QoptError(f"--{option} is for images, and no input has rank 4", "leave it out")
+        by_name = given if isinstance(given, Mapping) else dict.fromkeys(images, given)
+        for name, numbers in by_name.items():
+            if name not in names:
+                raise unknown_name("input", name, names)
+            if numbers is not None:
+                chosen.setdefault(name, {})[option] = _numbers(option, numbers)
+    colour = [
+        v.name for v in inputs if (a := _channel_axis(v.shape)) and v.shape and v.shape[a] in (3, 4)
+    ]
+    return {
+        name: Preprocessing(**chosen.get(name, {}), swap_rb=swap_rb and name in (colour or images))
+        for name in chosen or images
+    }
+
+
+def _numbers(option: str, given: Numbers) -> tuple[float, ...]:
+    if isinstance(given, str) and given.strip().lower() == "imagenet":
+        return _IMAGENET[option]
+    try:
+        numbers = np.asarray(given, np.float64).ravel()
+    except (ValueError, TypeError):
+        numbers = np.zeros(0)
+    if (
+        not numbers.size
+        or not np.isfinite(numbers).all()
+        or (option == "std" and not numbers.all())
+    ):
+        example = ",".join(map(str, _IMAGENET[option]))
+        raise QoptError(f"--{option} cannot be {given!r}", f"write it as {example}, or imagenet")
+    return tuple(numbers.tolist())

@@ -1,0 +1,110 @@
+"""Move an image's preprocessing into the model.
+
+This only puts plain nodes in front of the model, in an order that lets the
+ordinary rules fold them into the first Conv as far as that is exact.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+
+import numpy as np
+import onnx
+
+from qopt.data.preprocessing import Preprocessing, channel_axis
+from qopt.errors import QoptError
+from qopt.graph.build import Builder
+from qopt.graph.core import Array, Graph, Value
+from qopt.graph.dims import show_shape
+from qopt.graph.metadata import read_metadata, update_metadata
+from qopt.graph.protos import FLOATS, dtype_name, numpy_dtype
+from qopt.graph.spelling import Unbuildable
+from qopt.rewriter.edits.retype import replace_input
+from qopt.rewriter.verify.reference import Bridge
+from qopt.rewriter.verify.samples import InputSpec
+
+_TO_NCHW, _TO_NHWC = [0, 3, 1, 2], [0, 2, 3, 1]
+
+
+def fold_preprocessing(
+    graph: Graph, steps: Mapping[str, Preprocessing], nhwc: bool, uint8: bool
+) -> tuple[list[str], dict[str, Bridge]]:
+    """Edit the inputs; return what was done, and how verification accounts for it."""
+    recorded = dict(read_metadata(graph.header).get("preprocessing", {}))
+    edits, bridges = [], {}
+    for old in [value for value in graph.inputs if value.name in steps]:
+        step = steps[old.name]
+        entry = {"folded": True, **step.to_dict(), "nhwc": nhwc, "uint8": uint8}
+        if recorded.get(old.name) == entry:
+            continue
+        if old.name in recorded:
+            raise QoptError(
+                f"input {old.name!r} has preprocessing folded in, and would get it twice",
+                "start again from the exported model",
+            )
+        try:
+            new = _prepend(graph, old, step, nhwc, uint8)
+        except Unbuildable as problem:
+            raise QoptError(f"folding into {old.name!r} needs {problem}", "add --float32") from None
+        bridges[old.name] = _bridge(step, old, new, nhwc)
+        recorded[old.name] = entry
+        edits.append(
+            f"input {old.name!r} now takes pixels of 0 to 255, "
+            f"as {dtype_name(new.dtype)}{show_shape(new.shape)}"
+        )
+    update_metadata(graph.header, preprocessing=recorded)
+    return edits, bridges
+
+
+def recorded_bridges(original: Graph, edited: Graph) -> dict[str, Bridge]:
+    """For the inputs into which `edited` has preprocessing folded and `original` has not."""
+    had = read_metadata(original.header).get("preprocessing", {})
+    has = read_metadata(edited.header).get("preprocessing", {})
+    inputs, bridges = {value.name: value for value in original.inputs}, {}
+    for new in edited.inputs:
+        if new.name in has and new.name not in had and (entry := has[new.name])["folded"]:
+            step = Preprocessing(tuple(entry["mean"]), tuple(entry["std"]), entry["swap_rb"])
+            bridges[new.name] = _bridge(step, inputs[new.name], new, entry["nhwc"])
+    return bridges
+
+
+def _bridge(step: Preprocessing, old: Value, new: Value, nhwc: bool) -> Bridge:
+    transposed = nhwc and channel_axis(old.name, old.shape) == 1
+    assert new.shape is not None
+    shape = tuple(new.shape[axis] for axis in _TO_NCHW) if transposed else new.shape
+    spec = InputSpec(new.name, new.dtype, new.shape, pixels=True)
+    return Bridge(spec, shape, partial(_by_hand, step, old, transposed))
+
+
+def _by_hand(step: Preprocessing, old: Value, transposed: bool, pixels: Array) -> Array:
+    """What the user's own code would have fed to the original."""
+    pixels = pixels.transpose(_TO_NCHW) if transposed else pixels
+    return step.apply(pixels, channel_axis(old.name, old.shape)).astype(numpy_dtype(old.dtype))
+
+
+def _prepend(graph: Graph, old: Value, step: Preprocessing, nhwc: bool, uint8: bool) -> Value:
+    if old.dtype not in FLOATS or old.shape is None or len(old.shape) != 4:
+        raise QoptError(
+            f"input {old.name!r} is {dtype_name(old.dtype)}{show_shape(old.shape)}",
+            "preprocessing folds into a float input of rank 4",
+        )
+    channels_last = channel_axis(old.name, old.shape) == 3
+    transposed = nhwc and not channels_last
+    shape = tuple(old.shape[axis] for axis in _TO_NHWC) if transposed else old.shape
+    new = Value(old.name, onnx.TensorProto.UINT8 if uint8 else old.dtype, shape)
+    builder = Builder(graph, old.name)
+    x = builder.one("Cast", new, to=dtype_name(old.dtype)) if uint8 else new
+    # A model that takes NHWC turns it round at once; doing so here cancels that Transpose.
+    if transposed or channels_last:
+        x = builder.one("Transpose", x, perm=_TO_NCHW)
+    assert x.shape is not None
+    order, mean, std = step.per_channel(old.name, x.shape[1])
+    if mean.any():
+        x = builder.one("Add", x, -mean[np.argsort(order)].reshape(1, -1, 1, 1))
+    if step.swap_rb:
+        x = builder.one("Gather", x, order, axis=1)
+    if (std != 1).any():
+        x = builder.one("Mul", x, 1 / std.reshape(1, -1, 1, 1))
+    if channels_last:
+        x = builder.one("Transpose", x, perm=_TO_NHWC)
+    replace_input(graph, old, new, x, builder)
+    return new

@@ -1,0 +1,131 @@
+"""Fire one rule on one match, with the checks that no rule has to repeat."""
+
+from typing import Any
+
+import numpy as np
+
+from qopt.graph.build import Builder
+from qopt.graph.core import Graph, Node, Value
+from qopt.graph.dims import Free, Undecided
+from qopt.graph.origin import Origin
+from qopt.graph.spelling import Unbuildable
+from qopt.graph.splice import needed, needs_identity
+from qopt.rewriter.requantize import keep_quantized
+from qopt.rewriter.workspace import Workspace
+from qopt.rulelang.frame import Frame
+from qopt.rulelang.matcher import Match
+from qopt.rulelang.outcomes import FIXED_SHAPE, Declined, Reason, RuleError
+from qopt.rulelang.rule import Rule
+from qopt.rulelang.values import show
+
+
+def fire(space: Workspace, rule: Rule, match: Match) -> None:
+    """Make the rule's step, or raise `Declined` with the graph as it was."""
+    graph, root = space.graph, match.nodes[0]
+    builder = Builder(graph, root.results[0].name)
+    try:
+        _refuse_empty(match)
+        returned = rule.evaluate(match, Frame(graph, space.target.chip, builder))
+        results = _results(rule, root, returned, builder)
+        nodes = needed(builder.nodes, results.values())
+        leaving = _leaving(graph, rule, match, results, nodes)
+        for node in match.nodes:
+            if space.judge.shields(node):
+                raise Declined(Reason("nodes that the target does not fuse", f"{node!r} is fused"))
+        nodes = keep_quantized(builder, leaving, results, nodes)
+    except Undecided:
+        raise Declined(Reason(FIXED_SHAPE)) from None
+    except Unbuildable as problem:
+        raise Declined(Reason(str(problem))) from None
+    except RuleError as error:
+        if not rule.built_in:
+            raise
+        # A slip of ours should cost the user this rule here, not the whole run.
+        space.note(f"{rule.name} failed on {root!r} and was skipped; please report: {error}")
+        raise Declined(Reason("a mend to the rule", str(error))) from None
+    if rule.kind == "approximate" and not nodes:
+        # Verification must be able to tell which tensors an approximation feeds.
+        for reader in graph.consumers(root):
+            was = reader.origin or Origin((), (reader.label,))
+            graph.assign(reader, origin=Origin.merged(rule.name, [was]))
+    space.replace(rule.name, match.nodes, results, nodes, leaving)
+
+
+def _refuse_empty(match: Match) -> None:
+    # To Reshape a 0 means "copy", so shapes that a rule computes from these would be wrong.
+    for node in match.nodes:
+        for value in node.reads + node.results:
+            if value.const is None and value.shape and 0 in value.shape:
+                raise Declined(Reason("tensors with elements", show(value)))
+
+
+def _results(rule: Rule, root: Node, returned: Any, builder: Builder) -> dict[Value, Value]:
+    several = isinstance(returned, list) and any(isinstance(item, Value) for item in returned)
+    given = returned if several else [returned]
+    if returned is None or (several and len(given) != len(root.results)):
+        problem = f"{rule.name} returned {show(returned)} for {root!r}"
+        raise RuleError(rule.path, rule.line, problem, "return one tensor for each of its outputs")
+    results = {}
+    for before, after in zip(root.results, given, strict=False):
+        if builder.graph.is_used(before):
+            if isinstance(after, int | float | list | np.ndarray):
+                after = builder.constant(after, before.dtype)
+            if not isinstance(after, Value):
+                raise RuleError(rule.path, rule.line, f"{rule.name} returned {show(after)}")
+            _check_type(before, after)
+            results[before] = after
+    if any(builder.graph.is_used(value) for value in root.results[len(given) :]):
+        raise RuleError(rule.path, rule.line, f"{rule.name} must return a list for {root!r}")
+    if all(before is after for before, after in results.items()):
+        raise Declined(Reason("a result that differs from the match"))
+    for node in needed(builder.nodes, results.values()):
+        if any(value.producer is root for value in node.reads):
+            problem = f"{rule.name} builds its result from the tensor that it replaces"
+            raise RuleError(rule.path, rule.line, problem, "build it from the pattern's inputs")
+    if any(after.producer is root for after in results.values()):
+        raise Declined(Reason("a result that does not rest on the node that it replaces"))
+    if root.kind == "Identity" and any(
+        needs_identity(builder.graph, *pair) for pair in results.items()
+    ):
+        raise Declined(Reason("a tensor whose name may go"))
+    return results
+
+
+def _check_type(before: Value, after: Value) -> None:
+    """Catches every rewrite that a broadcast, a dropped axis or a type would make wrong."""
+    fits = not before.dtype or before.dtype == after.dtype
+    if fits and before.shape is not None:
+        if after.shape is None:
+            raise Undecided
+        fits = len(before.shape) == len(after.shape)
+        for old, new in zip(before.shape, after.shape, strict=False):
+            if fits and old != new and Free in (type(old), type(new)):
+                if not all(isinstance(dim, Free) for dim in (old, new)) or (old.name and new.name):  # type: ignore[union-attr]
+                    raise Undecided
+            elif old != new:
+                fits = False
+    if not fits:
+        raise Declined(Reason(f"a result of {show(before)}", show(after)))
+
+
+def _leaving(
+    graph: Graph, rule: Rule, match: Match, results: dict[Value, Value], nodes: list[Node]
+) -> list[Node]:
+    """The matched nodes that go. One that others read too may only stay if the rule says so."""
+    staying: set[Node] = set()
+
+    def keep(values: list[Value]) -> None:
+        for value in values:
+            if value.producer in match.nodes and value.producer not in staying:
+                staying.add(value.producer)
+                keep(value.producer.reads)
+
+    keep([*results.values(), *(value for node in nodes for value in node.reads)])
+    for node in match.nodes[1:]:
+        for value in node.results if node not in staying else ():
+            if value.is_output or any(r not in match.nodes for r in graph.readers(value)):
+                if not rule.shared:
+                    needs = "inner results that nothing else reads"
+                    raise Declined(Reason(needs, f"{value.name!r} is used elsewhere"))
+                keep([value])
+    return [node for node in match.nodes if node not in staying]

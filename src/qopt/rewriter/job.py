@@ -1,0 +1,263 @@
+"""One whole rewrite: load, edit, run the engine, verify, and start again without a wrong rule."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from qopt.data.feeds import Data, Feeds
+from qopt.data.preprocessing import PerInput, preprocessing_for
+from qopt.errors import QoptError
+from qopt.graph.core import Graph
+from qopt.graph.cost import macs
+from qopt.graph.load import Shapes, load
+from qopt.graph.save import to_model
+from qopt.graph.source import ModelLike, Source, open_model
+from qopt.reports import Change, DroppedRule, RewriteReport, RuleUse, VerifyReport
+from qopt.rewriter.edits import cuts, retype
+from qopt.rewriter.edits.preprocessing import fold_preprocessing
+from qopt.rewriter.engine import Engine
+from qopt.rewriter.selection import Selection, available_rules, canonical_names, select
+from qopt.rewriter.sweep import Runaway
+from qopt.rewriter.verify.blame import step_at_fault
+from qopt.rewriter.verify.reference import Bridge, Reference
+from qopt.rewriter.verify.verifier import Verifier, unverified
+from qopt.rewriter.versions import lower_ir_version
+from qopt.rewriter.workspace import Step
+from qopt.rulelang.rule import Rule
+from qopt.targets.choice import TargetRequest, remember_target
+from qopt.targets.judge import Judge
+from qopt.targets.survey import survey
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    model: ModelLike
+    target: TargetRequest
+    shapes: Shapes | None
+    rules: Sequence[Rule]
+    enable: Sequence[str]
+    disable: Sequence[str]
+    unshare: Sequence[str]
+    verify: bool
+    data: Data | None
+    mean: PerInput
+    std: PerInput
+    swap_rb: bool
+    fold_preprocessing: bool
+    nhwc: bool
+    uint8: bool
+    float32: bool
+    int32_inputs: bool
+    start: Sequence[str]
+    end: Sequence[str]
+    cut_tail: bool
+
+
+@dataclass
+class _Edited:
+    """The graph after the user's edits, and what they left behind."""
+
+    graph: Graph
+    tail: Graph | None = None
+    edits: list[str] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    bridges: dict[str, Bridge] = field(default_factory=dict)
+    data: Feeds | None = None
+
+
+class _Retry(Exception):
+    def __init__(self, dropped: DroppedRule) -> None:
+        self.dropped = dropped
+
+
+class Job:
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._graph: Graph | None = self._load()
+        self._target = request.target.resolve(self._graph)
+        self._rules = available_rules(self._target, request.rules)
+        self._enable = canonical_names(request.enable, self._rules)
+        self._disable = canonical_names(request.disable, self._rules)
+        self._dropped: list[DroppedRule] = []
+        for name in set(self._enable) & set(self._disable):
+            raise QoptError(f"{name} is both enabled and disabled", "leave out one of the two")
+        if "unshare" in self._enable and not request.unshare:
+            raise QoptError("unshare needs the name of a node", "give it with --unshare NODE")
+        self._before = survey(Judge(self._graph, self._target))
+
+    def _load(self) -> Graph:
+        return load(open_model(self._request.model), self._request.shapes)
+
+    def run(self) -> tuple[Graph, Graph | None, RewriteReport]:
+        while True:
+            graph, self._graph = self._graph or self._load(), None
+            try:
+                return self._attempt(graph)
+            except _Retry as retry:
+                self._drop(retry.dropped)
+            except Runaway as runaway:
+                # A user's rule is the likelier newcomer to a cycle.
+                own = [n for n in runaway.rules if n in self._rules and not self._rules[n].built_in]
+                reason = f"it never comes to rest (rules in the cycle: {', '.join(runaway.rules)})"
+                self._drop(DroppedRule(rule=(own or runaway.rules)[0], reason=reason))
+
+    def _drop(self, dropped: DroppedRule) -> None:
+        if dropped.rule in self._disable:
+            raise QoptError(f"{dropped.rule} failed: {dropped.reason}", "please report this")
+        self._disable.append(dropped.rule)
+        self._dropped.append(dropped)
+
+    def _attempt(self, graph: Graph) -> tuple[Graph, Graph | None, RewriteReport]:
+        request, target = self._request, self._target
+        selection = select(target, self._rules, self._enable, self._disable)
+        reference = Reference(graph, lambda: open_model(request.model)) if request.verify else None
+        edited = self._edit(graph, selection)
+        graph, tail = edited.graph, edited.tail
+        engine = Engine(graph, target, selection, rewinds=request.verify)
+        engine.run(
+            cuts.find_nodes(graph, request.unshare if "unshare" not in self._disable else ())
+        )
+        notes = self._notes(engine, selection)
+        if "lower_opset" in selection.passes and (
+            why := lower_ir_version(graph, target.top_ir_version)
+        ):
+            notes.append(f"the IR version stays {graph.header.ir_version}: {why}")
+        remember_target(graph, target, request.target)
+        steps = edited.steps + engine.space.history.steps()
+
+        verification = unverified("verification was switched off")
+        if reference is not None:
+            verification = self._verify(engine, selection, reference, edited)
+        graph.journal.clear()
+        judge, tried = engine.space.judge, engine.legalizer.tried
+        if request.cut_tail:
+            whole = graph
+            graph, tail = cuts.cut_tail(whole, target)
+            edited.edits.append(_describe_tail(graph, tail))
+            if tail is not None:
+                judge = Judge(graph, target)
+                by_label = {node.label: reasons for node, reasons in tried.items()}
+                tried = {node: by_label.get(node.label, {}) for node in graph}
+                if verification.ok:
+                    of_whole = Reference(whole, lambda: Source(to_model(whole)))
+                    _check_parts(Verifier(of_whole), [graph, tail])
+        after = survey(judge, tried)
+        report = RewriteReport(
+            ok=after.ok,
+            before=self._before,
+            after=after,
+            edits=edited.edits,
+            rules=_uses(steps),
+            dropped=self._dropped,
+            verification=verification,
+            notes=notes,
+        )
+        return graph, tail, report
+
+    def _edit(self, graph: Graph, selection: Selection) -> _Edited:
+        request, edited = self._request, _Edited(graph)
+        fed = list(graph.inputs)
+        steps = preprocessing_for(fed, request.mean, request.std, request.swap_rb)
+        if request.start or request.end:
+            # Shape computations reach across any cut until they are folded.
+            engine = Engine(graph, self._target, selection)
+            engine.fold()
+            edited.steps = engine.space.history.steps()
+            edited.graph, edited.tail = cuts.cut(graph, request.start, request.end)
+            for role, names, values in (
+                ("starts", request.start, edited.graph.inputs),
+                ("ends", request.end, edited.graph.outputs),
+            ):
+                if names:
+                    edited.edits.append(f"the model {role} at {', '.join(v.name for v in values)}")
+        if request.float32:
+            edited.edits += retype.to_float32(edited.graph)
+            if edited.tail:
+                retype.to_float32(edited.tail)
+        if request.fold_preprocessing:
+            if not steps.keys() & {value.name for value in edited.graph.inputs}:
+                raise QoptError("the model has no image input", "leave out --fold-preprocessing")
+            edits, edited.bridges = fold_preprocessing(
+                edited.graph, steps, request.nhwc, request.uint8
+            )
+            edited.edits += edits
+            raw = {value.name: value for value in edited.graph.inputs if value.name in steps}
+            fed, steps = [raw.get(value.name, value) for value in fed], {}
+        if request.int32_inputs:
+            edited.edits += retype.to_int32_inputs(edited.graph)
+        if request.data is not None:
+            edited.data = Feeds(request.data, fed, graph.defaults, steps)
+        edited.graph.journal.clear()
+        return edited
+
+    def _verify(
+        self, engine: Engine, selection: Selection, reference: Reference, edited: _Edited
+    ) -> VerifyReport:
+        approximations = [rule.name for rule in selection.forced if rule.kind == "approximate"]
+        verifier = Verifier(reference, edited.data, edited.bridges, approximations)
+        report = verifier.verify(edited.graph)
+        if report.status == "different":
+            step = step_at_fault(engine.space, verifier)
+            if step is None:
+                raise _wrong(report)
+            raise _Retry(
+                DroppedRule(rule=step.rule, reason=f"at {step.node!r} {_describe(report)}")
+            )
+        if edited.tail is not None and report.ok:
+            # Any input that the tail shares with the model is still the original's.
+            _check_parts(Verifier(reference), [edited.tail])
+        return report
+
+    def _notes(self, engine: Engine, selection: Selection) -> list[str]:
+        notes, request = list(engine.space.notes), self._request
+        fired = {step.rule for step in engine.space.history.steps()}
+        for name in (rule.name for rule in selection.forced if rule.name not in fired):
+            why = engine.forced.declines.get(name, "found nothing to match")
+            notes.append(f"{name} was enabled and did not fire: it {why}")
+        if engine.opset_obstacle:
+            notes.append(f"the opset stays {engine.space.graph.opset}: {engine.opset_obstacle}")
+        described = request.mean is not None or request.std is not None or request.swap_rb
+        if described and not request.fold_preprocessing and request.data is None:
+            notes.append(
+                "--mean, --std and --swap-rb change the model only with --fold-preprocessing"
+            )
+        return notes
+
+
+def _describe(report: VerifyReport) -> str:
+    found = report.first_difference
+    assert found is not None
+    if not found.tensor:
+        return f"it broke the model: {found.detail}"
+    return f"it changed the results: {found.tensor!r} has {found.detail}"
+
+
+def _wrong(report: VerifyReport) -> QoptError:
+    return QoptError(
+        f"nothing was written, because an edit went wrong: {_describe(report)}",
+        "try again without the options that edit the model, and please report this",
+    )
+
+
+def _check_parts(verifier: Verifier, parts: Iterable[Graph]) -> None:
+    for part in parts:
+        if (report := verifier.verify(part)).status == "different":
+            raise _wrong(report)
+
+
+def _describe_tail(head: Graph, tail: Graph | None) -> str:
+    if tail is None:
+        return "no tail needed cutting"
+    work = sum(map(macs, tail))
+    share = work / max(work + sum(map(macs, head)), 1)
+    return (
+        f"the model ends at {', '.join(value.name for value in head.outputs)}; the tail has "
+        f"{len(tail)} nodes and {share:.1%} of the multiply-accumulates"
+    )
+
+
+def _uses(steps: list[Step]) -> list[RuleUse]:
+    changes: dict[str, list[Change]] = {}
+    for step in steps:
+        change = Change(node=step.node, before=list(step.before), after=list(step.after))
+        changes.setdefault(step.rule, []).append(change)
+    return [RuleUse(rule=rule, count=len(made), changes=made) for rule, made in changes.items()]

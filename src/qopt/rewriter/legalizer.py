@@ -1,0 +1,154 @@
+"""Replace nodes that the target rejects with equal nodes that it accepts.
+
+Each candidate is tried in the graph, tidied and legalized in turn, and taken
+back unless all of it is accepted. Larger matches go first; among equal ones
+the cheapest wins, and then the rule's name, so the result never varies.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from itertools import groupby
+from typing import NamedTuple
+
+from qopt.graph.core import Change, Node
+from qopt.graph.spelling import Unbuildable
+from qopt.rewriter.firing import fire
+from qopt.rewriter.passes import expand_definition
+from qopt.rewriter.sweep import Sweep
+from qopt.rewriter.workspace import Workspace
+from qopt.rulelang.matcher import Matcher
+from qopt.rulelang.outcomes import Declined, Reason
+from qopt.rulelang.rule import Rule, RuleSet
+
+MOST_DEPTH = 16
+MOST_TRIALS = 1500  # for one node, with all that it leads to
+
+
+class _Candidate(NamedTuple):
+    size: int
+    name: str
+    apply: Callable[[], None]
+
+
+class Legalizer:
+    def __init__(self, space: Workspace, rules: Sequence[Rule], tidy: Sweep, expands: bool) -> None:
+        self.space = space
+        self.tried: dict[Node, dict[str, Reason]] = {}  # why each rule left a node as it is
+        self._rules = RuleSet(rules)
+        self._tidy = tidy
+        self._expands = expands
+        self._matcher = Matcher(space.graph)
+        self._trials = 0
+        self._hopeless: dict[Hashable, dict[str, Reason]] = {}
+
+    def legalize(self, node: Node) -> bool:
+        form = _form(node)
+        if form in self._hopeless:
+            self.tried[node] = self._hopeless[form]
+            return False
+        self._trials, self.tried[node] = 0, {}
+        if self._fix(node, (), self.tried[node]):
+            del self.tried[node]
+            return True
+        if self._trials > MOST_TRIALS:
+            self._hopeless[form] = self.tried[node]
+            rules = ", ".join(self.tried[node])
+            self.space.note(
+                f"gave up on {node!r} after {MOST_TRIALS} trials that began with {rules}"
+            )
+        return False
+
+    def _candidates(self, node: Node) -> list[_Candidate]:
+        space, found = self.space, []
+        for rule, root in self._rules.around(space.graph, node):
+            for match in self._matcher.matches(rule.pattern, root):
+                if node in match.nodes:
+                    found.append(
+                        _Candidate(len(match.nodes), rule.name, partial(fire, space, rule, match))
+                    )
+        if self._expands:
+            found.append(
+                _Candidate(0, "expand_definition", partial(expand_definition, space, node))
+            )
+        return sorted(found, key=lambda candidate: (-candidate.size, candidate.name))
+
+    def _fix(self, node: Node, above: tuple[Hashable, ...], reasons: dict[str, Reason]) -> bool:
+        if all(value.const is not None for value in node.reads):
+            if not node.domain and node.reads:
+                reasons["fold_constants"] = Reason(
+                    "--enable fold_large_constants for a large result"
+                )
+            return False
+        form = _form(node)
+        if form in above or len(above) >= MOST_DEPTH:
+            return False
+        space, mark = self.space, self.space.mark
+        for _, same_size in groupby(self._candidates(node), key=lambda candidate: candidate.size):
+            candidates = list(same_size)
+            best: tuple[tuple[int, ...], list[Change]] | None = None
+            for candidate in candidates:
+                reason = self._try(candidate, node, (*above, form))
+                if reason is None:
+                    cost = space.cost_since(mark)
+                    if best is None or cost < best[0]:
+                        if candidate is candidates[-1]:
+                            return True
+                        best = cost, space.graph.journal[mark:]
+                elif reason.needs:
+                    reasons.setdefault(candidate.name, reason)
+                space.graph.undo(mark)
+            if best:
+                space.graph.redo(best[1])
+                return True
+        return False
+
+    def _try(self, candidate: _Candidate, node: Node, above: tuple[Hashable, ...]) -> Reason | None:
+        """Leaves the candidate in the graph, and says what is wrong with it, if anything."""
+        space, mark = self.space, self.space.mark
+        if self._trials > MOST_TRIALS:
+            return Reason(f"more than {MOST_TRIALS} trials")
+        try:
+            candidate.apply()
+        except Declined as declined:
+            return declined.reason
+        except Unbuildable:
+            return Reason("")  # most operators have no definition; that is no news
+        self._trials += 1
+        self._tidy.run(self._tidy.affected(mark))
+        pending = space.added(mark)
+        while pending:
+            for new in pending:
+                if (
+                    new in space.graph
+                    and space.judge.rejects(new)
+                    and not self._mend(new, above, mark)
+                ):
+                    return self._blame(new)
+            pending = [new for new in space.added(mark) if space.judge.rejects(new)]
+        if node in space.graph and space.judge.rejects(node):
+            return self._blame(node)
+        return None if space.keeps_legality(mark) else Reason("its neighbours to stay accepted")
+
+    def _mend(self, node: Node, above: tuple[Hashable, ...], mark: int) -> bool:
+        if self._fix(node, above, {}):
+            return True
+        # It may only be the seam to a rejected neighbour, and go when that is rewritten too.
+        graph, judge, new = self.space.graph, self.space.judge, set(self.space.added(mark))
+        for other in graph.producers(node) + graph.consumers(node):
+            old = other in graph and other not in new and judge.rejects(other)
+            # Only the depth carries over: a chain may well repeat one form of node.
+            mended = old and self._fix(other, (None,) * len(above), {})
+            if mended and not (node in graph and judge.rejects(node)):
+                return True
+        return False
+
+    def _blame(self, node: Node) -> Reason:
+        verdict = self.space.judge.verdict(node)
+        assert verdict.reason is not None
+        problem = verdict.reason if verdict.rule else "is not supported"
+        return Reason("a result that the target takes", f"its {node.op} {problem}")
+
+
+def _form(node: Node) -> Hashable:
+    tensors = [(v.dtype, v.shape, v.is_weight) for v in node.reads + node.results]
+    return node.kind, node.attributes, tuple(tensors)

@@ -1,0 +1,129 @@
+"""Apply passes and rules from a worklist until none of them applies.
+
+A step puts only what it touched back on the list, so the work follows the
+changes and not the size of the graph.
+"""
+
+from collections import Counter, deque
+from collections.abc import Iterable, Sequence
+
+from qopt.graph.core import Node
+from qopt.rewriter.firing import fire
+from qopt.rewriter.passes import NodePass
+from qopt.rewriter.workspace import Workspace
+from qopt.rulelang.matcher import Match, Matcher
+from qopt.rulelang.outcomes import Declined, Reason
+from qopt.rulelang.rule import Rule, RuleSet
+
+# Steps in a row that rewrite each other's results without shrinking the graph.
+MOST_GENERATIONS = 24
+_STEPS_PER_NODE = 64
+
+
+class Runaway(Exception):
+    """Rules keep firing without the graph coming to rest."""
+
+    def __init__(self, rules: Sequence[str]) -> None:
+        self.rules = list(rules)
+
+
+class Sweep:
+    """`forced` rules fire wherever they match; others only where the target loses nothing."""
+
+    def __init__(
+        self,
+        space: Workspace,
+        rules: Sequence[Rule] = (),
+        passes: Sequence[NodePass] = (),
+        forced: bool = False,
+        protected: Sequence[Rule] = (),
+        tidy: "Sweep | None" = None,
+    ) -> None:
+        self.space = space
+        self.rules = RuleSet(rules)
+        self.declines: dict[str, Reason] = {}  # the last reason of each forced rule
+        self._passes = passes
+        self._forced = forced
+        self._protected = {rule.name: rule for rule in protected}
+        self._tidy = tidy
+        self._matcher = Matcher(space.graph)
+        self._generations: dict[Node, tuple[str, ...]] = {}
+
+    def run(self, nodes: Iterable[Node]) -> None:
+        space, graph = self.space, self.space.graph
+        queue = deque(dict.fromkeys(nodes)) if self._passes or self.rules.rules else deque()
+        queued, fired = set(queue), Counter[str]()
+        budget = _STEPS_PER_NODE * (len(graph) + 16)
+        while queue:
+            node, mark = queue.popleft(), space.mark
+            queued.remove(node)
+            if node not in graph:
+                continue
+            name = self._visit(node)
+            if name:
+                fired[name] += 1
+                budget -= 1
+                if budget < 0:
+                    raise Runaway([rule for rule, _ in fired.most_common(4)])
+            for root in self.affected(mark) if space.mark > mark else ():
+                if root not in queued:
+                    queued.add(root)
+                    queue.append(root)
+
+    def affected(self, mark: int) -> list[Node]:
+        """The nodes at which a rule might fire because of the steps since `mark`."""
+        graph, nodes = self.space.graph, self.space.touched(mark)
+        return nodes + [root for node in nodes for _, root in self.rules.around(graph, node)]
+
+    def _visit(self, node: Node) -> str | None:
+        for apply in self._passes:
+            if apply(self.space, node):
+                return None
+        for rule in self.rules.rooted_at(node):
+            for match in self._matcher.matches(rule.pattern, node):
+                if not self._is_own_result(rule, match) and self._attempt(rule, match):
+                    return rule.name
+        return None
+
+    def _is_own_result(self, rule: Rule, match: Match) -> bool:
+        """A rule that adds to its match would find that match again in what it built."""
+        if rule.kind == "simplify" and rule.built_in:
+            return False
+        return all(node.origin and rule.name in node.origin.rules for node in match.nodes)
+
+    def _attempt(self, rule: Rule, match: Match) -> bool:
+        space, mark, size = self.space, self.space.mark, len(self.space.graph)
+        try:
+            fire(space, rule, match)
+        except Declined as declined:
+            if self._forced:
+                self.declines[rule.name] = declined.reason
+            return False
+        if self._tidy and not self._forced:
+            self._tidy.run(space.added(mark))
+        if not self._forced and (self._undoes(match, mark) or not space.keeps_legality(mark)):
+            space.graph.undo(mark)
+            return False
+        # Our own simplifications may rightly pass a node down a long chain; the budget bounds them.
+        earlier = max((self._generations.get(node, ()) for node in match.nodes), key=len)
+        if len(space.graph) >= size and (earlier or self._forced or not rule.built_in):
+            if len(earlier) >= MOST_GENERATIONS:
+                raise Runaway(list(dict.fromkeys([rule.name, *earlier[:-9:-1]])))
+            self._generations.update(dict.fromkeys(space.added(mark), (*earlier, rule.name)))
+        return True
+
+    def _undoes(self, match: Match, mark: int) -> bool:
+        """Whether a preferred rule that made the matched nodes would now have to fire again."""
+        names = {name for node in match.nodes if node.origin for name in node.origin.rules}
+        space = self.space
+        for rule in (self._protected[name] for name in sorted(names & self._protected.keys())):
+            for node in space.added(mark):
+                for again in self._matcher.matches(rule.pattern, node):
+                    before = space.mark
+                    try:
+                        fire(space, rule, again)
+                    except Declined:
+                        continue
+                    space.graph.undo(before)
+                    return True
+        return False

@@ -1,0 +1,1 @@
+"""Check in onnxruntime that two models give the same results."""

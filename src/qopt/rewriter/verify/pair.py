@@ -1,0 +1,71 @@
+"""Compare two models that a user names, whatever wrote the second."""
+
+from qopt.data.feeds import Data, Feeds
+from qopt.data.preprocessing import PerInput, preprocessing_for
+from qopt.errors import QoptError
+from qopt.graph.core import Graph
+from qopt.graph.load import Shapes, load
+from qopt.graph.metadata import read_metadata
+from qopt.graph.source import ModelLike, open_model
+from qopt.reports import Difference, VerifyReport
+from qopt.rewriter.edits.preprocessing import recorded_bridges
+from qopt.rewriter.verify.reference import Reference
+from qopt.rewriter.verify.verifier import Verifier
+
+
+def verify_pair(
+    a: ModelLike,
+    b: ModelLike,
+    shapes: Shapes | None,
+    data: Data | None,
+    mean: PerInput,
+    std: PerInput,
+    swap_rb: bool,
+) -> VerifyReport:
+    first_source, second_source = open_model(a), open_model(b)
+    first, second = load(first_source, shapes), load(second_source)
+    for what, names in (("inputs", _input_names), ("outputs", _output_names)):
+        if set(names(first)) != set(names(second)):
+            return _different(f"the {what} are {names(first)} and {names(second)}")
+    bridges = recorded_bridges(first, second)
+    # Where only the second has fixed sizes, the two can only be compared at those.
+    fixed = {
+        v.name: bridges[v.name].shape if v.name in bridges else v.shape
+        for v in second.inputs
+        if v.is_fixed
+    }
+    pins = {v.name: fixed[v.name] for v in first.inputs if not v.is_fixed and v.name in fixed}
+    if pins:
+        try:
+            first = load(first_source, {**pins, **(shapes or {})})  # type: ignore[dict-item]
+        except QoptError as error:
+            return _different(f"the inputs do not fit: {error.message}")
+    feeds = None
+    if data is not None:
+        raw = {value.name: value for value in second.inputs if value.name in bridges}
+        fed = [raw.get(value.name, value) for value in first.inputs]
+        steps = preprocessing_for(first.inputs, mean, std, swap_rb)
+        feeds = Feeds(data, fed, first.defaults, {k: v for k, v in steps.items() if k not in raw})
+    reference = Reference(first, lambda: first_source)
+    # Other tools reuse a name for a tensor that means something else; qopt never does.
+    trusts_names = bool(read_metadata(second.header))
+    return Verifier(reference, feeds, bridges).verify(second, second_source, trusts_names)
+
+
+def _input_names(graph: Graph) -> list[str]:
+    return [value.name for value in graph.inputs if value.name not in graph.defaults]
+
+
+def _output_names(graph: Graph) -> list[str]:
+    return [value.name for value in graph.outputs]
+
+
+def _different(detail: str) -> VerifyReport:
+    return VerifyReport(
+        ok=False,
+        status="different",
+        checked_against="the inputs and outputs that the two models declare",
+        outputs=[],
+        first_difference=Difference(tensor="", error=None, max_abs=None, detail=detail),
+        notes=[],
+    )

@@ -1,0 +1,129 @@
+"""The graph under rewriting, with the one way in which anything changes it: a step.
+
+A step replaces one node and leaves a valid graph with the same results. Steps
+go into the graph's journal, so that a trial can be taken back and a wrong step
+can be found by rewinding.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from qopt.graph.core import Change, Graph, Node, Value
+from qopt.graph.cost import macs, moved
+from qopt.graph.origin import Origin
+from qopt.graph.splice import needed, splice
+from qopt.targets.judge import Judge
+from qopt.targets.target import Target
+
+
+class Step(NamedTuple):
+    rule: str
+    node: str
+    before: tuple[str, ...]  # operators
+    after: tuple[str, ...]
+    previous: Step | None
+
+
+@dataclass
+class History:
+    last: Step | None = None
+
+    def steps(self) -> list[Step]:
+        steps, step = [], self.last
+        while step is not None:
+            steps.append(step)
+            step = step.previous
+        return steps[::-1]
+
+
+class Workspace:
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self.graph = graph
+        self.target = target
+        self.judge = Judge(graph, target)
+        self.history = History()
+        self.notes: dict[str, None] = {}
+
+    @property
+    def mark(self) -> int:
+        return len(self.graph.journal)
+
+    def note(self, text: str) -> None:
+        self.notes[text] = None
+
+    def log(self, rule: str, node: str, before: Sequence[Node], after: Sequence[Node]) -> None:
+        """End a step."""
+        was, now = tuple(n.op for n in before), tuple(n.op for n in after)
+        self.graph.assign(self.history, last=Step(rule, node, was, now, self.history.last))
+
+    def replace(
+        self,
+        rule: str,
+        matched: Sequence[Node],
+        results: dict[Value, Value],
+        built: Sequence[Node] = (),
+        leaving: Sequence[Node] | None = None,
+    ) -> None:
+        """One step: the root `matched[0]` goes, with those matched nodes that are `leaving`."""
+        root, nodes = matched[0], needed(built, results.values())
+        gone = sorted(matched if leaving is None else leaving, key=lambda node: node.order)
+        origin = Origin.merged(rule, (node.origin or Origin((), (node.label,)) for node in gone))
+        heirs = [node for node in gone if node.name]
+        for node in reversed(nodes):
+            # Vendors' options name nodes, so a Conv that absorbs its neighbour stays that Conv.
+            heir = next((old for old in reversed(heirs) if old.op == node.op), None)
+            if heir:
+                heirs.remove(heir)
+            node.name = heir.name if heir else self.graph.fresh_name(root.label, f"{node.op}_node")
+            node.origin = origin
+        splice(self.graph, root, results, nodes)
+        self.log(rule, root.label, gone, nodes)
+
+    def added(self, mark: int) -> list[Node]:
+        """The nodes made since `mark` that are still there."""
+        changes = self.graph.journal[mark:]
+        return [c.subject for c in changes if not c.field and c.new and c.subject in self.graph]
+
+    def touched(self, mark: int) -> list[Node]:
+        """The nodes that a pattern may now see differently."""
+        graph, nodes = self.graph, []
+        for change in graph.journal[mark:]:
+            subject = change.subject
+            if isinstance(subject, Node):
+                nodes += [subject, *graph.producers(subject)]
+                if change.field == "inputs":
+                    nodes += [value.producer for value in change.old if value and value.producer]
+            elif isinstance(subject, Value):
+                nodes += [*graph.readers(subject), *filter(None, [subject.producer])]
+        return [node for node in dict.fromkeys(nodes) if node in graph]
+
+    def keeps_legality(self, mark: int) -> bool:
+        """Whether no legal node became illegal since `mark`, and no more came than went."""
+        graph, judge = self.graph, self.judge
+        near = self.touched(mark)
+        near += [reader for node in self.added(mark) for reader in graph.consumers(node)]
+        rejected = [node for node in dict.fromkeys(near) if judge.rejects(node)]
+        if not rejected:
+            return True
+        changes = graph.undo(mark)
+        spoiled = any(node in graph and not judge.rejects(node) for node in rejected)
+        came = sum(node not in graph for node in rejected)
+        went = sum(node in graph and judge.rejects(node) for node in _removed(changes))
+        graph.redo(changes)
+        return not spoiled and came <= went
+
+    def cost_since(self, mark: int) -> tuple[int, int, int]:
+        """The change in multiply-accumulates, elements written and nodes."""
+        signed = [(c.subject, 1 if c.new else -1) for c in self.graph.journal[mark:] if not c.field]
+        return (
+            sum(sign * macs(node) for node, sign in signed),
+            sum(sign * moved(node) for node, sign in signed),
+            sum(sign for _, sign in signed),
+        )
+
+
+def _removed(changes: list[Change]) -> list[Node]:
+    return [change.subject for change in changes if not change.field and not change.new]
