@@ -1,10 +1,52 @@
-"""Get an ONNX model onto an edge NPU whole, and check that its results are unchanged."""
+"""Get an ONNX model onto an edge NPU whole, and check that its results are unchanged.
 
+The names in `__all__` and the package `qopt.kernels` are public; all else may change.
+"""
+
+import importlib
 import os
+from typing import TYPE_CHECKING, Any
 
 from qopt.errors import QoptError
+
+if TYPE_CHECKING:
+    from qopt.api import (
+        RewriteResult,
+        check,
+        check_rules,
+        list_rules,
+        list_targets,
+        rewrite,
+        verify,
+    )
+    from qopt.reports import CheckReport, RewriteReport, VerifyReport
 
 # onnxruntime reads this once, on import.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-__all__ = ["QoptError"]
+__all__ = [
+    "CheckReport",
+    "QoptError",
+    "RewriteReport",
+    "RewriteResult",
+    "VerifyReport",
+    "check",
+    "check_rules",
+    "list_rules",
+    "list_targets",
+    "rewrite",
+    "verify",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Loading onnx takes longer than all of `qopt --help`.
+    if name in __all__:
+        return getattr(importlib.import_module("qopt.api"), name)
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("qopt-npu")
+    raise AttributeError(f"module 'qopt' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,8 +1,46 @@
-"""The `qopt` command."""
+"""The `qopt` command: arguments in, one call of the API, a report out."""
+
+from typing import Any
 
 import click
 
+from qopt.cli.bench import bench
+from qopt.cli.catalog import rules, targets
+from qopt.cli.models import check, rewrite, verify
+from qopt.cli.terminal import say
+from qopt.errors import QoptError
 
-@click.group()
+BAD_INPUT, INTERRUPTED = 2, 130
+
+
+class _Program(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except QoptError as error:
+            say(f"error: {error.message}", "red", err=True)
+            if error.help:
+                say(f"  help: {error.help}", err=True)
+        except MemoryError:
+            say("error: out of memory\n  help: use a smaller --shape, or --no-verify", err=True)
+        except KeyboardInterrupt:
+            say("interrupted", err=True)
+            ctx.exit(INTERRUPTED)
+        ctx.exit(BAD_INPUT)
+
+
+@click.group(
+    cls=_Program,
+    commands=[check, rewrite, verify, rules, targets, bench],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="qopt-npu")
 def main() -> None:
-    """Get an ONNX model onto an edge NPU."""
+    """Get an ONNX model onto an edge NPU whole, with its results unchanged.
+
+    \b
+    Example:
+      qopt rewrite in.onnx out.onnx --target tidl
+
+    Exit status: 0 done, 1 the answer is no, 2 bad input.
+    """

@@ -1,0 +1,3 @@
+from qopt.cli import main
+
+main(prog_name="qopt")

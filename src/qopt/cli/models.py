@@ -1,0 +1,130 @@
+"""The commands that take a model."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+import qopt
+from qopt.cli import options, render
+from qopt.cli.terminal import progress, say, say_json
+from qopt.files import check_writable
+
+NO = 1
+
+
+@click.command()
+@click.argument("model")
+@options.target
+@options.shape
+@click.option(
+    "--all", "everything", is_flag=True, help="List every node, not a few for each cause."
+)
+@options.as_json
+def check(as_json: bool, everything: bool, **arguments: Any) -> None:
+    """Say which nodes the target leaves on the CPU, and why.
+
+    \b
+    Example:
+      qopt check model.onnx --target tidl --soc AM62A --sdk 10.1
+    """
+    report = qopt.check(**arguments)
+    if as_json:
+        say_json(report.to_dict())
+    else:
+        render.check(report, everything)
+    sys.exit(0 if report.ok else NO)
+
+
+@click.command()
+@click.argument("model", metavar="IN")
+@click.argument("out")
+@options.target
+@options.shape
+@click.option(
+    "--enable",
+    multiple=True,
+    callback=options.names,
+    metavar="RULE",
+    help="Force a rule wherever it matches.",
+)
+@click.option(
+    "--disable", multiple=True, callback=options.names, metavar="RULE", help="Never use a rule."
+)
+@options.rule_files
+@click.option(
+    "--unshare", multiple=True, metavar="NODE", help="Give each reader its own copy of this node."
+)
+@click.option(
+    "--start", multiple=True, metavar="NAME", help="Begin the model at this tensor or node."
+)
+@click.option("--end", multiple=True, metavar="NAME", help="End the model at this tensor or node.")
+@click.option(
+    "--cut-tail", is_flag=True, help="End the model just before what the NPU cannot take."
+)
+@click.option(
+    "--tail", metavar="PATH", help="Where the cut-off tail goes.  [default: OUT.tail.onnx]"
+)
+@options.data
+@click.option(
+    "--fold-preprocessing", is_flag=True, help="Move --mean, --std and --swap-rb into the model."
+)
+@click.option("--nhwc", is_flag=True, help="With --fold-preprocessing: take images channels last.")
+@click.option("--uint8", is_flag=True, help="With --fold-preprocessing: take images as bytes.")
+@click.option("--float32", is_flag=True, help="Convert a float16 or float64 model to float32.")
+@click.option("--int32-inputs", is_flag=True, help="Take int32 in place of int64 inputs.")
+@click.option("--no-verify", is_flag=True, help="Do not compare the result with the original.")
+@click.option("--strict", is_flag=True, help="Exit with 1 if nodes are left off the NPU.")
+@click.option("--all", "everything", is_flag=True, help="List every change and every node left.")
+@options.as_json
+def rewrite(
+    out: str,
+    tail: str | None,
+    no_verify: bool,
+    strict: bool,
+    everything: bool,
+    as_json: bool,
+    **arguments: Any,
+) -> None:
+    """Rewrite IN until the target takes it, verify it, and write OUT.
+
+    \b
+    Example:
+      qopt rewrite in.onnx out.onnx --target tidl --shape images=1,3,640,640
+    """
+    for path in filter(None, (out, tail)):
+        check_writable(Path(path))
+    progress(f"rewriting {arguments['model']}" + ("" if no_verify else " and verifying it"))
+    result = qopt.rewrite(verify=not no_verify, **arguments)
+    written = result.save(out, tail)
+    if as_json:
+        say_json(result.report.to_dict() | {"files": list(map(str, written))})
+    else:
+        render.rewrite(result.report, everything)
+        say("wrote " + " and, for the host, ".join(map(str, written)))
+    render.rewrite_alarms(result.report, no_verify)
+    sys.exit(NO if strict and not result.report.ok else 0)
+
+
+@click.command()
+@click.argument("a")
+@click.argument("b")
+@options.shape
+@options.data
+@options.as_json
+def verify(as_json: bool, **arguments: Any) -> None:
+    """Say whether B gives the results of A in onnxruntime.
+
+    \b
+    Example:
+      qopt verify in.onnx out.onnx --data photos/ --mean imagenet --std imagenet
+    """
+    report = qopt.verify(**arguments)
+    if as_json:
+        say_json(report.to_dict())
+    if report.status == "unverified":
+        raise qopt.QoptError(f"nothing was verified: {report.notes[0]}")
+    if not as_json:
+        render.verification(report, with_outputs=True)
+    sys.exit(0 if report.ok else NO)

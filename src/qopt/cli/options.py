@@ -1,0 +1,118 @@
+"""Options that several commands share, and how their text becomes the API's arguments."""
+
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from qopt.errors import QoptError
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+Decorator = Callable[[Command], Command]
+
+
+def _together(*decorators: Callable[[Any], Any]) -> Decorator[Any]:
+    def apply(command: Any) -> Any:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+def _parts(text: str, separators: str) -> list[str]:
+    return [part for part in re.split(rf"[\s{separators}]+", text.strip().strip("[]()")) if part]
+
+
+def _shapes(_: Any, __: Any, given: tuple[str, ...]) -> dict[str, list[int]]:
+    shapes = {}
+    for text in given:
+        name, _, sizes = text.rpartition("=")
+        parts = _parts(sizes, ",xX\u00d7")
+        if not name or not parts or not all(part.isdecimal() for part in parts):
+            raise QoptError(f"cannot read --shape {text!r}", "write it as NAME=1,3,224,224")
+        shapes[name] = [int(part) for part in parts]
+    return shapes
+
+
+def _per_input(option: str, given: tuple[str, ...], read: Callable[[str], Any]) -> Any:
+    """One value for every input, or a dict by input name."""
+    named = {name: read(text) for name, _, text in (item.rpartition("=") for item in given)}
+    if len(named) < len(given) or ("" in named and len(named) > 1):
+        raise QoptError(
+            f"--{option} is given twice", f"give it once, or as --{option} NAME=... for each input"
+        )
+    return named.get("", named or None)
+
+
+def _numbers(_: Any, option: click.Parameter, given: tuple[str, ...]) -> Any:
+    def read(text: str) -> Any:
+        try:
+            return [float(part) for part in _parts(text, ",;")]
+        except ValueError:
+            return text  # a preset, or a mistake that the API explains
+
+    return _per_input(str(option.name), given, read)
+
+
+def _data(_: Any, __: Any, given: tuple[str, ...]) -> Any:
+    from pathlib import Path
+
+    if len(given) == 1 and Path(given[0]).exists():
+        return given[0]  # even with = in its name
+    return _per_input("data", given, str)
+
+
+def names(_: Any, __: Any, given: tuple[str, ...]) -> list[str]:
+    return [name for text in given for name in _parts(text, ",")]
+
+
+as_json = click.option(
+    "--json", "as_json", is_flag=True, help="Print the report as one JSON object."
+)
+shape = click.option(
+    "--shape",
+    "shapes",
+    multiple=True,
+    callback=_shapes,
+    metavar="NAME=1,3,H,W",
+    help="Pin an input's free dimensions.",
+)
+rule_files = click.option(
+    "--rules", multiple=True, metavar="PATH", help="Add your own rule file, or a folder of them."
+)
+target = _together(
+    click.option(
+        "--target",
+        "-t",
+        metavar="T",
+        help="A name from `qopt targets`, or a folder. A model that qopt wrote remembers it.",
+    ),
+    click.option("--sdk", metavar="VERSION", help="The vendor's SDK version."),
+    click.option("--soc", metavar="NAME", help="The chip. Alone, it implies its newest SDK."),
+)
+data = _together(
+    click.option(
+        "--data",
+        multiple=True,
+        callback=_data,
+        metavar="[NAME=]PATH",
+        help="Verify on these inputs, not random ones: .npy, .npz, images, or a folder of them.",
+    ),
+    click.option(
+        "--mean",
+        multiple=True,
+        callback=_numbers,
+        metavar="[NAME=]M,M,M",
+        help="Subtracted from pixels of 0 to 255, or `imagenet`.",
+    ),
+    click.option(
+        "--std",
+        multiple=True,
+        callback=_numbers,
+        metavar="[NAME=]S,S,S",
+        help="What pixels are then divided by, or `imagenet`.",
+    ),
+    click.option("--swap-rb", is_flag=True, help="Swap red and blue first (RGB to BGR, or back)."),
+)

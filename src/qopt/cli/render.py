@@ -1,0 +1,185 @@
+"""Reports in words."""
+
+import shlex
+from collections import Counter
+from itertools import groupby
+
+from qopt.cli.terminal import counted, say, table
+from qopt.reports import CheckReport, CpuNode, Difference, RewriteReport, RuleUse, VerifyReport
+
+_FEW = 3
+
+
+def check(report: CheckReport, everything: bool) -> None:
+    _target(report)
+    _findings(report, everything)
+    say()
+    say(_summary(report), "green" if report.ok else "yellow")
+    if any(node.status == "rejected" for node in report.cpu_nodes) or report.obstacles:
+        say("help: `qopt rewrite` replaces the nodes for which it has a rule")
+
+
+def rewrite(report: RewriteReport, everything: bool) -> None:
+    _target(report.after)
+    for edit in report.edits:
+        say(f"edit: {edit}")
+    say()
+    if not report.rules:
+        say("no rule had anything to do")
+    elif everything:
+        changes = [(use.rule, change) for use in report.rules for change in use.changes]
+        table([(rule, repr(c.node), _change(c.before, c.after)) for rule, c in changes])
+    else:
+        table([(use.rule, f"{use.count}x", _commonest(use)) for use in report.rules])
+    _findings(report.after, everything)
+    say()
+    for note in report.notes:
+        say(f"note: {note}")
+    say(f"before: {_summary(report.before)}")
+    say(f"after:  {_summary(report.after)}", "green" if report.ok else "yellow")
+    verification(report.verification, with_outputs=report.verification.status == "approximate")
+
+
+def rewrite_alarms(report: RewriteReport, verification_off: bool) -> None:
+    """What must be seen even when the report goes into a file."""
+    for dropped in report.dropped:
+        say(
+            f"warning: rule {dropped.rule} was dropped and the run redone: {dropped.reason}",
+            "red",
+            True,
+        )
+    if report.verification.status == "unverified" and not verification_off:
+        say("warning: nothing was verified; compare the two models yourself", "red", True)
+
+
+def verification(report: VerifyReport, with_outputs: bool) -> None:
+    if report.status == "unverified":
+        say(f"not verified: {report.notes[0]}", "yellow")
+        return
+    scope = f"{counted(report.tensors, 'tensor')}, {counted(report.samples, 'sample')}"
+    if found := report.first_difference:
+        where = f"{found.tensor!r} has " if found.tensor else ""
+        say(f"different: {where}{found.detail}", "red")
+    elif report.status == "approximate":
+        say(f"verified: equal but for the approximations that you enabled ({scope})", "yellow")
+    else:
+        gap = max((output.max_abs or 0 for output in report.outputs), default=0)
+        say(f"verified: equal ({scope}; outputs differ by at most {gap:.2g})", "green")
+    if with_outputs:
+        table([(repr(output.tensor), _error(output)) for output in report.outputs], "  ")
+    for note in report.notes:
+        say(f"  note: {note}")
+    say(f"  checked against {report.checked_against}")
+
+
+def _error(found: Difference) -> str:
+    if found.error is None:
+        return found.detail
+    return f"off by at most {found.max_abs:.2g}, and {found.error:.2g} of a channel's scale"
+
+
+def _target(report: CheckReport) -> None:
+    target = report.target
+    parts = [
+        f"{label}{value}{' (assumed)' if key in target.assumed else ''}"
+        for key, label, value in (("sdk", "SDK ", target.sdk), ("soc", "", target.soc))
+        if value
+    ]
+    say("target: " + ", ".join([target.name, *parts]))
+    say(f"  judged by {target.basis}")
+
+
+def _summary(report: CheckReport) -> str:
+    left = report.nodes - report.npu_nodes
+    where = f"{left:,} of {counted(report.nodes, 'node')} on the CPU"
+    where = where if left else f"all {counted(report.nodes, 'node')} on the NPU"
+    summary = f"{where}, {counted(report.subgraphs, 'subgraph')}"
+    if not report.macs or report.free_inputs:
+        return summary
+    # Rounding must not turn "nearly all" into 100%.
+    share = min(report.npu_share, 0.999) if report.npu_macs < report.macs else 1
+    return f"{summary}, {share:.1%} of {_amount(report.macs)} multiply-accumulates on the NPU"
+
+
+def _amount(count: int) -> str:
+    scale, unit = next(
+        (s, u) for s, u in ((1e9, "G"), (1e6, "M"), (1e3, "k"), (1, "")) if count >= s
+    )
+    return f"{count / scale:.3g}{unit}" if count / scale < 999.5 else f"{count / scale:.0f}{unit}"
+
+
+def _findings(report: CheckReport, everything: bool) -> None:
+    causes: dict[tuple[str | None, str, str], list[CpuNode]] = {}
+    for node in report.cpu_nodes:
+        if node.status == "rejected":
+            causes.setdefault((node.rule, node.op, node.needs), []).append(node)
+    for nodes in sorted(causes.values(), key=len, reverse=True):
+        _cause(nodes, everything)
+    _unknown([node for node in report.cpu_nodes if node.status == "unknown"], report, everything)
+    for obstacle in report.obstacles:
+        say(f"\nunreadable: {obstacle}", "red")
+    for risk in report.warnings:
+        say(f"\nwarning[{risk.rule}]: {risk.message}", "yellow")
+        if risk.nodes:
+            say(f"  nodes  {_some(list(map(repr, risk.nodes)), everything)}")
+        if risk.remedy:
+            say(f"  help:  {risk.remedy}")
+
+
+def _cause(nodes: list[CpuNode], everything: bool) -> None:
+    first = nodes[0]
+    rule = f"[{first.rule}]" if first.rule else ""
+    say(f"\ncpu{rule}: {counted(len(nodes), f'{first.op} node')}", "red")
+    say(f"  needs  {first.needs}")
+    found = list(dict.fromkeys(node.found for node in nodes if node.found))
+    for text in found if everything else found[:_FEW]:
+        say(f"  found  {text}")
+    say(f"  nodes  {_some([repr(node.name) for node in nodes], everything)}")
+    attempts = {(a.rule, a.needs): a for node in reversed(nodes) for a in node.tried}
+    for attempt in attempts.values():
+        detail = f"; found {attempt.found}" if attempt.found else ""
+        say(f"  tried  {attempt.rule}: needs {attempt.needs}{detail}")
+
+
+def _unknown(nodes: list[CpuNode], report: CheckReport, everything: bool) -> None:
+    if nodes:
+        say(
+            f"\nunknown: {counted(len(nodes), 'node')} without a fixed shape, which the NPU needs",
+            "yellow",
+        )
+        say(f"  nodes  {_some([repr(node.name) for node in nodes], everything)}")
+    if nodes and not report.free_inputs:
+        say("  help:  these shapes depend on the data or on an unknown operator; see --cut-tail")
+    if report.free_inputs and report.cpu_nodes:
+        pins = " ".join(f"--shape {_pin(name, dims)}" for name, dims in report.free_inputs.items())
+        say(f"  help:  {pins}, with your own sizes, would do the rest")
+
+
+def _pin(name: str, dims: list[int | str]) -> str:
+    letters = "NCHW" if len(dims) == 4 else ["N", *(f"D{axis}" for axis in range(1, len(dims)))]
+    sizes = [
+        str(d) if isinstance(d, int) else "1" if n == "N" else n
+        for d, n in zip(dims, letters, strict=False)
+    ]
+    return shlex.quote(f"{name}={','.join(sizes) or 'SIZES'}")
+
+
+def _some(texts: list[str], everything: bool) -> str:
+    if everything or len(texts) <= _FEW + 1:
+        return ", ".join(texts)
+    return f"{', '.join(texts[:_FEW])} and {len(texts) - _FEW} more"
+
+
+def _operators(ops: list[str]) -> str:
+    runs = [(op, len(list(same))) for op, same in groupby(ops)]
+    runs = runs if len(runs) <= 6 else list(Counter(ops).items())
+    return ", ".join(op if count == 1 else f"{count} {op}" for op, count in runs)
+
+
+def _change(before: list[str], after: list[str]) -> str:
+    return f"{_operators(before)} -> {_operators(after) or 'nothing'}" if before else ""
+
+
+def _commonest(use: RuleUse) -> str:
+    forms = Counter(_change(c.before, c.after) or c.node for c in use.changes)
+    return forms.most_common(1)[0][0] + (" (and others)" if len(forms) > 1 else "")
