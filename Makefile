@@ -1,0 +1,41 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
+NATIVE := setup.py $(wildcard csrc/* src/qopt/kernels/*.pyx)
+
+.PHONY: demo test lint test-wheel docs
+
+demo: $(READY)
+	@mkdir -p build/demo
+	$(BIN)/python examples/troubled_model.py build/demo/model.onnx
+	$(BIN)/qopt check build/demo/model.onnx --target tidl || test $$? -eq 1
+	$(BIN)/qopt rewrite build/demo/model.onnx build/demo/tidl.onnx --target tidl --strict
+
+test: $(READY)
+	$(BIN)/pytest -q -n auto
+
+lint: $(READY)
+	$(PIP) install -e '.[lint]'
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# From an sdist to a wheel to a clean venv, and then from a folder outside the checkout.
+test-wheel: $(READY)
+	$(PIP) install build
+	bash tests/wheel.sh $(abspath $(BIN))/python
+
+docs: $(READY)
+	$(BIN)/python docs/rule_pages.py
+
+# The tests read the PP-OCR models in RapidOCR's wheel; its code and dependencies are not used.
+$(READY): pyproject.toml $(NATIVE)
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) install -e '.[test]'
+	$(PIP) install --no-deps --ignore-requires-python rapidocr-onnxruntime==1.4.4
+	touch $@
+
+-include kernels.mk

@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# Install the wheel into a clean venv, and use the command from outside the checkout.
+set -euo pipefail
+python=$1
+checkout=$PWD
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+
+"$python" -m build --outdir "$work/dist" . >"$work/build.log" 2>&1 || { cat "$work/build.log"; exit 1; }
+"$python" -m venv "$work/venv"
+cd "$work"
+venv/bin/pip install --disable-pip-version-check --quiet dist/*.whl
+venv/bin/python "$checkout/examples/troubled_model.py" model.onnx
+venv/bin/qopt rewrite model.onnx out.onnx --target tidl --strict
+venv/bin/qopt check out.onnx
+venv/bin/qopt rules test
+QOPT_BACKEND=c venv/bin/qopt bench --threads 1 --only table
