@@ -30,6 +30,15 @@ INLINE void stage_words(const char *const *pixel, size_t size, size_t depth, int
         memcpy(words, joined, sizeof joined);
         return;
     }
+#ifdef HAS_INTERLEAVE
+    if (depth == 2) {
+        vi32 pairs[2];
+        interleave(pixel[0], pixel[1], pairs);
+        store(words, pairs[0] ^ flip);
+        store(words + LANES, pairs[1] ^ flip);
+        return;
+    }
+#endif
     UNROLLED for (size_t c = 0; c < PANEL; c += LANES) {
         vi32 word = load_bytes(pixel[0] + c);
         UNROLLED for (size_t t = 1; t < depth; t++)
@@ -38,47 +47,69 @@ INLINE void stage_words(const char *const *pixel, size_t size, size_t depth, int
     }
 }
 
-struct depthwise_row {
-    const char *x; /* the panel in the row's first pixel; NULL for a row of padding */
-    const char *padding;
+/* How a padded input row maps to a staged one. */
+struct row_layout {
     size_t positions, step; /* position n begins at padded column n * step */
+    struct range inner;     /* the positions whose pixels all lie in the image */
+    const char *padding;    /* a panel of zero points */
+    int32_t flip;           /* the origin is a type's lowest or middle value: it flips a top bit */
 };
 
-INLINE void stage_depthwise_row_as(const struct qopt_call *call, struct depthwise_row row,
-                                   size_t size, size_t depth, int32_t *words)
+/* `x` is the panel in the row's first pixel, or NULL for a row of padding. */
+INLINE void stage_depthwise_row_as(const struct qopt_call *call, const struct row_layout *layout,
+                                   const char *x, size_t size, size_t depth, int32_t flip,
+                                   int32_t *words)
 {
-    const struct qopt_plan *plan = call->plan;
-    const size_t dilation = plan->window.dilation[1], stride = call->x.stride;
-    const size_t width = row.x ? call->x.width : 0, reach = (depth - 1) * dilation;
-    /* The origin is the type's lowest or middle value, so subtracting it flips a top bit. */
-    const uint32_t top_bit = plan->product.origin ? 1u << (8 * size - 1) : 0;
-    const int32_t flip = (int32_t)(top_bit * (depth == 2 ? 0x10001u : 0x1010101u));
+    const size_t dilation = call->plan->window.dilation[1], left = call->plan->window.padding[1];
+    const size_t stride = call->x.stride, width = x ? call->x.width : 0;
+    const size_t positions = layout->positions, step = layout->step;
+    const struct range inner = x ? layout->inner : (struct range){0, 0};
     const char *pixel[4];
-    size_t column = -plan->window.padding[1]; /* wraps: left of the image is beyond its width */
-    for (size_t n = 0; n < row.positions;) {
-        for (; n < row.positions && column < width && column + reach < width;
-             n++, column += row.step) {
+    if (inner.begin < inner.end) {
+        const char *first = x + (inner.begin * step - left) * stride;
+        int32_t *to = words + inner.begin * PANEL, *end = words + inner.end * PANEL;
+        _Pragma("GCC unroll 2") for (size_t i = 0; to < end; to += PANEL, i += step * stride) {
             UNROLLED for (size_t t = 0; t < depth; t++)
-                pixel[t] = row.x + (column + t * dilation) * stride;
-            stage_words(pixel, size, depth, flip, words + n * PANEL);
+                pixel[t] = first + i + t * dilation * stride;
+            stage_words(pixel, size, depth, flip, to);
         }
-        if (n < row.positions) {
-            UNROLLED for (size_t t = 0; t < depth; t++, column += dilation)
-                pixel[t] = column < width ? row.x + column * stride : row.padding;
-            stage_words(pixel, size, depth, flip, words + n++ * PANEL);
-            column += row.step - depth * dilation;
+    }
+    for (size_t n = 0; n < positions; n++) {
+        if (n == inner.begin && (n = larger(n, inner.end)) == positions)
+            break;
+        UNROLLED for (size_t t = 0; t < depth; t++) {
+            size_t column = n * step + t * dilation - left; /* wraps if left of the image */
+            pixel[t] = column < width ? x + column * stride : layout->padding;
         }
+        stage_words(pixel, size, depth, flip, words + n * PANEL);
     }
 }
 
-static void stage_depthwise_row(const struct qopt_call *call, struct depthwise_row row, int32_t *words)
+NOINLINE void stage_depthwise_row(const struct qopt_call *call, const struct row_layout *layout,
+                                  const char *x, int32_t *words)
 {
     if (call->x.size == 2)
-        stage_depthwise_row_as(call, row, 2, 2, words);
-    else if (QUADS != QOPT_NO_QUADS && call->plan->product.depth == 4)
-        stage_depthwise_row_as(call, row, 1, 4, words);
+        stage_depthwise_row_as(call, layout, x, 2, 2, layout->flip, words);
+    else if (HAS_DOT_QUADS && call->plan->product.depth == 4)
+        stage_depthwise_row_as(call, layout, x, 1, 4, layout->flip, words);
+    else if (layout->flip)
+        stage_depthwise_row_as(call, layout, x, 1, 2, layout->flip, words);
     else
-        stage_depthwise_row_as(call, row, 1, 2, words);
+        stage_depthwise_row_as(call, layout, x, 1, 2, 0, words);
+}
+
+static struct row_layout lay_out_row(const struct qopt_call *call, size_t row_words)
+{
+    const struct qopt_window *w = &call->plan->window;
+    const size_t depth = call->plan->product.depth, word_reach = depth * w->dilation[1];
+    struct row_layout row = {.step = row_words > 1 ? common_divisor(w->stride[1], word_reach) : w->stride[1]};
+    row.positions = ((call->y.width - 1) * w->stride[1] + (row_words - 1) * word_reach) / row.step + 1;
+    const size_t beyond = w->padding[1] + call->x.width, last_tap = word_reach - w->dilation[1];
+    row.inner.begin = divide_up(w->padding[1], row.step);
+    row.inner.end = beyond > last_tap ? smaller(divide_up(beyond - last_tap, row.step), row.positions) : 0;
+    const uint32_t top_bit = call->plan->product.origin ? 1u << (8 * call->x.size - 1) : 0;
+    row.flip = (int32_t)(top_bit * (depth == 2 ? 0x10001u : 0x1010101u));
+    return row;
 }
 
 static int depthwise(const struct qopt_call *call, size_t part, size_t parts)
@@ -90,25 +121,23 @@ static int depthwise(const struct qopt_call *call, size_t part, size_t parts)
 
     const size_t row_words = divide_up(w->kernel[1], product->depth);
     const size_t word_reach = product->depth * w->dilation[1];
-    struct depthwise_row row = {.step = row_words > 1 ? common_divisor(w->stride[1], word_reach)
-                                                      : w->stride[1]};
-    row.positions = ((y->width - 1) * w->stride[1] + (row_words - 1) * word_reach) / row.step + 1;
+    struct row_layout row = lay_out_row(call, row_words);
     const size_t row_bytes = row.positions * WORDS_BYTES, ring_rows = window_extent(w, 0);
 
     const size_t bytes[] = {product->steps * sizeof(size_t), y->width * sizeof(char *),
                             sums_bytes(product, y->width), PANEL * x->size, ring_rows * row_bytes};
-    void *pieces[5];
-    if (reserve(5, bytes, pieces))
+    void *memory[5];
+    if (reserve(5, bytes, memory))
         return 1;
-    const char **starts = pieces[1];
-    char *ring = pieces[4];
-    size_t *offsets = pieces[0];
+    const char **starts = memory[1];
+    char *ring = memory[4];
+    size_t *offsets = memory[0];
     WITH_CODE_TYPE(plan->type[0], for (size_t c = 0; c < PANEL; c++)
-                                      ((code *)pieces[3])[c] = (code)plan->zero_point[0]);
-    row.padding = pieces[3];
+                                      ((code *)memory[3])[c] = (code)plan->zero_point[0]);
+    row.padding = memory[3];
     for (size_t i = 0; i < y->width; i++)
         starts[i] = ring + i * (w->stride[1] / row.step) * WORDS_BYTES;
-    const struct product p = {.starts = starts, .offsets = offsets, .rows = y->width,
+    struct product p = {.starts = starts, .offsets = offsets, .rows = y->width,
                               .steps = product->steps, .depth = product->depth, .access = PER_CHANNEL};
     const size_t word_bytes = word_reach / row.step * WORDS_BYTES;
 
@@ -126,10 +155,10 @@ static int depthwise(const struct qopt_call *call, size_t part, size_t parts)
                 const size_t top = (out_row - base) * w->stride[0];
                 for (staged = larger(staged, top); staged < top + ring_rows; staged++) {
                     const size_t in_row = staged - w->padding[0];
-                    row.x = in_row < x->height
-                                ? x->data + (image * x->height + in_row) * x->width * x->stride + channel * x->size
-                                : NULL;
-                    stage_depthwise_row(call, row, (int32_t *)(ring + slot * row_bytes));
+                    const size_t pixel = (image * x->height + in_row) * x->width;
+                    stage_depthwise_row(call, &row,
+                                        in_row < x->height ? x->data + pixel * x->stride + channel * x->size : NULL,
+                                        (int32_t *)(ring + slot * row_bytes));
                     slot = slot + 1 < ring_rows ? slot + 1 : 0;
                 }
                 for (size_t down = 0, step = 0; down < w->kernel[0]; down++) {
@@ -138,9 +167,8 @@ static int depthwise(const struct qopt_call *call, size_t part, size_t parts)
                     for (size_t word = 0; word < row_words; word++)
                         offsets[step++] = tap_slot * row_bytes + word * word_bytes;
                 }
-                struct block to = {pieces[2], y->width, PANEL, channel * plan->output.multiplier.step,
-                                   y->data + out_row * y->width * y->stride + channel * y->size, y->stride};
-                multiply_and_store(plan, p, weights, to);
+                struct block to = block_of(call, memory[2], out_row * y->width, y->width, channel);
+                multiply_and_store(plan, &p, weights, &to);
             }
         }
     }

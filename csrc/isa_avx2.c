@@ -1,4 +1,4 @@
-/* AVX2 with FMA. Bytes are widened to int16 first, because vpmaddubsw saturates. */
+/* AVX2 with FMA. vpmaddubsw saturates, so bytes are widened first, or folded (folded.h). */
 #ifdef __x86_64__
 #include <immintrin.h>
 
@@ -11,7 +11,9 @@
 #define ISA avx2
 #define LANES 8
 #define TILE_ROWS 6
-#define QUADS QOPT_NO_QUADS
+#define QUADS QOPT_FOLDED_QUADS
+#define HAS_FOLDED_PRODUCT
+#define HAS_INTERLEAVE
 #include "vector.h"
 
 INLINE vi32 dot_pairs(vi32 sum, vi32 x, vi32 w)
@@ -20,8 +22,29 @@ INLINE vi32 dot_pairs(vi32 sum, vi32 x, vi32 w)
     vi32 product;
     __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
             : "+x"(sum), "=&x"(product)
-            : "x"(w), "x"(x));
+            : "x"(w), "xm"(x));
     return sum;
+}
+
+INLINE vi32 dot_folded(vi32 sum, vi32 magnitude, vi32 signs, const void *w)
+{
+    vi32 product;
+    __asm__ volatile("vpmaddubsw %4, %2, %1\n\tvpmaddwd %3, %1, %1\n\tvpaddd %1, %0, %0"
+            : "+x"(sum), "=&x"(product)
+            : "x"(magnitude), "x"(signs), "m"(*(const __m256i_u *)w));
+    return sum;
+}
+
+INLINE vi8 magnitudes(vi8 v) { return (vi8)_mm256_abs_epi8((__m256i)v); }
+
+/* A panel of words, each with a byte of `first` and one of `second` as its two int16. */
+INLINE void interleave(const void *first, const void *second, vi32 words[2])
+{
+    const __m256i a = _mm256_broadcastsi128_si256(_mm_loadu_si128(first));
+    const __m256i b = _mm256_broadcastsi128_si256(_mm_loadu_si128(second));
+    const vi16 widen = (vi16){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} | INT16_MIN;
+    words[0] = (vi32)_mm256_shuffle_epi8(_mm256_unpacklo_epi8(a, b), (__m256i)widen);
+    words[1] = (vi32)_mm256_shuffle_epi8(_mm256_unpackhi_epi8(a, b), (__m256i)widen);
 }
 
 INLINE vi32 dot_quads(vi32 sum, vi32 x, vi32 w)
@@ -43,6 +66,14 @@ INLINE vi32 round_even(vf32 v)
 {
     /* Overflow and NaN convert to INT32_MIN, which is wrong only for large positive values. */
     return (vi32)_mm256_cvtps_epi32(_mm256_min_ps(splat_float(0x1p30f), v));
+}
+
+INLINE vi32 round_int32(vf32 v) { return (vi32)_mm256_cvtps_epi32(v); }
+
+INLINE vi32 in_order(vi32 v)
+{
+    __asm__ volatile("" : "+x"(v));
+    return v;
 }
 
 INLINE vf32 fused_multiply_add(vf32 a, vf32 b, vf32 c) { return _mm256_fmadd_ps(a, b, c); }
@@ -68,6 +99,13 @@ INLINE vi8 pack_bytes(const vi32 v[4], int zero, int low, int high)
     return (vi8)_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
 }
 
+/* Bytes of `set` where the mask's top bit is. GCC would spend a comparison on the intrinsic. */
+INLINE vi32 blend(vi32 clear, vi32 set, vi32 mask)
+{
+    __asm__("vpblendvb %2, %1, %0, %0" : "+x"(clear) : "x"(set), "x"(mask));
+    return clear;
+}
+
 /* vpshufb looks up 16 entries, and gives 0 for a negative index. Stepping a 6-bit
  * index down by 16 so switches off the later rows of a quarter of the table, and
  * if each row is stored XORed with the one before, those left cancel to the right
@@ -81,17 +119,21 @@ static size_t look_up_vectors(const uint8_t *table, const uint8_t *x, uint8_t *y
         if (i % 4)
             rows[i] ^= rows[i - 1];
 
+    /* Two vectors share each load of a row, since the rows do not fit in registers. */
     size_t done = 0;
-    for (; done + VECTOR_BYTES <= count; done += VECTOR_BYTES) {
-        vi8 codes = (vi8)load(x + done), index = codes & 63;
-        __m256i quarter[4] = {0};
-        UNROLLED for (int row = 0; row < 4; row++, index -= 16)
-            UNROLLED for (int q = 0; q < 4; q++)
-                quarter[q] ^= _mm256_shuffle_epi8(rows[4 * q + row], (__m256i)index);
-        __m256i bit6 = (__m256i)(codes + codes);
-        store(y + done, (vi32)_mm256_blendv_epi8(_mm256_blendv_epi8(quarter[0], quarter[1], bit6),
-                                                 _mm256_blendv_epi8(quarter[2], quarter[3], bit6),
-                                                 (__m256i)codes));
+    for (; done + 2 * VECTOR_BYTES <= count; done += 2 * VECTOR_BYTES) {
+        vi8 index[2] = {(vi8)load(x + done) & 63, (vi8)load(x + done + VECTOR_BYTES) & 63};
+        vi32 quarter[2][4] = {0};
+        UNROLLED for (int row = 0; row < 4; row++, index[0] -= 16, index[1] -= 16)
+            UNROLLED for (int q = 0; q < 4; q++) {
+                __m256i entries = *(volatile __m256i *)&rows[4 * q + row];
+                UNROLLED for (int v = 0; v < 2; v++)
+                    quarter[v][q] = in_order(quarter[v][q] ^ (vi32)_mm256_shuffle_epi8(entries, (__m256i)index[v]));
+            }
+        UNROLLED for (int v = 0; v < 2; v++) {
+            const vi32 codes = load(x + done + v * VECTOR_BYTES), bit6 = codes + codes, *q = quarter[v];
+            store(y + done + v * VECTOR_BYTES, blend(blend(q[0], q[1], bit6), blend(q[2], q[3], bit6), codes));
+        }
     }
     return done;
 }

@@ -47,6 +47,10 @@ INLINE vi32 round_even(vf32 v)
     return (vi32)_mm512_cvtps_epi32(_mm512_min_ps(splat_float(0x1p30f), v));
 }
 
+INLINE vi32 round_int32(vf32 v) { return (vi32)_mm512_cvtps_epi32(v); }
+
+INLINE vi32 in_order(vi32 v) { return v; }
+
 INLINE vf32 fused_multiply_add(vf32 a, vf32 b, vf32 c) { return _mm512_fmadd_ps(a, b, c); }
 
 INLINE vi32 clamp(vi32 v, vi32 low, vi32 high)

@@ -39,6 +39,10 @@ INLINE vi32 round_even(vf32 v)
     return (vi32)vbslq_s32(number, vcvtnq_s32_f32((float32x4_t)v), vdupq_n_s32(INT32_MIN));
 }
 
+INLINE vi32 round_int32(vf32 v) { return (vi32)vcvtnq_s32_f32((float32x4_t)v); }
+
+INLINE vi32 in_order(vi32 v) { return v; }
+
 INLINE vf32 fused_multiply_add(vf32 a, vf32 b, vf32 c)
 {
     return (vf32)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);

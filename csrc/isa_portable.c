@@ -35,6 +35,10 @@ INLINE vi32 round_even(vf32 v)
     return choose(v > splat_float(-0x1p22f), rounded, splat(-(1 << 30)));
 }
 
+INLINE vi32 round_int32(vf32 v) { return round_even(v); }
+
+INLINE vi32 in_order(vi32 v) { return v; }
+
 INLINE vf32 fused_multiply_add(vf32 a, vf32 b, vf32 c)
 {
     EACH_LANE c[i] = fmaf(a[i], b[i], c[i]);

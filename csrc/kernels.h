@@ -10,13 +10,20 @@
 
 #include "tile.h"
 #include "stage.h"
+#include "bands.h"
 #include "convolution.h"
 #include "depthwise.h"
 #include "winograd.h"
+#ifdef HAS_FOLDED_PRODUCT
+#include "folded.h"
+#endif
 
 #define NAMED(kernel) {#kernel, kernel}
 
 static const struct qopt_named_kernel kernels[] = {
+#ifdef HAS_FOLDED_PRODUCT
+    NAMED(folded),
+#endif
     NAMED(add),       NAMED(average_pool), NAMED(convolution),
     NAMED(depthwise), NAMED(dequantize),   NAMED(float_add),
     NAMED(look_up),   NAMED(max_pool),     NAMED(float_average_pool),

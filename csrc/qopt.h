@@ -49,7 +49,7 @@ enum qopt_rule {
 struct qopt_multiplier {
     enum qopt_rule rule;
     size_t step; /* 1: an element per lane. 0: the indexed element serves all lanes. */
-    int shifts_left;
+    int large; /* some channel shifts left, or has a float multiplier of 1 or more */
     const float *float32;
     const double *float64;
     const int32_t *multiplier, *shift;
@@ -120,7 +120,8 @@ struct qopt_named_kernel {
     qopt_kernel *run;
 };
 
-enum qopt_quads { QOPT_NO_QUADS, QOPT_UNSIGNED_QUADS, QOPT_SIGNED_QUADS };
+/* Folded: bytes can be multiplied only as folded.h describes. */
+enum qopt_quads { QOPT_NO_QUADS, QOPT_UNSIGNED_QUADS, QOPT_SIGNED_QUADS, QOPT_FOLDED_QUADS };
 
 struct qopt_isa {
     const char *name;

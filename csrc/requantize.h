@@ -5,12 +5,32 @@
 
 /* Rows of one panel of accumulators, and where their first `columns` go. */
 struct block {
-    const void *sums; /* rows of PANEL, no gaps */
+    const void *sums;
+    size_t pitch; /* sums from one row to the next; a whole panel of each is readable */
     size_t rows, columns;
     size_t channel; /* indexes the multiplier */
     char *y;
     size_t y_stride;
 };
+
+/* The block of the output that begins at a pixel and a channel. */
+INLINE struct block block_of(const struct qopt_call *call, const void *sums, size_t pixel,
+                             size_t rows, size_t channel)
+{
+    const struct qopt_tensor *y = &call->y;
+    return (struct block){sums, PANEL, rows, smaller(y->channels - channel, PANEL),
+                          channel * call->plan->output.multiplier.step,
+                          y->data + pixel * y->stride + channel * y->size, y->stride};
+}
+
+/* Asks for a block's cache lines while its sums are being computed, since stores that miss
+ * hold up all that follows. Of the panels that share a line, the first does. */
+INLINE void prefetch_block(const struct block *b, size_t panel_bytes)
+{
+    if (b->y_stride <= panel_bytes || (uintptr_t)b->y % 64 < panel_bytes)
+        for (size_t i = 0; i < b->rows * b->y_stride; i += larger(b->y_stride, 64))
+            __builtin_prefetch(b->y + i, 1);
+}
 
 /* Runs `statement` with `rule` as a constant, so that its loops hold no branch on it. */
 #define RULE_CASE(name, statement)        \
@@ -80,14 +100,14 @@ struct lane_multiplier {
     vi32 mantissa, limit, left, right;
     const double *float64;
     size_t step;
-    int shifts_left;
+    int large;
 };
 
 INLINE struct lane_multiplier load_multiplier(const struct qopt_multiplier *m, enum qopt_rule rule,
                                               size_t channel)
 {
 #define FIELD(name) (m->step ? load(m->name + channel) : load_splat(m->name + channel))
-    struct lane_multiplier lanes = {.step = m->step, .shifts_left = m->shifts_left};
+    struct lane_multiplier lanes = {.step = m->step, .large = m->large};
     if (rule == QOPT_FLOAT32 || rule == QOPT_FLOAT32_OFFSET)
         lanes.real = (vf32)FIELD(float32);
     if (rule == QOPT_FLOAT64)
@@ -118,7 +138,7 @@ INLINE vi32 scale_in_float64(const struct lane_multiplier *m, vi32 a)
 /* scale_one on int32 lanes. Exact wherever a 16-bit output does not saturate. */
 INLINE vi32 scale(const struct lane_multiplier *m, enum qopt_rule rule, vi32 a, int32_t zero)
 {
-    if ((rule == QOPT_HALF_UP || rule == QOPT_DOUBLE) && m->shifts_left)
+    if ((rule == QOPT_HALF_UP || rule == QOPT_DOUBLE) && m->large)
         a = clamp(a, ~m->limit, m->limit) << m->left;
     switch (rule) {
     case QOPT_FLOAT32:
@@ -141,41 +161,86 @@ INLINE vi32 scale(const struct lane_multiplier *m, enum qopt_rule rule, vi32 a, 
     }
 }
 
-/* Writes whole panels. */
-INLINE void store_panels_by(const struct qopt_requantization *rq, enum qopt_rule rule,
-                            struct block b)
+#define BATCH_ROWS 4
+
+/* Stores `rows` rows of bytes: 1, 2 or BATCH_ROWS. A result takes some forty cycles from load
+ * to store, more than a processor's scheduler can bridge, so the float32 rule takes each of its
+ * steps for the whole batch before the next. */
+INLINE void store_bytes(const struct qopt_requantization *rq, enum qopt_rule rule,
+                        const struct lane_multiplier m[2], const struct block *b, size_t rows)
 {
-    const struct lane_multiplier m[2] = {
-        load_multiplier(&rq->multiplier, rule, b.channel),
-        load_multiplier(&rq->multiplier, rule, b.channel + LANES * rq->multiplier.step),
+#define EACH_VECTOR UNROLLED for (size_t i = 0; i < 2 * rows; i++)
+    const int32_t *sums = b->sums;
+    vi32 v[2 * BATCH_ROWS];
+    EACH_VECTOR v[i] = load(sums + i / 2 * b->pitch + i % 2 * LANES);
+    if (rule == QOPT_FLOAT32) {
+        EACH_VECTOR v[i] = in_order((vi32)to_float(v[i]));
+        EACH_VECTOR v[i] = in_order((vi32)((vf32)v[i] * m[i % 2].real));
+        EACH_VECTOR v[i] = in_order(m->large ? round_even((vf32)v[i]) : round_int32((vf32)v[i]));
+    } else {
+        EACH_VECTOR v[i] = scale(&m[i % 2], rule, v[i], rq->zero_point);
+    }
+#undef EACH_VECTOR
+    if (rows == 1)
+        v[2] = v[0], v[3] = v[1];
+    /* Bytes are packed as int8; flipping the top bit adds the 128 back for uint8. */
+    const int32_t middle = rq->type.lowest + 128;
+    vi8 codes[BATCH_ROWS / 2];
+    UNROLLED for (size_t r = 0; r < rows; r += 2)
+        codes[r / 2] = pack_bytes(v + 2 * r, rq->zero_point - middle, rq->low - middle, rq->high - middle);
+    UNROLLED for (size_t r = 0; r < rows; r += 2)
+        store_halves(b->y + r * b->y_stride, b->y + (r + (rows > 1)) * b->y_stride,
+                     codes[r / 2] ^ (int8_t)middle);
+}
+
+/* Writes whole panels. */
+INLINE void store_panels_by(const struct qopt_requantization *given, enum qopt_rule rule, int large,
+                            const struct block *block)
+{
+    /* Copies, which the stores cannot alias. */
+    const struct qopt_requantization rq = {.type = given->type, .zero_point = given->zero_point,
+                                           .low = given->low, .high = given->high};
+    struct block b = *block;
+    struct lane_multiplier m[2] = {
+        load_multiplier(&given->multiplier, rule, b.channel),
+        load_multiplier(&given->multiplier, rule, b.channel + LANES * given->multiplier.step),
     };
-    const int32_t *sums = b.sums, zero = rq->zero_point, low = rq->low, high = rq->high;
-    if (rq->type.size == 2) {
+    m[0].large = m[1].large = large;
+    if (rq.type.size == 2) {
         typedef int16_t half_vector __attribute__((vector_size(VECTOR_BYTES / 2)));
-        for (size_t r = 0; r < b.rows; r++, sums += PANEL, b.y += b.y_stride)
+        const int32_t *sums = b.sums, zero = rq.zero_point;
+        for (size_t r = 0; r < b.rows; r++, sums += b.pitch, b.y += b.y_stride)
             UNROLLED for (size_t j = 0; j < 2; j++) {
                 vi32 v = scale(&m[j], rule, load(sums + j * LANES), zero);
-                v = clamp(v, splat(low - zero), splat(high - zero)) + zero;
+                v = clamp(v, splat(rq.low - zero), splat(rq.high - zero)) + zero;
                 half_vector codes = __builtin_convertvector(v, half_vector);
                 memcpy(b.y + j * sizeof codes, &codes, sizeof codes);
             }
         return;
     }
-    /* Bytes are packed as int8; flipping the top bit adds the 128 back for uint8. */
-    const int32_t middle = rq->type.lowest + 128;
-    for (size_t r = 0; r < b.rows; r += 2, sums += 2 * PANEL, b.y += 2 * b.y_stride) {
-        size_t next = r + 1 < b.rows; /* an odd last row is stored twice */
-        vi32 v[4];
-        UNROLLED for (size_t j = 0; j < 4; j++)
-            v[j] = scale(&m[j % 2], rule, load(sums + j / 2 * next * PANEL + j % 2 * LANES), zero);
-        vi8 codes = pack_bytes(v, zero - middle, low - middle, high - middle) ^ (int8_t)middle;
-        store_halves(b.y, b.y + next * b.y_stride, codes);
-    }
+    UNROLLED for (size_t rows = BATCH_ROWS; rows; rows /= 2)
+        for (; b.rows >= rows; b.rows -= rows, b.y += rows * b.y_stride) {
+            store_bytes(&rq, rule, m, &b, rows);
+            b.sums = (const int32_t *)b.sums + rows * b.pitch;
+        }
 }
 
-static void store_panels(const struct qopt_requantization *rq, struct block b)
+NOINLINE void store_any_panels(const struct qopt_requantization *rq, const struct block *b)
 {
-    WITH_RULE(rq->multiplier.rule, store_panels_by(rq, rule, b))
+    WITH_RULE(rq->multiplier.rule, store_panels_by(rq, rule, rq->multiplier.large, b))
+}
+
+NOINLINE void store_usual_panels(const struct qopt_requantization *rq, const struct block *b)
+{
+    store_panels_by(rq, QOPT_FLOAT32, 0, b);
+}
+
+INLINE void store_panels(const struct qopt_requantization *rq, const struct block *b)
+{
+    if (rq->multiplier.rule == QOPT_FLOAT32 && !rq->multiplier.large)
+        store_usual_panels(rq, b);
+    else
+        store_any_panels(rq, b);
 }
 
 INLINE void store_wide_by(const struct qopt_requantization *rq, enum qopt_rule rule, struct block b)
@@ -184,7 +249,7 @@ INLINE void store_wide_by(const struct qopt_requantization *rq, enum qopt_rule r
     const int32_t zero = rq->zero_point, low = rq->low, high = rq->high;
     const size_t size = rq->type.size;
     const int64_t *sums = b.sums;
-    for (size_t r = 0; r < b.rows; r++, sums += PANEL, b.y += b.y_stride)
+    for (size_t r = 0; r < b.rows; r++, sums += b.pitch, b.y += b.y_stride)
         for (size_t c = 0; c < b.columns; c++) {
             int64_t v = scale_one(&m, rule, b.channel + c * m.step, sums[c], zero);
             v = within(v, low - zero, high - zero) + zero;
@@ -195,9 +260,9 @@ INLINE void store_wide_by(const struct qopt_requantization *rq, enum qopt_rule r
         }
 }
 
-static void store_wide(const struct qopt_requantization *rq, struct block b)
+static void store_wide(const struct qopt_requantization *rq, const struct block *b)
 {
-    WITH_RULE(rq->multiplier.rule, store_wide_by(rq, rule, b))
+    WITH_RULE(rq->multiplier.rule, store_wide_by(rq, rule, *b))
 }
 
 INLINE void copy_rows(char *to, size_t to_stride, const char *from, size_t from_stride, size_t rows,
@@ -216,31 +281,41 @@ INLINE void copy_rows(char *to, size_t to_stride, const char *from, size_t from_
 #undef COPY_ROWS
 }
 
-/* Requantizes a block of int32 sums, or of int64 if `wide`, and applies the table. */
-static void store_block(const struct qopt_requantization *rq, int wide, struct block b)
+/* By way of the stack: for a table, a part of a panel, or accumulators that stay as they are. */
+NOINLINE void store_indirectly(const struct qopt_requantization *rq, int wide, const struct block *b)
 {
-    const size_t row_bytes = PANEL * (wide ? sizeof(int64_t) : sizeof(int32_t));
+    const size_t sum_size = wide ? sizeof(int64_t) : sizeof(int32_t), row_bytes = b->pitch * sum_size;
     if (rq->multiplier.rule == QOPT_RAW) {
-        copy_rows(b.y, b.y_stride, b.sums, row_bytes, b.rows, row_bytes / PANEL * b.columns);
-        return;
-    }
-    if (!rq->table.entries && (wide || b.columns == PANEL)) {
-        (wide ? store_wide : store_panels)(rq, b);
+        copy_rows(b->y, b->y_stride, b->sums, row_bytes, b->rows, b->columns * sum_size);
         return;
     }
     _Alignas(64) uint16_t codes[STORE_ROWS * PANEL], activated[STORE_ROWS * PANEL];
-    for (size_t r = 0; r < b.rows; r += STORE_ROWS) {
-        size_t rows = smaller(b.rows - r, STORE_ROWS), size = rq->type.size;
-        struct block staged = {(const char *)b.sums + r * row_bytes, rows, PANEL, b.channel,
-                               (char *)codes, PANEL * size};
-        (wide ? store_wide : store_panels)(rq, staged);
+    for (size_t r = 0; r < b->rows; r += STORE_ROWS) {
+        size_t rows = smaller(b->rows - r, STORE_ROWS), size = rq->type.size;
+        struct block staged = {(const char *)b->sums + r * row_bytes, b->pitch, rows, PANEL,
+                               b->channel, (char *)codes, PANEL * size};
+        if (wide)
+            store_wide(rq, &staged);
+        else
+            store_panels(rq, &staged);
         if (rq->table.entries) {
             apply_table(&rq->table, codes, activated, rows * PANEL);
             staged.y = (char *)activated;
             size = rq->table.output_size;
         }
-        copy_rows(b.y + r * b.y_stride, b.y_stride, staged.y, PANEL * size, rows, b.columns * size);
+        copy_rows(b->y + r * b->y_stride, b->y_stride, staged.y, PANEL * size, rows, b->columns * size);
     }
+}
+
+/* Requantizes a block of int32 sums, or of int64 if `wide`, and applies the table. */
+INLINE void store_block(const struct qopt_requantization *rq, int wide, const struct block *b)
+{
+    if (rq->multiplier.rule == QOPT_RAW || rq->table.entries || b->columns < PANEL)
+        store_indirectly(rq, wide, b);
+    else if (wide)
+        store_wide(rq, b);
+    else
+        store_panels(rq, b);
 }
 
 /* Stores `count` consecutive sums with one multiplier. They are readable to a whole panel. */
@@ -249,9 +324,9 @@ static void store_span(const struct qopt_requantization *rq, int wide, const voi
 {
     size_t rows = count / PANEL, done = rows * PANEL;
     if (rows)
-        store_block(rq, wide, (struct block){sums, rows, PANEL, channel, y, PANEL * y_size});
+        store_block(rq, wide, &(struct block){sums, PANEL, rows, PANEL, channel, y, PANEL * y_size});
     if (done < count)
-        store_block(rq, wide, (struct block){(const char *)sums + done * (wide ? 8 : 4), 1,
+        store_block(rq, wide, &(struct block){(const char *)sums + done * (wide ? 8 : 4), PANEL, 1,
                                              count - done, channel, y + done * y_size, 0});
 }
 
@@ -273,14 +348,13 @@ static int requantize(const struct qopt_call *call, size_t part, size_t parts)
     struct range mine = share(y->rows, 1, part, parts);
     for (size_t r = mine.begin; r < mine.end; r += STORE_ROWS)
         for (size_t c = 0; c < y->channels; c += PANEL) {
-            struct block b = {sums, smaller(mine.end - r, STORE_ROWS), smaller(y->channels - c, PANEL),
-                              c, y->data + r * y->stride + c * y->size, y->stride};
+            struct block b = block_of(call, sums, r, smaller(mine.end - r, STORE_ROWS), c);
             const char *from = x->data + r * x->stride + c * x->size;
-            if (b.columns == PANEL && !wide)
-                copy_rows((char *)sums, 4 * PANEL, from, x->stride, b.rows, 4 * PANEL);
+            if (b.columns == PANEL)
+                b.sums = from, b.pitch = x->stride / x->size;
             else
                 copy_rows((char *)sums, PANEL * x->size, from, x->stride, b.rows, b.columns * x->size);
-            store_block(rq, wide, b);
+            store_block(rq, wide, &b);
         }
     return 0;
 }

@@ -1,7 +1,7 @@
 /* Staging: copying input rows, padded, in the form that the dot product takes. */
 
-/* Points each of `pieces` at its own `bytes` of this thread's scratch. 1 if out of memory. */
-INLINE int reserve(size_t count, const size_t *bytes, void **pieces)
+/* Points each of `memory` at its own `bytes` of this thread's scratch. 1 if out of memory. */
+INLINE int reserve(size_t count, const size_t *bytes, void **memory)
 {
     size_t total = 0;
     for (size_t i = 0; i < count; i++)
@@ -10,7 +10,7 @@ INLINE int reserve(size_t count, const size_t *bytes, void **pieces)
     if (!next)
         return 1;
     for (size_t i = 0; i < count; next += round_up(bytes[i++], 64))
-        pieces[i] = next;
+        memory[i] = next;
     return 0;
 }
 
@@ -25,7 +25,7 @@ INLINE void stage_codes(const struct qopt_plan *plan, const void *restrict x, si
                         void *restrict y)
 {
     const int32_t origin = plan->product.origin;
-    if (QUADS != QOPT_NO_QUADS && plan->product.depth == 4)
+    if (plan->product.depth == 4)
         for (size_t i = 0; i < count; i++)
             ((uint8_t *)y)[i] = (uint8_t)(((const uint8_t *)x)[i] - origin);
     else
@@ -77,13 +77,15 @@ struct portion {
     struct range pixels, panels;
 };
 
-/* Each part reads all of what is not shared out, so the larger of the two operands is. */
+/* Each part reads all of what is not shared out, so the larger of the two operands is, if
+ * it divides evenly enough. */
 INLINE struct portion portion(const struct qopt_call *call, size_t pixels, size_t unit,
                               size_t panels, size_t part, size_t parts)
 {
     const size_t weights = call->other.channels * call->other.size;
-    const size_t activations = 2 * call->x.rows * call->x.channels + call->y.rows * call->y.channels;
-    if (weights > activations && (panels % parts == 0 || panels > 4 * parts))
+    const size_t activations = 4 * call->x.rows * call->x.channels + call->y.rows * call->y.channels;
+    const int even = panels % parts == 0 || panels > 8 * parts;
+    if ((weights > 2 * activations && even) || pixels < parts * unit)
         return (struct portion){{0, pixels}, share(panels, 1, part, parts)};
     return (struct portion){share(pixels, unit, part, parts), {0, panels}};
 }

@@ -21,11 +21,16 @@ struct product {
     const int32_t *initial, *weights;
 };
 
-/* Asks for the weights this far ahead: a large layer's come from beyond the L2 cache. */
-#define PREFETCH_BYTES 2048
+/* Panels lie in the order of their use, and a large layer's come from beyond the L2 cache.
+ * The hardware would fetch each in a rush for the first tile, so all tiles share in
+ * fetching the next one. */
+struct lookahead {
+    uintptr_t next;
+    size_t stride;
+};
 
 INLINE void multiply_tile(const struct product *p, size_t first, size_t rows, size_t depth,
-                          enum access access, int32_t *sums)
+                          enum access access, struct lookahead *ahead, int32_t *sums)
 {
     const size_t run = access == RUNS_OF_FOUR ? 4 : 1;
     const char *start[TILE_ROWS];
@@ -38,6 +43,9 @@ INLINE void multiply_tile(const struct product *p, size_t first, size_t rows, si
     const int32_t *weights = p->weights;
     const size_t *offset = p->offsets, *end = offset + p->steps;
     do {
+        if (access == RUNS_OF_FOUR)
+            UNROLLED for (size_t k = 0; k < 2; k++, ahead->next += ahead->stride)
+                __builtin_prefetch((const void *)ahead->next, 0, 2);
         UNROLLED for (size_t k = 0; k < run; k++, weights += PANEL) {
             const vi32 w[2] = {load(weights), load(weights + LANES)};
             UNROLLED for (size_t i = 0; i < rows; i++) {
@@ -57,12 +65,14 @@ INLINE void multiply_tile(const struct product *p, size_t first, size_t rows, si
 
 INLINE void multiply_tiles(struct product p, size_t depth, enum access access, int32_t *sums)
 {
+    struct lookahead ahead = {(uintptr_t)(p.weights + p.steps * PANEL),
+                              2 * 4 * PANEL / (unsigned)divide_up(p.rows, TILE_ROWS)};
     size_t done = 0;
     for (; done + TILE_ROWS <= p.rows; done += TILE_ROWS)
-        multiply_tile(&p, done, TILE_ROWS, depth, access, sums);
+        multiply_tile(&p, done, TILE_ROWS, depth, access, &ahead, sums);
     UNROLLED for (size_t rows = 4; rows; rows /= 2)
         if (rows < TILE_ROWS && done + rows <= p.rows) {
-            multiply_tile(&p, done, rows, depth, access, sums);
+            multiply_tile(&p, done, rows, depth, access, &ahead, sums);
             done += rows;
         }
 }
@@ -79,7 +89,7 @@ INLINE void multiply_at_depth(const struct product *p, size_t depth, int32_t *su
 
 NOINLINE void multiply_rows(const struct product *p, int32_t *sums)
 {
-    if (QUADS != QOPT_NO_QUADS && p->depth == 4)
+    if (HAS_DOT_QUADS && p->depth == 4)
         multiply_at_depth(p, 4, sums);
     else
         multiply_at_depth(p, 2, sums);
@@ -100,25 +110,13 @@ INLINE size_t sums_bytes(const struct qopt_product *plan, size_t rows)
     return rows * PANEL * (plan->wide ? 12 : 4);
 }
 
-/* Multiplies rows by a packed panel, in pieces that int32 holds if the layer is wide, and
- * stores them. `to.sums` is working memory of sums_bytes(). */
-static void multiply_and_store(const struct qopt_plan *layer, struct product p, const int32_t *panel,
-                               struct block to)
+/* Sums in int64, from pieces that int32 holds. */
+static void multiply_wide(const struct qopt_product *plan, struct product p, const int32_t *panel,
+                          int32_t *sums, int64_t *restrict totals)
 {
-    const struct qopt_product *plan = &layer->product;
-    int32_t *sums = (int32_t *)to.sums;
-    p.weights = panel + BIAS_WORDS;
-    if (!plan->wide) {
-        p.initial = panel;
-        multiply_rows(&p, sums);
-        store_block(&layer->output, 0, to);
-        return;
-    }
-    int64_t *restrict totals = (int64_t *)(sums + p.rows * PANEL);
+    const size_t *offsets = p.offsets;
     for (size_t i = 0; i < p.rows; i++)
         memcpy(totals + i * PANEL, panel, PANEL * sizeof *totals);
-    const size_t *offsets = p.offsets;
-    p.initial = zero_panel;
     for (size_t plane = 0; plane < plan->planes; plane++)
         for (size_t step = 0; step < plan->steps; step += p.steps, p.weights += p.steps * PANEL) {
             p.offsets = offsets + step;
@@ -127,6 +125,37 @@ static void multiply_and_store(const struct qopt_plan *layer, struct product p, 
             for (size_t i = 0; i < p.rows * PANEL; i++)
                 totals[i] += (int64_t)((uint64_t)sums[i] << 8 * plane);
         }
-    to.sums = totals;
-    store_block(&layer->output, 1, to);
+}
+
+/* Multiplies rows by a packed panel and stores them. `to->sums` is working memory of sums_bytes(). */
+INLINE void multiply_and_store(const struct qopt_plan *plan, struct product *p, const int32_t *panel,
+                               struct block *to)
+{
+    int32_t *sums = (int32_t *)to->sums;
+    p->weights = panel + BIAS_WORDS;
+    p->initial = plan->product.wide ? zero_panel : panel;
+    if (plan->product.wide) {
+        to->sums = sums + p->rows * PANEL;
+        multiply_wide(&plan->product, *p, panel, sums, (int64_t *)to->sums);
+    } else {
+        multiply_rows(p, sums);
+    }
+    store_block(&plan->output, plan->product.wide, to);
+}
+
+/* A product of int16 rows without gaps, whose `steps` are a multiple of 4. It fills `offsets`. */
+INLINE struct product consecutive_words(const char **starts, size_t *offsets, size_t steps)
+{
+    for (size_t step = 0; step < steps; step++)
+        offsets[step] = 4 * step;
+    return (struct product){.starts = starts, .offsets = offsets, .steps = steps, .depth = 2,
+                            .access = RUNS_OF_FOUR, .initial = zero_panel};
+}
+
+/* The next block's rows. A short last block would fetch all the weights for little. */
+INLINE size_t even_block(size_t left, size_t most)
+{
+    if (left <= most || left >= 4 * most)
+        return smaller(left, most);
+    return round_up(divide_up(left, divide_up(left, most)), TILE_ROWS);
 }

@@ -16,6 +16,8 @@
 #define VECTOR_BYTES (4 * LANES)
 #define PANEL (2 * LANES) /* channels that are computed and stored together */
 
+#define HAS_DOT_QUADS (QUADS == QOPT_UNSIGNED_QUADS || QUADS == QOPT_SIGNED_QUADS)
+
 typedef int32_t vi32 __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint32_t vu32 __attribute__((vector_size(VECTOR_BYTES)));
 typedef float vf32 __attribute__((vector_size(VECTOR_BYTES)));
@@ -33,6 +35,12 @@ INLINE vi32 high_product(vi32 a, vi32 b, int nudge);
 
 /* Ties to even. Beyond +-2^22, any value that far out on the same side. NaN is far below. */
 INLINE vi32 round_even(vf32 v);
+
+/* The same for a number that is known to fit int32. */
+INLINE vi32 round_int32(vf32 v);
+
+/* v, computed no later than where this stands. */
+INLINE vi32 in_order(vi32 v);
 
 INLINE vf32 fused_multiply_add(vf32 a, vf32 b, vf32 c);
 INLINE vi32 clamp(vi32 v, vi32 low, vi32 high);

@@ -65,7 +65,6 @@ INLINE void transform_sums(size_t side, const vi32 *m, vi32 *y)
 }
 
 struct winograd {
-    size_t side, tile;
     size_t pixel_bytes, row_bytes;   /* of the staged input */
     size_t tile_bytes, plane_bytes;  /* of the transformed input: planes of one product's tiles */
 };
@@ -131,25 +130,19 @@ INLINE int winograd_with(const struct qopt_call *call, size_t tile, size_t strid
     const size_t bytes[] = {steps * sizeof(size_t), side * side * SUMS_PLANE * sizeof(int32_t),
                             tile * tile * WINOGRAD_BLOCK * PANEL * sizeof(int32_t),
                             side * side * g.plane_bytes, side * g.row_bytes + VECTOR_BYTES};
-    void *pieces[5];
-    if (reserve(5, bytes, pieces))
+    void *memory[5];
+    if (reserve(5, bytes, memory))
         return 1;
-    size_t *offsets = pieces[0];
-    int32_t *products = pieces[1], *sums = pieces[2];
-    char *transformed = pieces[3], *staged = pieces[4];
-    for (size_t step = 0; step < steps; step++)
-        offsets[step] = 4 * step;
+    int32_t *products = memory[1], *sums = memory[2];
+    char *transformed = memory[3], *staged = memory[4];
     const char *starts[WINOGRAD_BLOCK];
-    struct product p = {.starts = starts, .offsets = offsets, .steps = steps, .depth = 2,
-                        .access = RUNS_OF_FOUR, .initial = zero_panel};
+    struct product p = consecutive_words(starts, memory[0], steps);
 
     const struct portion mine =
         portion(call, y->batch * down * across, 2, divide_up(y->channels, PANEL), part, parts);
     size_t staged_row = SIZE_MAX;
     for (size_t first = mine.pixels.begin; first < mine.pixels.end; first += p.rows) {
-        /* Even blocks: a short last one would fetch all the weights for little. */
-        const size_t left = mine.pixels.end - first;
-        p.rows = smaller(left, round_up(divide_up(left, divide_up(left, WINOGRAD_BLOCK)), TILE_ROWS));
+        p.rows = even_block(mine.pixels.end - first, WINOGRAD_BLOCK);
         for (size_t i = 0; i < p.rows; i++) {
             const size_t row = (first + i) / across, top = row % down * pitch;
             if (row != staged_row)
@@ -169,19 +162,16 @@ INLINE int winograd_with(const struct qopt_call *call, size_t tile, size_t strid
             for (size_t i = 0; i < p.rows; i++)
                 transform_output(side, tile, products + i * PANEL, bias, sums + i * tile * PANEL);
 
-            const size_t channel = panel * PANEL;
             for (size_t i = 0, run; i < p.rows; i += run) {
                 const size_t row = (first + i) / across, column = (first + i) % across * tile;
                 const size_t top = row % down * tile;
                 run = smaller(p.rows - i, across - column / tile);
                 for (size_t r = 0; r < smaller(tile, y->height - top); r++) {
                     const size_t pixel = (row / down * y->height + top + r) * y->width + column;
-                    struct block to = {sums + (r * WINOGRAD_BLOCK + i) * tile * PANEL,
-                                       smaller(run * tile, y->width - column),
-                                       smaller(y->channels - channel, PANEL),
-                                       channel * plan->output.multiplier.step,
-                                       y->data + pixel * y->stride + channel * y->size, y->stride};
-                    store_block(&plan->output, 0, to);
+                    const struct block to =
+                        block_of(call, sums + (r * WINOGRAD_BLOCK + i) * tile * PANEL, pixel,
+                                 smaller(run * tile, y->width - column), panel * PANEL);
+                    store_block(&plan->output, 0, &to);
                 }
             }
         }

@@ -42,7 +42,7 @@ def assert_same(got, expected):
 
 
 def run_in_slices(operator, *inputs, threads=1):
-    """Call it on channel slices of wider arrays, and check that it writes nothing beside its own."""
+    """Call it on channel slices of wider arrays, and check that it keeps to its own."""
 
     def wider(shape, dtype):
         return np.full((*shape[:-1], shape[-1] + 5), 77, dtype)

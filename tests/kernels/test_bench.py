@@ -1,4 +1,4 @@
-"""`qopt bench` times the same layer on every runtime, and checks the results. No speed is tested."""
+"""`qopt bench` times the same layer on every runtime, and checks the results."""
 
 import importlib
 import json

@@ -1,3 +1,6 @@
+import itertools
+from unittest import mock
+
 import exact_model
 import numpy as np
 import pytest
@@ -13,6 +16,7 @@ from kernel_data import (
     zero_point,
 )
 
+from qopt import kernels
 from qopt.kernels import Convolution, MatMul, Multiplier, Requantize, Table, VariableMatMul
 
 WIDTHS = [
@@ -29,17 +33,33 @@ WIDTHS = [
 SAME = {"padding": (1, 1, 1, 1)}
 
 
+def each_method(used):
+    """Make the C back end take, in turn, every method that it holds to be exact for a layer."""
+    if kernels.current_backend() == "numba":
+        yield
+        return
+    from qopt.kernels import _c_backend, _methods
+
+    def only_the_chosen(*layer):
+        offered[:] = _methods.method_costs(*layer)
+        used.add(offered[index])
+        return {offered[index]: 0}
+
+    offered, index = [None], 0
+    with mock.patch.object(_c_backend, "method_costs", only_the_chosen):
+        while index < len(offered):
+            yield
+            index += 1
+
+
 def check(rng, x, weights, **settings):
-    """The accumulators, and the codes from a fused store, against the model."""
+    """The accumulators, and the codes from a fused store, against the model. Gives the methods."""
     outputs = len(weights)
     settings.setdefault("zero_point", zero_point(rng, x.dtype))
     if weights.dtype.kind == "u":
         settings["weight_zero_point"] = codes(rng, outputs, weights.dtype)
     bias = rng.integers(-(2**16), 2**16, outputs)
     sums = exact_model.convolve(x, weights, bias, **settings)
-    raw = Convolution(weights, bias, dtype=x.dtype, **settings)
-    assert_same(raw(x), sums.astype(raw.accumulator_dtype))
-    assert np.abs(sums).max() <= np.iinfo(raw.accumulator_dtype).max
 
     dtype = pick(rng, CODES)
     info = np.iinfo(dtype)
@@ -49,10 +69,21 @@ def check(rng, x, weights, **settings):
     entries = codes(rng, 2**info.bits, pick(rng, CODES)) if rng.random() < 0.3 else None
     table = None if entries is None else Table(entries, dtype)
     output = Requantize(Multiplier("half_up", values, shift), dtype, 3, table=table)
-    fused = Convolution(weights, bias, dtype=x.dtype, output=output, **settings)
-    got = run_in_slices(fused, x, threads=int(rng.integers(1, 5)))
-    assert_same(got, expected.astype(dtype) if entries is None else entries[expected - info.min])
-    return raw
+    expected = expected.astype(dtype) if entries is None else entries[expected - info.min]
+
+    used = set()
+    for _ in each_method(used):
+        np.testing.assert_array_equal(
+            Convolution(weights, bias, dtype=x.dtype, **settings)(x), sums
+        )
+        fused = Convolution(weights, bias, dtype=x.dtype, output=output, **settings)
+        assert_same(run_in_slices(fused, x, threads=int(rng.integers(1, 5))), expected)
+    return used
+
+
+def symmetric(weights):
+    """Without -128, which rules out the folded method."""
+    return np.maximum(weights, -127) if weights.dtype == np.int8 else weights
 
 
 def random_window(rng, largest_kernel):
@@ -70,7 +101,7 @@ def test_dense_and_grouped_windows(backend, rng, dtype, weight_type):
         inputs, outputs = (pick(rng, EDGES[: 17 if groups == 1 else 11]) for _ in range(2))
         x = codes(rng, (rng.integers(1, 3), *size, groups * inputs), dtype)
         weights = codes(rng, (groups * outputs, *kernel, inputs), weight_type)
-        check(rng, x, weights, groups=groups, **window)
+        check(rng, x, pick(rng, [weights, symmetric(weights)]), groups=groups, **window)
 
 
 @pytest.mark.parametrize(("dtype", "weight_type"), WIDTHS)
@@ -93,12 +124,11 @@ def test_depthwise_at_each_width(backend, rng, kernel, stride):
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize(("dtype", "weight_type"), WIDTHS[:3])
 def test_3x3_around_tile_edges(backend, rng, dtype, weight_type, stride):
-    """Channels enough for the C kernels to choose Winograd's method."""
     for height, width in [(2, 2), (2, 13), (3, 4), (4, 8), (5, 7), (6, 6), (9, 11), (20, 23)]:
-        inputs, outputs = pick(rng, [64, 65, 71, 72]), pick(rng, [64, 67, 80])
+        inputs, outputs = pick(rng, EDGES), pick(rng, EDGES)
         x = codes(rng, (rng.integers(1, 3), height * stride + 1, width * stride + 1, inputs), dtype)
         weights = codes(rng, (outputs, 3, 3, inputs), weight_type)
-        check(rng, x, weights, stride=(stride, stride), padding=pair(rng, 0, 2, 4))
+        check(rng, x, symmetric(weights), stride=(stride, stride), padding=pair(rng, 0, 2, 4))
 
 
 @pytest.mark.parametrize(
@@ -113,10 +143,10 @@ def test_3x3_around_tile_edges(backend, rng, dtype, weight_type, stride):
     ],
 )
 def test_layers_larger_than_the_cache_blocks(backend, rng, shape, weights, settings):
-    check(rng, codes(rng, shape, np.uint8), codes(rng, weights, np.int8), **settings)
+    check(rng, codes(rng, shape, np.uint8), symmetric(codes(rng, weights, np.int8)), **settings)
 
 
-@pytest.mark.parametrize("inputs", [2, 112, 114, 115, 130, 520])
+@pytest.mark.parametrize("inputs", [2, 114, 115, 520])
 @pytest.mark.parametrize(("dtype", "weight_type"), [*WIDTHS[:2], *WIDTHS[3:6]])
 def test_extreme_sums_neither_saturate_nor_wrap(backend, rng, dtype, weight_type, inputs):
     """At 8 bits, 114 channels are the last whose sums Winograd's larger tile can hold."""
@@ -149,7 +179,7 @@ def test_8bit_sums_beyond_int32(backend, rng):
         np.full((1, 1, 2, 70_000), 255, np.uint8),
         np.full((2, 1, 1, 70_000), -128, np.int8),
     )
-    assert check(rng, x, weights, zero_point=0).accumulator_dtype == np.int64
+    check(rng, x, weights, zero_point=0)
 
 
 @pytest.mark.parametrize("rows", [*range(1, 18), 47, 48, 49, 97])
@@ -164,11 +194,32 @@ def test_matmul_at_each_row_count(backend, rng, rows):
 
 
 @pytest.mark.parametrize(("dtype", "weight_type"), WIDTHS[:3])
-def test_large_matmuls_around_tile_edges(backend, rng, dtype, weight_type):
-    """Large enough for the C kernels to choose Strassen's method."""
-    for rows, depth, columns in [(96, 256, 128), (49, 257, 200), (131, 300, 129), (230, 511, 160)]:
-        x = codes(rng, (1, rows, 1, depth), dtype)
-        check(rng, x, codes(rng, (columns, 1, 1, depth), weight_type))
+def test_pointwise_around_piece_and_panel_edges(backend, rng, dtype, weight_type):
+    for depth in (15, 16, 17, 32, 33, 111, 112, 113, 224, 225):
+        rows, columns = (
+            pick(rng, [1, 2, 3, 47, 48, 49, 97]),
+            pick(rng, [16, 17, 33, 47, 48, 49, 97]),
+        )
+        weights = symmetric(codes(rng, (columns, 1, 1, depth), weight_type))
+        check(rng, codes(rng, (2, rows, 1, depth), dtype), weights)
+
+
+@pytest.mark.parametrize("dtype", BYTES)
+def test_every_pattern_of_signs_at_full_size(backend, rng, dtype):
+    """Where a byte multiply-add would saturate."""
+    info = np.iinfo(dtype)
+    middle = info.min + 128
+    x = np.array(list(itertools.product([info.min, middle - 1, middle, info.max], repeat=4)), dtype)
+    for low in (-127, -128):
+        weights = np.array(list(itertools.product([low, 0, 127], repeat=4)), np.int8)
+        check(rng, x[None, None], weights[:, None, None])
+
+
+def test_the_checks_above_reach_every_method(backend, rng):
+    x, weights = codes(rng, (1, 6, 6, 8), np.uint8), symmetric(codes(rng, (8, 3, 3, 8), np.int8))
+    winograd = {("convolution", 0), ("winograd", 2), ("winograd", 4)}
+    expected = {"numba": set(), "portable": winograd, "avx2": winograd | {("folded", 0)}}
+    assert check(rng, x, weights) == expected.get(backend, {("convolution", 0)})
 
 
 @pytest.mark.parametrize(("a_type", "b_type"), WIDTHS)

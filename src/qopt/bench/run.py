@@ -1,6 +1,7 @@
 """Time each layer on each runtime in turn, and check what they computed."""
 
 import importlib
+import itertools
 import platform
 import statistics
 import time
@@ -17,9 +18,9 @@ from qopt.bench.layers import LAYERS, Case, Layer
 from qopt.bench.runner import Runner, qopt_runner
 from qopt.errors import QoptError
 
-_ROUNDS = 12
-_BURST_SECONDS = 0.015
-_PATIENCE_SECONDS = 1.0
+_ROUNDS = 40
+_BURST_SECONDS = 0.005
+_PATIENCE_SECONDS = 0.5  # after which a slow call gets no more turns
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ def _measure(case: Case, threads: int, modules: dict[str, ModuleType], rounds: i
     entrants = [("qopt", qopt_runner(case, threads))]
     for name, module in modules.items():
         entrants += [(name, runner) for runner in module.runners(case, threads)]
-    seconds = best_times([runner.run for _, runner in entrants], rounds)
+    seconds = best_times([runner.run for _, runner in entrants], threads, rounds)
 
     fastest: dict[str, tuple[float, Runner]] = {}
     for (name, runner), taken in zip(entrants, seconds, strict=True):
@@ -116,7 +117,9 @@ def _measure(case: Case, threads: int, modules: dict[str, ModuleType], rounds: i
     return Row(layer.name, layer.bits, threads, unit, rates.pop("qopt"), rates, wrong)
 
 
-def best_times(calls: Sequence[Callable[[], object]], rounds: int = _ROUNDS) -> list[float]:
+def best_times(
+    calls: Sequence[Callable[[], object]], threads: int, rounds: int = _ROUNDS
+) -> list[float]:
     """Each call's shortest time. They take turns, so that all meet the same changes of clock."""
     best, spent = [float("inf")] * len(calls), [0.0] * len(calls)
     for call in calls:
@@ -125,9 +128,13 @@ def best_times(calls: Sequence[Callable[[], object]], rounds: int = _ROUNDS) -> 
         for index, call in enumerate(calls):
             if turn >= 2 and spent[index] > _PATIENCE_SECONDS:
                 continue
-            _wait_until_idle()
+            if threads > 1:
+                _wait_until_idle()
             began = now = time.perf_counter()
-            while now - began < _BURST_SECONDS:
+            for repeat in itertools.count():
+                # The first call after another runtime's finds the caches cold.
+                if repeat >= 2 and now - began >= _BURST_SECONDS:
+                    break
                 before = now
                 call()
                 now = time.perf_counter()

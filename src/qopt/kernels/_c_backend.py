@@ -10,7 +10,7 @@ from qopt.kernels._convolution import Product, Weights
 from qopt.kernels._elementwise import CheckedTerm
 from qopt.kernels._methods import (
     InstructionSet,
-    choose_method,
+    method_costs,
     pack_runs,
     pack_weights,
     product_fields,
@@ -74,7 +74,8 @@ class CBackend:
         return kernel
 
     def convolution(self, product: Product, weights: Weights, shape: Shape) -> Kernel:
-        method = choose_method(self._isa, product, weights, shape)
+        costs = method_costs(self._isa, product, weights, shape)
+        method = min(costs, key=costs.__getitem__)
         if method not in weights.packed:
             weights.packed[method] = pack_weights(self._isa, method, product, weights)
         fields, panels = weights.packed[method]

@@ -8,16 +8,21 @@ import numpy as np
 from qopt.kernels._arrays import INT32, INT64, Array, Shape, limits
 from qopt.kernels._convolution import Product, Weights, sum_bounds
 from qopt.kernels._packing import pack_panels, pad_to_multiple
+from qopt.kernels._window import Window
 
 
 class InstructionSet(NamedTuple):
     name: str
     lanes: int
-    quads: str | None  # "signed" or "unsigned": the activations that its byte dot product takes
+    quads: str | None  # the activations that its byte product takes: signed, unsigned or folded
 
     @property
     def panel(self) -> int:
         return 2 * self.lanes
+
+    @property
+    def has_dot_product(self) -> bool:
+        return self.quads in ("signed", "unsigned")
 
 
 class Method(NamedTuple):
@@ -42,33 +47,60 @@ _WINOGRAD = {
     (2, 2): _Winograd([[1, 0, 0], [0, 1, 0], [1, 0, 1], [0, 1, 0], [0, 0, 1]], 0),
 }
 
+# csrc/folded.h says why a word's weights are stored four times.
+_VARIANT_SIGNS = np.array([[1, 1, 1, 1], [1, -1, 1, 1], [1, 1, 1, -1], [1, -1, 1, -1]], np.int8)
+
 # Costs in multiply-accumulates: of transforming one value, and of fetching one weight.
 _TRANSFORM_COST = 12
 _FETCH_COST = 2
+# Of a folded product beside a widened one, and of folding one code.
+_FOLDED_SHARE = 0.78
+_FOLD_COST = 3
 
 
-def choose_method(isa: InstructionSet, product: Product, weights: Weights, shape: Shape) -> Method:
-    """`shape` is the output's."""
+def method_costs(
+    isa: InstructionSet, product: Product, weights: Weights, shape: Shape
+) -> dict[Method, float]:
+    """The methods that are exact for these weights, with an estimate for an output of `shape`."""
     outputs, _, _, inputs = weights.values.shape
-    window = product.window
-    if inputs == 1 and product.groups == outputs >= isa.panel:
-        return Method("depthwise")
-    best = Method("convolution")
-    plain_3x3 = window.kernel == (3, 3) and window.dilation == (1, 1) and product.groups == 1
-    narrow = product.dtype.itemsize == 1 and product.accumulator == INT32
-    # Transformed codes need int16, where a byte dot product would do twice the work.
-    if not (plain_3x3 and narrow) or isa.quads:
-        return best
-    least = 9 * inputs * outputs * (math.prod(shape[:3]) + _FETCH_COST)
+    window, groups, pixels = product.window, product.groups, math.prod(shape[:-1])
+    if inputs == 1 and groups == outputs >= isa.panel:
+        return {Method("depthwise"): 0}
+    # The other methods make up for the lack of a byte dot product.
+    if isa.has_dot_product or product.dtype.itemsize > 1 or product.accumulator != INT32:
+        return {Method("convolution"): 0}
+    runs, terms = _run_shape(window, groups, inputs)
+    columns = _round_up(outputs // groups, isa.panel)
+    costs = {Method("convolution"): _cost(runs, _round_up(terms, 2), columns, pixels)}
+    can_fold = isa.quads == "folded" and groups == 1 and window.dilation[1] == 1
+    if can_fold and int(np.abs(weights.values).max()) <= 127:  # int8 has no 128
+        codes = _round_up(runs * terms, 16)
+        cost = _cost(1, codes, columns, _round_up(pixels, 2), copies=2)
+        costs[Method("folded")] = _FOLDED_SHARE * cost + _FOLD_COST * pixels * codes
     for (stride, tile), winograd in _WINOGRAD.items():
-        tiles = shape[0] * -(-shape[1] // tile) * -(-shape[2] // tile)
-        padded = -(-inputs // 8) * 8
-        per_product = padded * outputs * (tiles + _FETCH_COST)
-        per_product += _TRANSFORM_COST * (padded + outputs) * tiles
-        cost = len(winograd.transform) ** 2 * per_product
-        if window.stride == (stride, stride) and cost < least and _is_exact(winograd, weights):
-            best, least = Method("winograd", tile), cost
-    return best
+        fits = window[:3] == ((3, 3), (stride, stride), (1, 1)) and groups == 1
+        if fits and _is_exact(winograd, weights):
+            tiles = shape[0] * -(-shape[1] // tile) * -(-shape[2] // tile)
+            products, padded = len(winograd.transform) ** 2, _round_up(inputs, 8)
+            transforming = _TRANSFORM_COST * products * tiles * (padded + columns)
+            costs[Method("winograd", tile)] = _cost(products, padded, columns, tiles) + transforming
+    return costs
+
+
+def _run_shape(window: Window, groups: int, inputs: int) -> tuple[int, int]:
+    """How many runs of adjacent codes a window has, and their length."""
+    if groups == 1 and window.dilation[1] == 1:
+        return window.kernel[0], window.kernel[1] * inputs
+    return window.taps, inputs
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def _cost(products: int, inputs: int, outputs: int, rows: int, copies: int = 1) -> float:
+    """Of matrix products whose weights take `copies` int16 each."""
+    return products * inputs * outputs * (rows + copies * _FETCH_COST)
 
 
 def _is_exact(winograd: _Winograd, weights: Weights) -> bool:
@@ -81,13 +113,15 @@ def _is_exact(winograd: _Winograd, weights: Weights) -> bool:
     )
 
 
-def product_fields(isa: InstructionSet, product: Product, least: int, most: int) -> dict[str, int]:
+def product_fields(
+    isa: InstructionSet, product: Product, least: int, most: int, *, folded: bool = False
+) -> dict[str, int]:
     """The number format for weights from `least` to `most`."""
     low, high = limits(product.dtype)
     wide = product.accumulator == INT64
     bytes_only = product.dtype.itemsize == 1 and least >= -128 and most <= 127
-    depth = 4 if isa.quads and bytes_only else 2
-    centred = product.dtype.itemsize == 2 or (depth == 4 and isa.quads == "signed")
+    depth = 4 if folded or (isa.has_dot_product and bytes_only) else 2
+    centred = product.dtype.itemsize == 2 or (depth == 4 and isa.quads != "unsigned")
     origin = (low + high + 1) // 2 if centred else low
     largest = max(-least, most, 1)
     # Splitting weights into bytes doubles the products, but lets int32 take long runs of them.
@@ -110,12 +144,17 @@ def pack_runs(isa: InstructionSet, fields: dict[str, int], runs: Array, bias: Ar
     if fields["planes"] == 2:
         low_bytes = terms.astype(np.int8)
         terms = np.concatenate([low_bytes, (terms.astype(INT32) - low_bytes) >> 8], axis=2)
+    if isa.quads == "folded" and fields["depth"] == 4:
+        variants = terms.astype(np.int8).reshape(*terms.shape[:2], -1, 1, 4) * _VARIANT_SIGNS
+        return pack_panels(variants.reshape(*terms.shape[:2], -1), bias, 3 * isa.panel, 4, False)
     return pack_panels(terms, bias, isa.panel, fields["depth"], bool(fields["wide"]))
 
 
 def pack_weights(isa: InstructionSet, method: Method, product: Product, weights: Weights) -> Packed:
     values, groups = weights.values, product.groups
-    fields = product_fields(isa, product, int(values.min()), int(values.max()))
+    fields = product_fields(
+        isa, product, int(values.min()), int(values.max()), folded=method.kernel == "folded"
+    )
     bias = weights.bias - fields["padding"] * values.sum(axis=(1, 2, 3), dtype=INT64)
     if method.kernel == "depthwise":
         channels = np.arange(len(values))
@@ -123,13 +162,13 @@ def pack_weights(isa: InstructionSet, method: Method, product: Product, weights:
         if whole < len(values):
             channels = np.concatenate([channels[:whole], channels[-isa.panel :]])
         runs, bias = values[channels, :, :, 0][None], bias[channels]
+    elif method.kernel == "folded":
+        runs = pad_to_multiple(values.reshape(1, len(values), 1, -1), 3, 16)
     elif method.kernel == "winograd":
         runs = _winograd_runs(values, _WINOGRAD[product.window.stride[0], method.tile])[None]
     else:
         values, groups = _merge_small_groups(values, groups, isa.panel)
-        outputs, height, width, _ = values.shape
-        joined = groups == 1 and product.window.dilation[1] == 1
-        runs = values.reshape(groups, outputs // groups, height if joined else height * width, -1)
+        runs = values.reshape(groups, -1, *_run_shape(product.window, groups, values.shape[3]))
     fields |= {
         "groups": groups,
         "inputs": values.shape[3],

@@ -13,7 +13,7 @@ cdef extern from "qopt.h":
         QOPT_HALF_UP, QOPT_DOUBLE
 
     enum qopt_quads:
-        QOPT_NO_QUADS, QOPT_UNSIGNED_QUADS, QOPT_SIGNED_QUADS
+        QOPT_NO_QUADS, QOPT_UNSIGNED_QUADS, QOPT_SIGNED_QUADS, QOPT_FOLDED_QUADS
 
     struct qopt_type:
         size_t size
@@ -26,7 +26,7 @@ cdef extern from "qopt.h":
     struct qopt_multiplier:
         qopt_rule rule
         size_t step
-        int shifts_left
+        int large
         const float *float32
         const double *float64
         const int32_t *multiplier
@@ -106,7 +106,12 @@ cdef dict RULES = {
 
 def instruction_sets():
     """(name, lanes, what its byte dot product takes) for each that runs here, fastest first."""
-    quads = {QOPT_NO_QUADS: None, QOPT_UNSIGNED_QUADS: "unsigned", QOPT_SIGNED_QUADS: "signed"}
+    quads = {
+        QOPT_NO_QUADS: None,
+        QOPT_UNSIGNED_QUADS: "unsigned",
+        QOPT_SIGNED_QUADS: "signed",
+        QOPT_FOLDED_QUADS: "folded",
+    }
     found = []
     cdef const qopt_isa *isa = qopt_supported_isa(0)
     while isa:
@@ -172,7 +177,7 @@ cdef class Kernel:
         cdef size_t length = packed.integers.shape[1]
         m.rule = RULES[packed.rule]
         m.step = packed.per_channel
-        m.shifts_left = packed.shifts_left
+        m.large = packed.large
         m.float32 = <float *>self.keep(packed.float32)
         m.float64 = <double *>self.keep(packed.float64)
         m.multiplier = <int32_t *>self.keep(packed.integers)

@@ -13,7 +13,7 @@ _CACHE_LINE = 64
 class PackedMultiplier(NamedTuple):
     rule: str
     per_channel: bool
-    shifts_left: bool
+    large: bool
     float32: Array
     float64: Array
     integers: Array  # rows: multiplier, shift, mantissa, limit, left, right
@@ -29,7 +29,8 @@ def pack_multiplier(multiplier: Multiplier, spare: int) -> PackedMultiplier:
             rule = "saturate"
     with np.errstate(over="ignore"):
         reals = value.astype(np.float32), value.astype(np.float64)
-    return PackedMultiplier(rule, len(multiplier) > 1, bool(integers[4].any()), *reals, integers)
+    large = integers[4].any() if value.dtype.kind == "i" else value.max() >= 1
+    return PackedMultiplier(rule, len(multiplier) > 1, bool(large), *reals, integers)
 
 
 def _normalized(value: Array, shift: Array, rounding: Rounding) -> tuple[Array, ...]:

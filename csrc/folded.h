@@ -1,0 +1,192 @@
+/* Byte products without saturation, for a CPU whose only byte multiply adds two products into
+ * a saturating int16, as AVX2's does.
+ *
+ * A code less the middle of its range has a magnitude of at most 128, and two such products
+ * with weights of at most 127 fit. So the magnitudes are multiplied, and the signs folded away:
+ *
+ *   x0 w0 + x1 w1 = sign(x0) * (|x0| w0 + |x1| (+-w1)),  minus where the two signs differ
+ *
+ * The outer sign rides on the multiply by 1 that widens the pair. The inner one selects among
+ * four stored variants of a word's weights. It takes 3 instructions per 32 products, where
+ * widening to int16 first takes 4.
+ *
+ * A panel is three times the usual width, and has the four variants for each step: variant v negates
+ * the word's second weight if v & 1, and its fourth if v & 2. A window's codes are one run,
+ * padded to a whole piece of 4 steps.
+ */
+
+#define FOLDED_PANEL (3 * PANEL)
+#define FOLDED_ROWS 2
+#define VARIANT_BYTES (4 * FOLDED_PANEL)
+#define FOLDED_STEP_BYTES (4 * VARIANT_BYTES)
+
+/* No weight stays in a register, so a panel is cut into chunks that stay in the L1 cache. */
+#define CHUNK_PIECES 7
+
+/* The processor stalls on a weight's address unless its variant was loaded this many
+ * words earlier. It divides a tile's words for one piece, 4 * FOLDED_ROWS. */
+#define VARIANTS_AHEAD 4
+
+/* 16 codes of one row. Pieces lie in the order of their use: by chunk, tile, piece and row. */
+struct piece {
+    int32_t magnitudes[4], signs[4];
+    uint32_t variants[4]; /* byte offsets */
+};
+
+/* With a spare tile's row of pieces, which is read ahead but not used. */
+INLINE size_t folded_bytes(size_t rows, size_t steps)
+{
+    return (steps / 4 * round_up(rows, FOLDED_ROWS) + FOLDED_ROWS) * sizeof(struct piece);
+}
+
+INLINE size_t chunk_pieces(size_t steps)
+{
+    return divide_up(steps / 4, divide_up(steps / 4, CHUNK_PIECES));
+}
+
+/* Folds rows of staged int8, reading whole vectors. The last row fills up the last tile. */
+static void fold_rows(const char *const *starts, size_t rows, size_t steps, struct piece *to)
+{
+    const vi16 variant_bits = (vi16)splat(VARIANT_BYTES << 17 | VARIANT_BYTES);
+    const size_t longest = chunk_pieces(steps);
+    struct piece unused;
+    for (size_t first = 0; first < steps / 4; first += longest) {
+        const size_t pieces = smaller(longest, steps / 4 - first);
+        for (size_t row = 0; row < rows; row += FOLDED_ROWS, to += pieces * FOLDED_ROWS)
+            for (size_t k = 0; k < pieces; k += 2)
+                UNROLLED for (size_t i = 0; i < FOLDED_ROWS; i++) {
+                    const vi16 pairs = (vi16)load(starts[smaller(row + i, rows - 1)] + 16 * (first + k));
+                    const vi16 leading = pairs * 256;
+                    const vu32 differing = (vu32)((pairs ^ leading) >> 15 & variant_bits);
+                    struct piece *a = to + k * FOLDED_ROWS + i;
+                    struct piece *b = k + 1 < pieces ? a + FOLDED_ROWS : &unused;
+                    store_halves(a->magnitudes, b->magnitudes, magnitudes((vi8)pairs));
+                    store_halves(a->signs, b->signs, (vi8)(leading >> 15 | 1));
+                    store_halves(a->variants, b->variants, (vi8)((differing + (differing << 16)) >> 16));
+                }
+    }
+}
+
+/* The variant of the n-th word from `pieces` on, in the order of use. */
+INLINE size_t nth_variant(const struct piece *pieces, size_t n)
+{
+    size_t variant = pieces[n / (4 * FOLDED_ROWS) * FOLDED_ROWS + n % FOLDED_ROWS]
+                         .variants[n / FOLDED_ROWS % 4];
+    __asm__ volatile("" : "+r"(variant)); /* or the compiler moves the load down to its use */
+    return variant;
+}
+
+/* Multiplies folded rows by a packed panel's first `vectors`, into whole tiles of rows of
+ * FOLDED_PANEL sums. */
+INLINE void multiply_folded_by(const struct piece *x, size_t rows, size_t steps, const int32_t *panel,
+                               size_t vectors, int32_t *sums)
+{
+    const size_t longest = chunk_pieces(steps) * 4 * FOLDED_STEP_BYTES;
+    const size_t tiles = divide_up(rows, FOLDED_ROWS);
+    const size_t stride = smaller(2 * FOLDED_STEP_BYTES / (unsigned)tiles, 64);
+    const int32_t *const sums_end = sums + tiles * FOLDED_ROWS * FOLDED_PANEL;
+    const char *const first = (const char *)(panel + 2 * FOLDED_PANEL);
+    const char *const last = first + steps * FOLDED_STEP_BYTES;
+    size_t variant[VARIANTS_AHEAD];
+    UNROLLED for (size_t n = 0; n < VARIANTS_AHEAD - 1; n++)
+        variant[n] = nth_variant(x, n);
+
+    for (const char *chunk = first, *end; chunk < last; chunk = end) {
+        end = chunk + smaller(longest, (size_t)(last - chunk));
+        uintptr_t ahead = (uintptr_t)end;
+        for (int32_t *tile = sums; tile < sums_end; tile += FOLDED_ROWS * FOLDED_PANEL) {
+            vi32 sum[FOLDED_ROWS][FOLDED_PANEL / LANES];
+            UNROLLED for (size_t i = 0; i < FOLDED_ROWS; i++)
+                UNROLLED for (size_t j = 0; j < vectors; j++)
+                    sum[i][j] = load((chunk == first ? panel : tile + i * FOLDED_PANEL) + j * LANES);
+            const char *weights = chunk;
+            do {
+                UNROLLED for (size_t n = 0; n < 4 * FOLDED_ROWS; n++) {
+                    const size_t step = n / FOLDED_ROWS, i = n % FOLDED_ROWS, later = n + VARIANTS_AHEAD - 1;
+                    if (n % (2 * FOLDED_ROWS) == 0) {
+                        __builtin_prefetch((const void *)ahead, 0, 2);
+                        ahead += stride;
+                    }
+                    variant[later % VARIANTS_AHEAD] = nth_variant(x, later);
+                    const vi32 magnitude = load_splat(&x[i].magnitudes[step]);
+                    const vi32 signs = load_splat(&x[i].signs[step]);
+                    const char *w = weights + variant[n % VARIANTS_AHEAD] + step * FOLDED_STEP_BYTES;
+                    UNROLLED for (size_t j = 0; j < vectors; j++)
+                        sum[i][j] = dot_folded(sum[i][j], magnitude, signs, w + j * VECTOR_BYTES);
+                }
+                x += FOLDED_ROWS;
+            } while ((weights += 4 * FOLDED_STEP_BYTES) < end);
+            UNROLLED for (size_t i = 0; i < FOLDED_ROWS; i++)
+                UNROLLED for (size_t j = 0; j < vectors; j++)
+                    store(tile + i * FOLDED_PANEL + j * LANES, sum[i][j]);
+        }
+    }
+}
+
+NOINLINE void multiply_folded(const struct piece *x, size_t rows, size_t steps, const int32_t *panel,
+                              size_t columns, int32_t *sums)
+{
+    if (columns > 2 * PANEL)
+        multiply_folded_by(x, rows, steps, panel, 6, sums);
+    else if (columns > PANEL)
+        multiply_folded_by(x, rows, steps, panel, 4, sums);
+    else
+        multiply_folded_by(x, rows, steps, panel, 2, sums);
+}
+
+/* Copies each window's codes into one run of `line_bytes`, and points `starts` at those. */
+static void gather_windows(const struct bands *b, const char **starts, size_t rows, char *lines,
+                           size_t line_bytes)
+{
+    const struct qopt_window *w = &b->call->plan->window;
+    const size_t run = w->kernel[1] * b->pixel_bytes;
+    const size_t down_bytes = w->dilation[0] * b->row_bytes, height = w->kernel[0];
+    for (size_t i = 0; i < rows; i++, lines += line_bytes) {
+        const char *from = starts[i];
+        char *to = lines;
+        for (size_t down = 0; down < height; down++, from += down_bytes, to += run)
+            for (size_t k = 0; k < run; k += VECTOR_BYTES)
+                store(to + k, load(from + k));
+        starts[i] = lines;
+    }
+}
+
+/* Dense convolution without horizontal dilation. */
+static int folded(const struct qopt_call *call, size_t part, size_t parts)
+{
+    const struct qopt_plan *plan = call->plan;
+    const size_t steps = plan->product.steps, channels = call->y.channels;
+    const struct portion mine =
+        portion(call, call->y.rows, FOLDED_ROWS, divide_up(channels, FOLDED_PANEL), part, parts);
+    struct bands b = plan_bands(call, mine.pixels, folded_bytes(FOLDED_ROWS, steps) / FOLDED_ROWS);
+    const int gathers = plan->window.kernel[0] > 1;
+
+    const size_t bytes[] = {b.staged_bytes, b.block * sizeof(char *), folded_bytes(b.block, steps),
+                            b.block * FOLDED_PANEL * sizeof(int32_t),
+                            gathers ? b.block * 4 * steps + VECTOR_BYTES : 0};
+    void *memory[5];
+    if (reserve(5, bytes, memory))
+        return 1;
+    const char **starts = memory[1];
+    int32_t *sums = memory[3];
+
+    while (next_block(&b, memory[0], starts)) {
+        if (gathers)
+            gather_windows(&b, starts, b.rows, memory[4], 4 * steps);
+        fold_rows(starts, b.rows, steps, memory[2]);
+        for (size_t panel = mine.panels.begin; panel < mine.panels.end; panel++) {
+            const size_t channel = panel * FOLDED_PANEL;
+            struct block to = block_of(call, sums, b.first, b.rows, channel);
+            prefetch_block(&to, FOLDED_PANEL * call->y.size);
+            multiply_folded(memory[2], b.rows, steps,
+                            (const int32_t *)call->other.data + channel * (2 + 4 * steps),
+                            channels - channel, sums);
+            for (size_t c = 0; c < FOLDED_PANEL && channel + c < channels; c += PANEL) {
+                to = block_of(call, sums + c, b.first, b.rows, channel + c);
+                to.pitch = FOLDED_PANEL;
+                store_block(&plan->output, 0, &to);
+            }
+        }
+    }
+    return 0;
+}
