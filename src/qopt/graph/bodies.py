@@ -36,6 +36,9 @@ def definition_of(graph: Graph, node: Node) -> tuple[Inlined, int]:
     opset = max((version for version in (*fixed, *fitted) if version <= graph.opset), default=0)
     if schema is None or not opset:
         raise Unbuildable("an operator that ONNX defines by others")
+    if node.op == "Attention" and any(node.outputs[3:]):
+        # Masked scores are the lowest float in onnxruntime, and -inf in the definition.
+        raise Unbuildable("an Attention that does not give out its scores")
     call = node_proto(node)
     if opset in fixed:
         data = schema.get_function_with_opset_version(opset)  # type: ignore[attr-defined]

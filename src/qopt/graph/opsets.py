@@ -8,7 +8,7 @@ from qopt.graph.build import Builder
 from qopt.graph.core import Graph, Node
 from qopt.graph.dims import Undecided
 from qopt.graph.operands import read
-from qopt.graph.protos import bodies, node_proto
+from qopt.graph.protos import FLOATS, attribute_values, bodies, node_proto
 from qopt.graph.runtime import has_kernel
 from qopt.graph.schemas import SOFTMAXES, schema_defaults, schema_of
 from qopt.graph.shapes import infer
@@ -30,6 +30,7 @@ _VALUES_SINCE = {
     ("Resize", b"half_pixel_symmetric"): 19,
     **{(op, mode): 18 for op in ("ScatterND", "ScatterElements") for mode in (b"max", b"min")},
 }
+_FLOAT_FLOOR_MOD = 28
 
 
 def respelled(graph: Graph, node: Node, old: int, new: int) -> Node:
@@ -42,6 +43,9 @@ def respelled(graph: Graph, node: Node, old: int, new: int) -> Node:
         since = _VALUES_SINCE.get((node.op, attribute.s), 0)
         if new < since:
             raise Unbuildable(f"opset {since} for {attribute.name} of {node.op}")
+    floor_mod = node.op == "Mod" and not attribute_values(node).get("fmod")
+    if floor_mod and node.results[0].dtype in FLOATS and new < _FLOAT_FLOOR_MOD:
+        raise Unbuildable(f"opset {_FLOAT_FLOOR_MOD} for a float Mod without fmod")
     if any(bodies(proto)):
         _convert_bodies(proto, old, new)
         result = replace(

@@ -2,6 +2,8 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
+from itertools import cycle, islice
 
 from qopt.graph.core import Graph, Node
 from qopt.rewriter import passes
@@ -38,8 +40,6 @@ class Engine:
         self._prefer = Sweep(space, selection.prefer, protected=selection.forced, tidy=self._fold)
         self._expands = "expand_definition" in selection.passes
         self.legalizer = Legalizer(space, selection.legalize, self._tidy, self._expands)
-        self._pending: dict[Sweep, dict[Node, None]] = {}
-        self._seen = 0
 
     def _enabled(self, **candidates: passes.NodePass) -> list[passes.NodePass]:
         return [apply for name, apply in candidates.items() if name in self._selection.passes]
@@ -47,46 +47,44 @@ class Engine:
     def fold(self) -> None:
         if "freeze_defaults" in self._selection.passes:
             passes.freeze_defaults(self.space)
-        self._fold.run(self.space.graph.ordered())
-        self._hand_on()
+        self._sweep(self._fold)
 
     def run(self, unshare: Sequence[Node] = ()) -> None:
-        space, graph = self.space, self.space.graph
-        passes.unshare(space, unshare)
+        history = self.space.history
+        passes.unshare(self.space, unshare)
         self.fold()
-        nodes = graph.ordered()
-        self._pending = {s: dict.fromkeys(nodes) for s in (self.forced, self._tidy, self._prefer)}
-        for _ in range(MOST_ROUNDS):
-            last = space.history.last
-            self._sweep(self.forced)
-            self._sweep(self._tidy)
-            self._legalize()
-            self._sweep(self._prefer)
-            if space.history.last is last and "lower_opset" in self._selection.passes:
-                self.opset_obstacle = lower_opset(space, self._tidy, self._expands)
-                self._hand_on()
-            if space.history.last is last:
+        phases = [
+            partial(self._sweep, self.forced),
+            partial(self._sweep, self._tidy),
+            self._legalize,
+            partial(self._sweep, self._prefer),
+        ]
+        # Every phase must have seen the whole graph as it ends, or a second run could change it.
+        idle = 0
+        for phase in islice(cycle(phases), MOST_ROUNDS * len(phases)):
+            last = history.last
+            phase()
+            idle = idle + 1 if history.last is last else 0
+            if idle == len(phases) and "lower_opset" in self._selection.passes:
+                self.opset_obstacle = lower_opset(self.space, self._tidy, self._expands)
+                idle = idle if history.last is last else 0
+            if idle == len(phases):
                 return
-        recent = Counter(step.rule for step in space.history.steps()[-MOST_ROUNDS:])
+        recent = Counter(step.rule for step in history.steps()[-MOST_ROUNDS:])
         raise Runaway([name for name, _ in recent.most_common(4)])
 
     def _sweep(self, sweep: Sweep) -> None:
-        nodes, self._pending[sweep] = self._pending[sweep], {}
-        sweep.run(sorted(nodes, key=lambda node: node.order))
-        self._hand_on(but=sweep)
+        if not sweep.is_empty:
+            sweep.run(self.space.graph.ordered(), self._commit)
 
     def _legalize(self) -> None:
         space = self.space
         self.legalizer.tried.clear()
         for node in space.graph.ordered():
-            if node in space.graph and space.judge.rejects(node) and self.legalizer.legalize(node):
-                self._hand_on(but=self._tidy)
+            if node in space.graph and space.judge.rejects(node):
+                self.legalizer.legalize(node)
+                self._commit()
 
-    def _hand_on(self, but: Sweep | None = None) -> None:
-        """Tell the other phases where to look again."""
-        for sweep, pending in self._pending.items():
-            if sweep is not but and (sweep is self._tidy or sweep.rules.rules):
-                pending.update(dict.fromkeys(sweep.affected(self._seen)))
+    def _commit(self) -> None:
         if not self._rewinds:
             self.space.graph.journal.clear()
-        self._seen = self.space.mark

@@ -66,7 +66,8 @@ class Legalizer:
                     found.append(
                         _Candidate(len(match.nodes), rule.name, partial(fire, space, rule, match))
                     )
-        if self._expands:
+        # Where a rule for this operator has declined, its definition would make the same mistake.
+        if self._expands and not any(candidate.size == 1 for candidate in found):
             found.append(
                 _Candidate(0, "expand_definition", partial(expand_definition, space, node))
             )

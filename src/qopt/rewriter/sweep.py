@@ -5,7 +5,7 @@ changes and not the size of the graph.
 """
 
 from collections import Counter, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from qopt.graph.core import Node
 from qopt.rewriter.firing import fire
@@ -49,9 +49,14 @@ class Sweep:
         self._matcher = Matcher(space.graph)
         self._generations: dict[Node, tuple[str, ...]] = {}
 
-    def run(self, nodes: Iterable[Node]) -> None:
+    @property
+    def is_empty(self) -> bool:
+        return not self._passes and not self.rules.rules
+
+    def run(self, nodes: Iterable[Node], commit: Callable[[], None] = lambda: None) -> None:
+        """`commit` is called after each step that stays."""
         space, graph = self.space, self.space.graph
-        queue = deque(dict.fromkeys(nodes)) if self._passes or self.rules.rules else deque()
+        queue = deque(dict.fromkeys(nodes))
         queued, fired = set(queue), Counter[str]()
         budget = _STEPS_PER_NODE * (len(graph) + 16)
         while queue:
@@ -65,10 +70,11 @@ class Sweep:
                 budget -= 1
                 if budget < 0:
                     raise Runaway([rule for rule, _ in fired.most_common(4)])
-            for root in self.affected(mark) if space.mark > mark else ():
-                if root not in queued:
-                    queued.add(root)
-                    queue.append(root)
+            if space.mark > mark:
+                again = [root for root in dict.fromkeys(self.affected(mark)) if root not in queued]
+                queued.update(again)
+                queue.extend(again)
+                commit()
 
     def affected(self, mark: int) -> list[Node]:
         """The nodes at which a rule might fire because of the steps since `mark`."""

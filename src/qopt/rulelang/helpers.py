@@ -259,14 +259,15 @@ def holds(wide: str, narrow: str) -> bool:
 
 
 @helper
-def upstream(x: Value, through: Operator) -> list[Value]:
-    """The tensors that `x` is computed from by the given operators alone."""
+def upstream(x: Value, through: Operator, inner: bool = False) -> list[Value]:
+    """The tensors that `x` is computed from by the given operators; with `inner`, all between."""
     seen, pending, sources = {x}, [x], []
     while pending:
         value = under_pairs(pending.pop())
         if value.producer is None or value.producer.kind not in through.names:
             sources.append(value)
             continue
+        sources += [value] if inner else []
         pending += [read for read in dict.fromkeys(value.producer.reads) if read not in seen]
         seen.update(value.producer.reads)
     return sources

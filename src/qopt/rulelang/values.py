@@ -194,11 +194,12 @@ ATTRIBUTES: dict[str, Callable[[Value, Graph], Any]] = {
     "is_input": lambda t, _: under_pairs(t).is_input,
     "is_output": lambda t, g: leaves_graph(g, t),
     "op": lambda t, _: _maker(t),
+    "inputs": lambda t, _: node.reads if (node := under_pairs(t).producer) else [],
     "readers": lambda t, g: [Operator(frozenset([n.kind])) for n in readers_past_pairs(g, t)],
     "quantized": lambda t, g: dtype_name(code) if (code := integer_type(g, t)) else None,
 }
 SUBGRAPH = "subgraph"  # one more, which only @warn rules can ask for
-ABOUT_NEIGHBOURS = ("is_input", "is_output", "op", "readers", "quantized")
+ABOUT_NEIGHBOURS = ("is_input", "is_output", "op", "inputs", "readers", "quantized")
 
 
 def attribute(subject: Any, name: str, graph: Graph) -> Any:
