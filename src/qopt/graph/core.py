@@ -76,6 +76,8 @@ class Node:
     origin: Origin | None = None
     extras: bytes = b""  # a NodeProto with the fields that only pass through
     kind: str = field(init=False)  # the operator's name in rules
+    reads: list[Value] = field(init=False)  # its inputs and captures that are there
+    results: list[Value] = field(init=False)  # its outputs that are there
     memo: dict[str, Any] = field(default_factory=dict)  # emptied when its tensors change
 
     def __post_init__(self) -> None:
@@ -83,14 +85,14 @@ class Node:
             self.kind = f"{self.domain}.{self.op}"
         else:
             self.kind = "Resize" if self.op == "Upsample" else self.op
+        self.change()
 
-    @property
-    def reads(self) -> list[Value]:
-        return [value for value in self.inputs + self.captures if value is not None]
-
-    @property
-    def results(self) -> list[Value]:
-        return [value for value in self.outputs if value is not None]
+    def change(self, **fields: Any) -> None:
+        """Set fields of a node that is in no graph; `Graph.assign` does so for one that is."""
+        for name, value in fields.items():
+            setattr(self, name, value)
+        self.reads = [value for value in self.inputs + self.captures if value is not None]
+        self.results = [value for value in self.outputs if value is not None]
 
     @property
     def label(self) -> str:
@@ -115,6 +117,8 @@ class Graph:
         self.header = header
         self.opset = opset
         self.topology: nx.DiGraph[Any] = nx.DiGraph()
+        # The adjacency behind networkx's views, which cost more than the look-ups that they wrap.
+        self._successors: dict[Any, dict[Any, Any]] = self.topology._succ  # type: ignore[attr-defined]
         self.inputs: tuple[Value, ...] = ()
         self.outputs: tuple[Value, ...] = ()
         self.defaults: dict[str, Array] = {}  # of the inputs that a caller need not feed
@@ -149,10 +153,10 @@ class Graph:
         return {value.name: value for value in (*self.inputs, *inner, *self.outputs)}
 
     def readers(self, value: Value) -> list[Node]:
-        return list(self.topology.successors(value)) if value in self.topology else []
+        return list(self._successors.get(value, ()))
 
     def is_used(self, value: Value) -> bool:
-        return value.is_output or (value in self.topology and any(self.topology.successors(value)))
+        return value.is_output or bool(self._successors.get(value))
 
     def keeps_name(self, value: Value) -> bool:
         """Whether a caller or a control-flow body refers to the tensor by its name."""
@@ -214,7 +218,7 @@ class Graph:
             (self._link if state else self._unlink)(subject)
         elif isinstance(subject, Node):
             self._unlink(subject)
-            setattr(subject, name, state)
+            subject.change(**{name: state})
             self._link(subject)
         else:
             setattr(subject, name, state)
@@ -239,6 +243,5 @@ class Graph:
         for value in node.results:
             value.producer = None
         for value in node.reads + node.results:
-            orphan = value.producer is None and value in self.topology
-            if orphan and not any(self.topology.successors(value)):
+            if value.producer is None and self._successors.get(value) == {}:
                 self.topology.remove_node(value)

@@ -31,7 +31,7 @@ def splice(graph: Graph, old: Node, results: dict[Value, Value], nodes: Sequence
             taken[after] = before
     graph.remove(old)
     for node in nodes:
-        node.inputs, node.outputs = _swapped(node.inputs, taken), _swapped(node.outputs, taken)
+        node.change(inputs=_swapped(node.inputs, taken), outputs=_swapped(node.outputs, taken))
         node.order = graph.order_near(old)
         graph.add(node)
     for before, after in results.items():

@@ -11,6 +11,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from qopt.graph.core import Change, Node
+from qopt.graph.operands import form_of
 from qopt.graph.spelling import Unbuildable
 from qopt.rewriter.firing import fire
 from qopt.rewriter.passes import expand_definition
@@ -39,10 +40,11 @@ class Legalizer:
         self._expands = expands
         self._matcher = Matcher(space.graph)
         self._trials = 0
+        self._winners: dict[Hashable, int] = {}
         self._hopeless: dict[Hashable, dict[str, Reason]] = {}
 
     def legalize(self, node: Node) -> bool:
-        form = _form(node)
+        form = form_of(node)
         if form in self._hopeless:
             self.tried[node] = self._hopeless[form]
             return False
@@ -80,28 +82,49 @@ class Legalizer:
                     "--enable fold_large_constants for a large result"
                 )
             return False
-        form = _form(node)
+        form = form_of(node)
         if form in above or len(above) >= MOST_DEPTH:
             return False
-        space, mark = self.space, self.space.mark
-        for _, same_size in groupby(self._candidates(node), key=lambda candidate: candidate.size):
-            candidates = list(same_size)
-            best: tuple[tuple[int, ...], list[Change]] | None = None
-            for candidate in candidates:
-                reason = self._try(candidate, node, (*above, form))
-                if reason is None:
-                    cost = space.cost_since(mark)
-                    if best is None or cost < best[0]:
-                        if candidate is candidates[-1]:
-                            return True
-                        best = cost, space.graph.journal[mark:]
-                elif reason.needs:
-                    reasons.setdefault(candidate.name, reason)
-                space.graph.undo(mark)
-            if best:
-                space.graph.redo(best[1])
+        graph, above = self.space.graph, (*above, form)
+        candidates = self._candidates(node)
+        near = tuple(other.kind for other in graph.producers(node) + graph.consumers(node))
+        situation = form, near, tuple(candidate[:2] for candidate in candidates)
+        # Models repeat their layers: what won for one is tried alone for the next.
+        if situation in self._winners:
+            known = candidates[self._winners[situation]]
+            if self._cheapest([known], node, above, {}):
+                return True
+        for _, same_size in groupby(candidates, key=lambda candidate: candidate.size):
+            if winner := self._cheapest(list(same_size), node, above, reasons):
+                self._winners[situation] = candidates.index(winner)
                 return True
         return False
+
+    def _cheapest(
+        self,
+        candidates: list[_Candidate],
+        node: Node,
+        above: tuple[Hashable, ...],
+        reasons: dict[str, Reason],
+    ) -> _Candidate | None:
+        """Leaves the cheapest candidate that works in the graph."""
+        space, mark = self.space, self.space.mark
+        best: tuple[tuple[int, ...], _Candidate, list[Change]] | None = None
+        for candidate in candidates:
+            reason = self._try(candidate, node, above)
+            if reason is None:
+                cost = space.cost_since(mark)
+                if best is None or cost < best[0]:
+                    if candidate is candidates[-1]:
+                        return candidate
+                    best = cost, candidate, space.graph.journal[mark:]
+            elif reason.needs:
+                reasons.setdefault(candidate.name, reason)
+            space.graph.undo(mark)
+        if best is None:
+            return None
+        space.graph.redo(best[2])
+        return best[1]
 
     def _try(self, candidate: _Candidate, node: Node, above: tuple[Hashable, ...]) -> Reason | None:
         """Leaves the candidate in the graph, and says what is wrong with it, if anything."""
@@ -148,8 +171,3 @@ class Legalizer:
         assert verdict.reason is not None
         problem = verdict.reason if verdict.rule else "is not supported"
         return Reason("a result that the target takes", f"its {node.op} {problem}")
-
-
-def _form(node: Node) -> Hashable:
-    tensors = [(v.dtype, v.shape, v.is_weight) for v in node.reads + node.results]
-    return node.kind, node.attributes, tuple(tensors)

@@ -44,7 +44,7 @@ def keep_quantized(
         )
     paired, rounded = [], dict[Value, Value]()
     for node in nodes:
-        node.inputs = tuple(value and rounded.get(value, value) for value in node.inputs)
+        node.change(inputs=tuple(value and rounded.get(value, value) for value in node.inputs))
         paired.append(node)
         for value in (value for value in node.results if value in inner and value in grids):
             scale, zero, dtype = grids[value]

@@ -195,8 +195,10 @@ def _attribute(tree: ast.Attribute, scope: Scope) -> Code:
     looks_around = name in values.ABOUT_NEIGHBOURS
 
     def run(env: Env, frame: Frame) -> Any:
-        frame.looked_around |= looks_around
-        return values.attribute(subject(env, frame), name, frame.graph)
+        item = subject(env, frame)
+        if looks_around and not (name == "op" and getattr(item, "producer", None) in frame.matched):
+            frame.looked_around = True
+        return values.attribute(item, name, frame.graph)
 
     return run
 
@@ -215,6 +217,9 @@ def _elements(trees: list[ast.expr], scope: Scope) -> Code:
 
 def _list(tree: ast.List | ast.Tuple, scope: Scope) -> Code:
     elements = _elements(tree.elts, scope)
+    if all(isinstance(part, ast.List | ast.Load | ast.Constant) for part in ast.walk(tree)):
+        literal = ast.literal_eval(tree)  # nothing in the language changes a list
+        return lambda env, frame: literal
     return lambda env, frame: bounded(elements(env, frame))
 
 

@@ -21,6 +21,7 @@ class Frame:
     chip: dict[str, Any]  # sdk and soc
     builder: Builder | None = None  # absent while a target judges
     subgraphs: Mapping[Node, list[Operator]] | None = None  # known only while a target warns
+    matched: tuple[Node, ...] = ()
     undecided: bool = False  # a limit was skipped because it rests on a free dimension
     looked_around: bool = False  # the rule asked about nodes outside its match
     steps: int = 0

@@ -12,6 +12,7 @@ from qopt.graph.dims import Free, Undecided, product
 from qopt.graph.protos import DTYPE_CODES, is_plain, numpy_dtype
 from qopt.graph.quantized import under_pairs
 from qopt.rulelang.values import (
+    WEIGHT_READS,
     Operator,
     bounded,
     check_count,
@@ -151,6 +152,7 @@ def is_free(size: Any) -> bool:
 @helper
 def close(x: Any, number: float, tolerance: float = 0.0) -> bool:
     """Whether `x` is a constant whose elements all equal `number`, up to their own rounding."""
+    WEIGHT_READS.count += 1
     if isinstance(x, Value) and (x.const is None or not is_plain(x.dtype)):
         return False
     array = x.const if isinstance(x, Value) else numbers(x)
@@ -159,10 +161,13 @@ def close(x: Any, number: float, tolerance: float = 0.0) -> bool:
         # Sources spell such constants with seven digits or so.
         tolerance = builtins.max(tolerance, 1e-6, float(np.finfo(array.dtype).eps))
     margin = tolerance * abs(number)
-    return bool(array.size) and all(
-        end == number or abs(end - number) <= margin
-        for end in (array.flat[0].item(), array.min().item(), array.max().item())
-    )
+
+    def is_near(item: Any) -> bool:
+        return bool(item == number or abs(item.item() - number) <= margin)
+
+    if not array.size or not is_near(array.flat[0]):
+        return False
+    return array.size == 1 or (is_near(array.min()) and is_near(array.max()))
 
 
 @helper
@@ -261,6 +266,7 @@ def holds(wide: str, narrow: str) -> bool:
 @helper
 def upstream(x: Value, through: Operator, inner: bool = False) -> list[Value]:
     """The tensors that `x` is computed from by the given operators; with `inner`, all between."""
+    WEIGHT_READS.count += 1  # no more a matter of the node's own form than its weights are
     seen, pending, sources = {x}, [x], []
     while pending:
         value = under_pairs(pending.pop())

@@ -16,7 +16,7 @@ from qopt.graph.schemas import signature
 from qopt.rulelang.helpers import close
 from qopt.rulelang.outcomes import Reason
 from qopt.rulelang.patterns import WILDCARD, Call, Either, Literal, Part, Pattern, Variable, calls
-from qopt.rulelang.values import ANY, show
+from qopt.rulelang.values import ANY, WEIGHT_READS, show
 
 _COMMUTATIVE = frozenset({"Add", "And", "Equal", "Max", "Mean", "Min", "Mul", "Or", "Sum", "Xor"})
 
@@ -91,12 +91,14 @@ class Matcher:
         if not isinstance(a, Value) or not isinstance(b, Value):
             return bool(a == b)
         if a.const is not None and b.const is not None and a is not b:
+            WEIGHT_READS.count += 1
             return a.dtype == b.dtype and np.array_equal(a.const, b.const)
         return self._seen(a) is self._seen(b)
 
     def _is_literal(self, item: Any, literal: Any) -> bool:
         if item is None or literal is None:
             return item is literal
+        WEIGHT_READS.count += 1
         if isinstance(literal, list):
             given = item.const if isinstance(item, Value) else item
             return given is not None and np.array_equal(given, literal)

@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 from qopt.graph.dims import Undecided
@@ -117,11 +118,15 @@ def _require(call: ast.Call, scope: Scope) -> Code:
     condition = expression(test, scope)
     words = expression(call.args[1], scope) if len(call.args) == 2 else None
 
+    @cache
+    def evidence() -> dict[str, Code]:
+        return {ast.unparse(part): expression(part, scope) for part in _evidence(test, scope)}
+
     def reason(env: Env, frame: Frame) -> Reason:
         found = {}
-        for part in _evidence(test, scope):
+        for text, part in evidence().items():
             try:
-                found[ast.unparse(part)] = show(expression(part, scope)(env, frame))
+                found[text] = show(part(env, frame))
             except (*MISTAKES, Declined, Undecided, RuleError):
                 continue  # a part that the condition never reached
         try:

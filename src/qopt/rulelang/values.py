@@ -60,10 +60,19 @@ class Version(str):
         return self.key(self) >= self.key(other)
 
 
+class _Reads:
+    count = 0
+
+
+# Counts every look at a constant's numbers. A verdict that took none holds for any weights.
+WEIGHT_READS = _Reads()
+
+
 def data(item: Any) -> Any:
     """The array of a constant tensor; anything else as it is."""
     if not isinstance(item, Value):
         return item
+    WEIGHT_READS.count += 1
     if item.const is None or not is_plain(item.dtype):
         state = "quantized" if item.is_weight else "computed at run time"
         state = state if item.const is None else dtype_name(item.dtype)
@@ -113,6 +122,8 @@ def check_shape(shape: Iterable[Any]) -> tuple[int, ...]:
 
 def bounded(result: list[Any]) -> list[Any]:
     """Count through nested lists too: doubling one sixty times takes no memory, only time."""
+    if len(result) <= MOST_ITEMS and list not in map(type, result):
+        return result
     count, pending = 0, [result]
     while pending:
         part = pending.pop()
@@ -128,6 +139,8 @@ def has_free(item: Any) -> bool:
 
 def equal(a: Any, b: Any) -> Any:
     """`==`, undecided where the answer rests on a free dimension."""
+    if type(a) is type(b) and isinstance(a, int | str):
+        return a == b
     if a is None or b is None or (isinstance(a, Value) and isinstance(b, Value)):
         return a is b
     a, b = data(a), data(b)

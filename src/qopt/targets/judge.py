@@ -5,23 +5,29 @@ pattern, and no @limit rule fails. A node whose limits cannot be told without a
 fixed shape is neither accepted nor rejected.
 """
 
+from collections.abc import Hashable
 from typing import Literal, NamedTuple
 
 from qopt.graph.core import DEQUANTIZE, QUANTIZE, Graph, Node
 from qopt.graph.dims import Undecided, show_shape
+from qopt.graph.operands import form_of
 from qopt.graph.quantized import leaves_graph, readers_past_pairs
 from qopt.rulelang.frame import Frame
 from qopt.rulelang.matcher import Match, Matcher
 from qopt.rulelang.outcomes import FIXED_SHAPE, Declined, Reason
 from qopt.rulelang.rule import Rule, RuleSet
-from qopt.rulelang.values import Operator
+from qopt.rulelang.values import WEIGHT_READS, Operator
 from qopt.targets.target import Target
 
 
 class Verdict(NamedTuple):
     status: Literal["accepted", "rejected", "unknown"]
     rule: Rule | None = None
-    reason: Reason | None = None
+    why: Reason | Declined | None = None
+
+    @property
+    def reason(self) -> Reason | None:
+        return self.why.reason if isinstance(self.why, Declined) else self.why
 
 
 _NO_RULE = Verdict("rejected", None, Reason("an operator that the target supports"))
@@ -40,15 +46,13 @@ class Judge:
         self._warnings = RuleSet((r for r in target.rules if r.kind == "warn"), judging=True)
         self._memo_key = f"verdict {target.folder} {target.sdk} {target.soc}"
         self._looked_around = False
+        self._accepted: dict[Hashable, Verdict] = {}
         self._subgraphs: dict[Node, list[Operator]] | None = None
 
     def verdict(self, node: Node) -> Verdict:
         verdict: Verdict | None = node.memo.get(self._memo_key)
         if verdict is None:
-            self._looked_around = False
-            verdict = self._within_limits(node) or self._alone(node)
-            if not self._looked_around:  # the memo outlives changes to the neighbours
-                node.memo[self._memo_key] = verdict
+            verdict = self._by_itself(node)
         limited = verdict.rule is not None and verdict.rule.kind == "limit"
         if verdict.status != "accepted" and not limited:
             verdict = self._fused(node) or verdict
@@ -57,6 +61,20 @@ class Judge:
                 if not value.is_fixed:
                     found = f"{value.name!r} is {show_shape(value.shape)}"
                     return Verdict("unknown", None, Reason(FIXED_SHAPE, found))
+        return verdict
+
+    def _by_itself(self, node: Node) -> Verdict:
+        """Models repeat their layers, so a form that was accepted once is not judged again."""
+        form = form_of(node)
+        verdict = self._accepted.get(form)
+        if verdict is None:
+            self._looked_around, reads = False, WEIGHT_READS.count
+            verdict = self._within_limits(node) or self._alone(node)
+            if self._looked_around:
+                return verdict  # a memo would outlive changes to the neighbours
+            if verdict.status == "accepted" and reads == WEIGHT_READS.count:
+                self._accepted[form] = verdict
+        node.memo[self._memo_key] = verdict
         return verdict
 
     def rejects(self, node: Node) -> bool:
@@ -90,15 +108,15 @@ class Judge:
         )
 
     def _outcome(self, rule: Rule, match: Match) -> Verdict:
-        frame = Frame(self.graph, self._chip, subgraphs=self._subgraphs)
+        frame = Frame(self.graph, self._chip, subgraphs=self._subgraphs, matched=match.nodes)
         try:
             rule.evaluate(match, frame)
         except Declined as declined:
-            return Verdict("rejected", rule, declined.reason)
+            return Verdict("rejected", rule, declined.with_traceback(None))
         except Undecided:
             frame.undecided = True
         finally:
-            self._looked_around |= frame.looked_around
+            self._looked_around |= frame.looked_around or len(match.nodes[0].outputs) > 1
         if frame.undecided:
             return Verdict("unknown", rule, Reason(FIXED_SHAPE))
         return Verdict("accepted", rule)

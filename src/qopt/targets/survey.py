@@ -54,7 +54,8 @@ def survey(judge: Judge, tried: Mapping[Node, Mapping[str, Reason]] | None = Non
 
 
 def _cpu_node(node: Node, partition: Partition, tried: Mapping[str, Reason]) -> CpuNode:
-    status, rule, reason = partition.verdicts[node]
+    verdict = partition.verdicts[node]
+    status, rule, reason = verdict.status, verdict.rule, verdict.reason
     assert reason is not None
     return CpuNode(
         name=node.label,
