@@ -29,7 +29,7 @@ static int convolution(const struct qopt_call *call, size_t part, size_t parts)
     struct bands b = plan_bands(call, mine.pixels, call->x.channels * staged_size(product));
 
     const size_t bytes[] = {b.staged_bytes, b.block * sizeof(char *),
-                            product->steps * sizeof(size_t), sums_bytes(product, b.block)};
+                            (product->steps + 1) * sizeof(size_t), sums_bytes(product, b.block)};
     void *memory[4];
     if (reserve(4, bytes, memory))
         return 1;
@@ -43,9 +43,9 @@ static int convolution(const struct qopt_call *call, size_t part, size_t parts)
         size_t group = 0, column = mine.panels.begin * PANEL;
         p.rows = b.rows;
         for (size_t panel = mine.panels.begin; panel < mine.panels.end; panel++, column += PANEL) {
-            for (; column >= group_columns; column -= group_columns, group++)
-                for (size_t i = 0; i < p.rows; i++)
-                    starts[i] += product->inputs * staged_size(product);
+            for (; column >= group_columns; column -= group_columns)
+                group++;
+            p.shift = group * product->inputs * staged_size(product);
             struct block to = block_of(call, memory[3], b.first, b.rows, group * product->outputs + column);
             to.columns = smaller(product->outputs - column, PANEL);
             prefetch_block(&to, PANEL * call->y.size);

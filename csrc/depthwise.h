@@ -124,7 +124,7 @@ static int depthwise(const struct qopt_call *call, size_t part, size_t parts)
     struct row_layout row = lay_out_row(call, row_words);
     const size_t row_bytes = row.positions * WORDS_BYTES, ring_rows = window_extent(w, 0);
 
-    const size_t bytes[] = {product->steps * sizeof(size_t), y->width * sizeof(char *),
+    const size_t bytes[] = {(product->steps + 1) * sizeof(size_t), y->width * sizeof(char *),
                             sums_bytes(product, y->width), PANEL * x->size, ring_rows * row_bytes};
     void *memory[5];
     if (reserve(5, bytes, memory))

@@ -70,10 +70,8 @@ static void fold_rows(const char *const *starts, size_t rows, size_t steps, stru
 /* The variant of the n-th word from `pieces` on, in the order of use. */
 INLINE size_t nth_variant(const struct piece *pieces, size_t n)
 {
-    size_t variant = pieces[n / (4 * FOLDED_ROWS) * FOLDED_ROWS + n % FOLDED_ROWS]
-                         .variants[n / FOLDED_ROWS % 4];
-    __asm__ volatile("" : "+r"(variant)); /* or the compiler moves the load down to its use */
-    return variant;
+    const size_t piece = n / (4 * FOLDED_ROWS) * FOLDED_ROWS + n % FOLDED_ROWS;
+    return early(pieces[piece].variants[n / FOLDED_ROWS % 4]);
 }
 
 /* Multiplies folded rows by a packed panel's first `vectors`, into whole tiles of rows of
@@ -95,7 +93,7 @@ INLINE void multiply_folded_by(const struct piece *x, size_t rows, size_t steps,
         end = chunk + smaller(longest, (size_t)(last - chunk));
         uintptr_t ahead = (uintptr_t)end;
         for (int32_t *tile = sums; tile < sums_end; tile += FOLDED_ROWS * FOLDED_PANEL) {
-            vi32 sum[FOLDED_ROWS][FOLDED_PANEL / LANES];
+            vi32 sum[FOLDED_ROWS][FOLDED_PANEL / LANES] = {0};
             UNROLLED for (size_t i = 0; i < FOLDED_ROWS; i++)
                 UNROLLED for (size_t j = 0; j < vectors; j++)
                     sum[i][j] = load((chunk == first ? panel : tile + i * FOLDED_PANEL) + j * LANES);
@@ -108,11 +106,8 @@ INLINE void multiply_folded_by(const struct piece *x, size_t rows, size_t steps,
                         ahead += stride;
                     }
                     variant[later % VARIANTS_AHEAD] = nth_variant(x, later);
-                    const vi32 magnitude = load_splat(&x[i].magnitudes[step]);
-                    const vi32 signs = load_splat(&x[i].signs[step]);
                     const char *w = weights + variant[n % VARIANTS_AHEAD] + step * FOLDED_STEP_BYTES;
-                    UNROLLED for (size_t j = 0; j < vectors; j++)
-                        sum[i][j] = dot_folded(sum[i][j], magnitude, signs, w + j * VECTOR_BYTES);
+                    dot_folded(sum[i], &x[i].magnitudes[step], &x[i].signs[step], (const vi32 *)w, vectors);
                 }
                 x += FOLDED_ROWS;
             } while ((weights += 4 * FOLDED_STEP_BYTES) < end);

@@ -14,25 +14,61 @@
 #define QUADS QOPT_FOLDED_QUADS
 #define HAS_FOLDED_PRODUCT
 #define HAS_INTERLEAVE
+#define HAS_PAIRS_BROADCAST
 #include "vector.h"
 
+/* A tile needs all 16 registers. Given intrinsics, or the choice of its temporaries, a compiler
+ * spills sums to the stack. */
 INLINE vi32 dot_pairs(vi32 sum, vi32 x, vi32 w)
 {
-    /* A tile needs all 16 registers. Given intrinsics, compilers hoist the products and spill. */
-    vi32 product;
-    __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
-            : "+x"(sum), "=&x"(product)
-            : "x"(w), "xm"(x));
+    __asm__ volatile("vpmaddwd %2, %1, %%ymm15\n\tvpaddd %%ymm15, %0, %0"
+                     : "+x"(sum)
+                     : "x"(w), "xm"(x)
+                     : "xmm15");
     return sum;
 }
 
-INLINE vi32 dot_folded(vi32 sum, vi32 magnitude, vi32 signs, const void *w)
+INLINE void dot_pairs_broadcast(vi32 sum[2], const void *word, const vi32 w[2])
 {
-    vi32 product;
-    __asm__ volatile("vpmaddubsw %4, %2, %1\n\tvpmaddwd %3, %1, %1\n\tvpaddd %1, %0, %0"
-            : "+x"(sum), "=&x"(product)
-            : "x"(magnitude), "x"(signs), "m"(*(const __m256i_u *)w));
-    return sum;
+    __asm__ volatile("vpbroadcastd %2, %%ymm14\n\t"
+                     "vpmaddwd %3, %%ymm14, %%ymm15\n\t"
+                     "vpmaddwd %4, %%ymm14, %%ymm14\n\t"
+                     "vpaddd %%ymm15, %0, %0\n\t"
+                     "vpaddd %%ymm14, %1, %1"
+                     : "+x"(sum[0]), "+x"(sum[1])
+                     : "m"(*(const char(*)[4])word), "x"(w[0]), "x"(w[1])
+                     : "xmm14", "xmm15");
+}
+
+#define FOLDED_PRODUCT(n)                                                                          \
+    ".if " #n " < %c[vectors]\n\t"                                                                 \
+    "vpmaddubsw %[w" #n "], %%ymm13, %%ymm15\n\t"                                                  \
+    "vpmaddwd %%ymm14, %%ymm15, %%ymm15\n\t"                                                       \
+    "vpaddd %%ymm15, %" #n ", %" #n "\n\t"                                                         \
+    ".endif\n\t"
+
+/* One word of magnitudes and signs times the first `count` of six vectors of weights. */
+#define DOT_FOLDED(sum, magnitudes, signs, w, count)                                               \
+    __asm__ volatile("vpbroadcastd %[x], %%ymm13\n\t"                                              \
+                     "vpbroadcastd %[s], %%ymm14\n\t"                                              \
+                     FOLDED_PRODUCT(0) FOLDED_PRODUCT(1) FOLDED_PRODUCT(2)                         \
+                     FOLDED_PRODUCT(3) FOLDED_PRODUCT(4) FOLDED_PRODUCT(5)                         \
+                     : "+x"(sum[0]), "+x"(sum[1]), "+x"(sum[2]),                                   \
+                       "+x"(sum[3]), "+x"(sum[4]), "+x"(sum[5])                                    \
+                     : [x] "m"(magnitudes), [s] "m"(signs), [vectors] "i"(count),                  \
+                       [w0] "m"(w[0]), [w1] "m"(w[1]), [w2] "m"(w[2]),                             \
+                       [w3] "m"(w[3]), [w4] "m"(w[4]), [w5] "m"(w[5])                              \
+                     : "xmm13", "xmm14", "xmm15")
+
+INLINE void dot_folded(vi32 sum[6], const int32_t *magnitudes, const int32_t *signs, const vi32 *w,
+                       size_t vectors)
+{
+    if (vectors == 6)
+        DOT_FOLDED(sum, *magnitudes, *signs, w, 6);
+    else if (vectors == 4)
+        DOT_FOLDED(sum, *magnitudes, *signs, w, 4);
+    else
+        DOT_FOLDED(sum, *magnitudes, *signs, w, 2);
 }
 
 INLINE vi8 magnitudes(vi8 v) { return (vi8)_mm256_abs_epi8((__m256i)v); }

@@ -135,8 +135,8 @@ const struct qopt_isa *qopt_supported_isa(size_t index);
 
 #define QOPT_MAX_THREADS 256
 
-/* Runs all parts, on up to `parts` threads, the caller's among them. */
-int qopt_run(qopt_kernel *kernel, const struct qopt_call *call, size_t parts);
+/* Runs all parts, at least one for each of the threads, the caller's among them. */
+int qopt_run(qopt_kernel *kernel, const struct qopt_call *call, size_t threads, size_t parts);
 
 /* This thread's working memory, 64-byte aligned, valid until its next request. */
 void *qopt_scratch(size_t bytes);

@@ -4,6 +4,7 @@
  * could not be started costs time, never a result. The caller waits only for
  * parts that another thread has claimed.
  */
+#define _GNU_SOURCE
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
@@ -27,7 +28,9 @@ static _Alignas(64) struct {
     qopt_kernel *kernel;
     const struct qopt_call *call;
     size_t parts;
+    atomic_size_t seats; /* for workers: the pool may have more than this job asked for */
     atomic_size_t unclaimed, unfinished;
+    atomic_size_t front, back;
     atomic_int failed;
 } job;
 
@@ -49,21 +52,46 @@ static int64_t nanoseconds(void)
     return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
-static void run_part(size_t part)
+#ifdef __linux__
+static atomic_int callers_core = -1;
+
+static void note_callers_core(void) { atomic_store(&callers_core, sched_getcpu()); }
+
+/* In a virtual machine Linux often wakes a worker on the core that woke it, though another is
+ * idle, and leaves it there for many layers. This moves it without pinning it. */
+static void leave_callers_core(void)
 {
-    if (job.kernel(job.call, part, job.parts))
-        atomic_store(&job.failed, 1);
-    atomic_fetch_sub(&job.unfinished, 1);
+    int core = sched_getcpu();
+    cpu_set_t allowed, others;
+    if (core < 0 || core != atomic_load(&callers_core) || sched_getaffinity(0, sizeof allowed, &allowed))
+        return;
+    others = allowed;
+    CPU_CLR(core, &others);
+    if (CPU_COUNT(&others) && !sched_setaffinity(0, sizeof others, &others))
+        sched_setaffinity(0, sizeof allowed, &allowed);
+}
+#else
+static void note_callers_core(void) {}
+static void leave_callers_core(void) {}
+#endif
+
+static int take_one(atomic_size_t *counter)
+{
+    size_t left = atomic_load(counter);
+    while (left && !atomic_compare_exchange_weak(counter, &left, left - 1))
+        continue;
+    return left != 0;
 }
 
-static void run_unclaimed_parts(void)
+/* The caller works from the first part on and the workers from the last, so that from one
+ * layer to the next each mostly keeps to the same region of the image. */
+static void run_unclaimed_parts(int is_caller)
 {
-    size_t left = atomic_load(&job.unclaimed);
-    while (left) {
-        if (atomic_compare_exchange_weak(&job.unclaimed, &left, left - 1)) {
-            run_part(left);
-            left = atomic_load(&job.unclaimed);
-        }
+    while (take_one(&job.unclaimed)) {
+        size_t part = is_caller ? atomic_fetch_add(&job.front, 1) : atomic_fetch_sub(&job.back, 1);
+        if (job.kernel(job.call, part, job.parts))
+            atomic_store(&job.failed, 1);
+        atomic_fetch_sub(&job.unfinished, 1);
     }
 }
 
@@ -71,13 +99,13 @@ static void wait_for_work(void)
 {
     int64_t bedtime = nanoseconds() + SPIN_NANOSECONDS;
     for (unsigned turn = 1; turn % 64 || nanoseconds() < bedtime; turn++) {
-        if (atomic_load(&job.unclaimed))
+        if (atomic_load(&job.seats))
             return;
         relax(turn);
     }
     pthread_mutex_lock(&bedroom);
     atomic_fetch_add(&sleepers, 1);
-    if (!atomic_load(&job.unclaimed))
+    if (!atomic_load(&job.seats))
         pthread_cond_wait(&alarm_clock, &bedroom);
     atomic_fetch_sub(&sleepers, 1);
     pthread_mutex_unlock(&bedroom);
@@ -86,7 +114,9 @@ static void wait_for_work(void)
 static void *work(void *unused)
 {
     for (;;) {
-        run_unclaimed_parts();
+        leave_callers_core();
+        if (take_one(&job.seats))
+            run_unclaimed_parts(0);
         wait_for_work();
     }
     return unused;
@@ -112,6 +142,7 @@ static void forget_workers(void)
     pthread_cond_init(&alarm_clock, NULL);
     workers = 0;
     atomic_store(&sleepers, 0);
+    atomic_store(&job.seats, 0);
     atomic_store(&job.unclaimed, 0);
 }
 
@@ -123,28 +154,32 @@ __attribute__((constructor)) static void set_up(void)
     pthread_atfork(NULL, NULL, forget_workers);
 }
 
-int qopt_run(qopt_kernel *kernel, const struct qopt_call *call, size_t parts)
+int qopt_run(qopt_kernel *kernel, const struct qopt_call *call, size_t threads, size_t parts)
 {
     /* A second caller does its own work rather than queue behind the first. */
-    if (parts == 1 || pthread_mutex_trylock(&owner))
+    if (threads == 1 || pthread_mutex_trylock(&owner))
         return kernel(call, 0, 1);
-    if (workers < parts - 1)
-        hire(parts - 1);
+    note_callers_core();
+    if (workers < threads - 1)
+        hire(threads - 1);
     job.kernel = kernel;
     job.call = call;
     job.parts = parts;
     atomic_store(&job.failed, 0);
     atomic_store(&job.unfinished, parts);
-    atomic_store(&job.unclaimed, parts - 1);
+    atomic_store(&job.front, 0);
+    atomic_store(&job.back, parts - 1);
+    atomic_store(&job.unclaimed, parts);
+    atomic_store(&job.seats, threads - 1);
     size_t asleep = atomic_load(&sleepers);
-    if (asleep && workers - asleep < parts - 1) {
+    if (asleep && workers - asleep < threads - 1) {
         pthread_mutex_lock(&bedroom);
-        for (size_t awake = workers - asleep; awake < parts - 1; awake++)
+        for (size_t awake = workers - asleep; awake < threads - 1; awake++)
             pthread_cond_signal(&alarm_clock);
         pthread_mutex_unlock(&bedroom);
     }
-    run_part(0);
-    run_unclaimed_parts();
+    run_unclaimed_parts(1);
+    atomic_store(&job.seats, 0);
     for (unsigned turn = 1; atomic_load(&job.unfinished); turn++)
         relax(turn);
     int failed = atomic_load(&job.failed);

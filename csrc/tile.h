@@ -9,13 +9,15 @@
 
 enum access {
     SCATTERED,
+    THREES,       /* scattered, and 3 divides steps, as under most windows */
     RUNS_OF_FOUR, /* offsets[4n + k] = offsets[4n] + 4k, and 4 divides steps */
     PER_CHANNEL,
 };
 
 struct product {
     const char *const *starts;
-    const size_t *offsets;
+    const size_t *offsets; /* and one more, which is read but not used */
+    size_t shift; /* added to every start */
     size_t rows, steps, depth;
     enum access access;
     const int32_t *initial, *weights;
@@ -29,27 +31,47 @@ struct lookahead {
     size_t stride;
 };
 
+/* Keeps the compiler from moving the load of an index down to its use, where the processor's
+ * vector units would wait for it. */
+INLINE size_t early(size_t index)
+{
+    __asm__ volatile("" : "+r"(index));
+    return index;
+}
+
 INLINE void multiply_tile(const struct product *p, size_t first, size_t rows, size_t depth,
                           enum access access, struct lookahead *ahead, int32_t *sums)
 {
-    const size_t run = access == RUNS_OF_FOUR ? 4 : 1;
+    const size_t run = access == RUNS_OF_FOUR ? 4 : access == THREES ? 3 : 1;
     const char *start[TILE_ROWS];
     vi32 sum[TILE_ROWS][2];
     UNROLLED for (size_t i = 0; i < rows; i++) {
-        start[i] = p->starts[first + i];
+        start[i] = p->starts[first + i] + p->shift;
         sum[i][0] = load(p->initial);
         sum[i][1] = load(p->initial + LANES);
     }
     const int32_t *weights = p->weights;
     const size_t *offset = p->offsets, *end = offset + p->steps;
+    size_t next = *offset;
     do {
+        size_t now = next;
         if (access == RUNS_OF_FOUR)
             UNROLLED for (size_t k = 0; k < 2; k++, ahead->next += ahead->stride)
                 __builtin_prefetch((const void *)ahead->next, 0, 2);
         UNROLLED for (size_t k = 0; k < run; k++, weights += PANEL) {
+            if (access != RUNS_OF_FOUR || k == 0) {
+                now = next;
+                next = early(offset[access == RUNS_OF_FOUR ? 4 : k + 1]);
+            }
             const vi32 w[2] = {load(weights), load(weights + LANES)};
             UNROLLED for (size_t i = 0; i < rows; i++) {
-                const char *word = start[i] + *offset + 4 * k;
+                const char *word = start[i] + now + (access == RUNS_OF_FOUR ? 4 * k : 0);
+#ifdef HAS_PAIRS_BROADCAST
+                if (access != PER_CHANNEL) {
+                    dot_pairs_broadcast(sum[i], word, w);
+                    continue;
+                }
+#endif
                 UNROLLED for (size_t j = 0; j < 2; j++) {
                     vi32 x = access == PER_CHANNEL ? load(word + j * VECTOR_BYTES) : load_splat(word);
                     sum[i][j] = (depth == 2 ? dot_pairs : dot_quads)(sum[i][j], x, w[j]);
@@ -77,22 +99,31 @@ INLINE void multiply_tiles(struct product p, size_t depth, enum access access, i
         }
 }
 
-INLINE void multiply_at_depth(const struct product *p, size_t depth, int32_t *sums)
-{
-    if (p->access == SCATTERED)
-        multiply_tiles(*p, depth, SCATTERED, sums);
-    else if (p->access == RUNS_OF_FOUR)
-        multiply_tiles(*p, depth, RUNS_OF_FOUR, sums);
-    else
-        multiply_tiles(*p, depth, PER_CHANNEL, sums);
-}
+/* A function for each form of the loop: in one large function, compilers spill its sums. */
+#define DEFINE_LOOP(name, depth, access)                             \
+    NOINLINE void name(const struct product *p, int32_t *sums)       \
+    {                                                                \
+        if (depth == 2 || HAS_DOT_QUADS)                             \
+            multiply_tiles(*p, depth, access, sums);                 \
+    }
+DEFINE_LOOP(scattered_pairs, 2, SCATTERED)
+DEFINE_LOOP(threes_of_pairs, 2, THREES)
+DEFINE_LOOP(runs_of_pairs, 2, RUNS_OF_FOUR)
+DEFINE_LOOP(channel_pairs, 2, PER_CHANNEL)
+DEFINE_LOOP(scattered_quads, 4, SCATTERED)
+DEFINE_LOOP(runs_of_quads, 4, RUNS_OF_FOUR)
+DEFINE_LOOP(channel_quads, 4, PER_CHANNEL)
 
-NOINLINE void multiply_rows(const struct product *p, int32_t *sums)
+INLINE void multiply_rows(const struct product *p, int32_t *sums)
 {
-    if (HAS_DOT_QUADS && p->depth == 4)
-        multiply_at_depth(p, 4, sums);
+    if (p->access == RUNS_OF_FOUR)
+        (p->depth == 2 ? runs_of_pairs : runs_of_quads)(p, sums);
+    else if (p->access == PER_CHANNEL)
+        (p->depth == 2 ? channel_pairs : channel_quads)(p, sums);
+    else if (p->depth == 2)
+        (p->steps % 3 ? scattered_pairs : threes_of_pairs)(p, sums);
     else
-        multiply_at_depth(p, 2, sums);
+        scattered_quads(p, sums);
 }
 
 static const int32_t zero_panel[PANEL];
@@ -141,15 +172,6 @@ INLINE void multiply_and_store(const struct qopt_plan *plan, struct product *p, 
         multiply_rows(p, sums);
     }
     store_block(&plan->output, plan->product.wide, to);
-}
-
-/* A product of int16 rows without gaps, whose `steps` are a multiple of 4. It fills `offsets`. */
-INLINE struct product consecutive_words(const char **starts, size_t *offsets, size_t steps)
-{
-    for (size_t step = 0; step < steps; step++)
-        offsets[step] = 4 * step;
-    return (struct product){.starts = starts, .offsets = offsets, .steps = steps, .depth = 2,
-                            .access = RUNS_OF_FOUR, .initial = zero_panel};
 }
 
 /* The next block's rows. A short last block would fetch all the weights for little. */

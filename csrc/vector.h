@@ -9,9 +9,14 @@
 
 #include "qopt.h"
 
+#ifdef QOPT_QUICK_BUILD /* emulated or sanitized code would take minutes to inline */
+#define INLINE static inline
+#define UNROLLED
+#else
 #define INLINE static inline __attribute__((always_inline))
-#define NOINLINE static __attribute__((noinline))
 #define UNROLLED _Pragma("GCC unroll 16")
+#endif
+#define NOINLINE static __attribute__((noinline))
 
 #define VECTOR_BYTES (4 * LANES)
 #define PANEL (2 * LANES) /* channels that are computed and stored together */

@@ -4,6 +4,7 @@
  *   tile  stride  products per tile  instead of  result is scaled by
  *    4      1            36             144          576 = 9 * 2^6
  *    2      1            16              36            4
+ *    4      2            81             144           36 = 9 * 2^2
  *    2      2            25              36            1
  *
  * Transformed codes and weights fit int16. Their sums may wrap, since all that follows is
@@ -13,7 +14,7 @@
  * even pixels and one tap on the odd.
  */
 
-#define MAX_SIDE 6
+#define MAX_SIDE 9
 #define WINOGRAD_BLOCK (4 * TILE_ROWS) /* tiles that are transformed together */
 #define INVERSE_OF_NINE 0x38E38E39
 
@@ -33,6 +34,15 @@ INLINE void transform_codes(size_t side, const vi16 *d, vi16 *v)
         v[2] = d[2];
         v[3] = d[3];
         v[4] = d[4] - d[2];
+    } else if (side == 9) {
+        vi16 lower = d[4] - d[2], upper = d[6] - d[2];
+        v[0] = (d[0] - d[4]) * 2 + upper;
+        v[1] = upper - d[2] - d[4];
+        v[2] = upper - lower * 3;
+        v[3] = upper;
+        v[4] = d[8] - d[4] - upper * 2;
+        UNROLLED for (size_t i = 0; i < 4; i++)
+            v[5 + i] = d[2 * i + 1];
     } else {
         vi16 even = d[4] - d[2], odd = d[3] - d[1];
         vi16 far_even = d[4] - d[2] * 4, far_odd = d[3] - d[1] * 4;
@@ -53,6 +63,12 @@ INLINE void transform_sums(size_t side, const vi32 *m, vi32 *y)
     } else if (side == 5) {
         y[0] = m[0] + m[1] + m[2];
         y[1] = m[2] + m[3] + m[4];
+    } else if (side == 9) {
+        vi32 sum = m[1] + m[2], difference = m[1] - m[2];
+        y[0] = m[5] + sum + m[3] + m[0];
+        y[1] = m[6] + difference + m[3] * 2;
+        y[2] = m[7] + sum + m[3] * 4;
+        y[3] = m[8] + difference + m[3] * 8 + m[4];
     } else {
         /* The last product gets its factor of 8 here: the weights' int16 has no room for it. */
         vi32 near_sum = m[1] + m[2], near_difference = m[1] - m[2];
@@ -68,6 +84,13 @@ struct winograd {
     size_t pixel_bytes, row_bytes;   /* of the staged input */
     size_t tile_bytes, plane_bytes;  /* of the transformed input: planes of one product's tiles */
 };
+
+/* The TILE_ROWS tiles that are multiplied together take turns, a vector each, so that the
+ * hardware sees one stream to prefetch. */
+INLINE size_t tile_offset(struct winograd g, size_t i)
+{
+    return i / TILE_ROWS * TILE_ROWS * g.tile_bytes + i % TILE_ROWS * VECTOR_BYTES;
+}
 
 #define SUMS_PLANE ((WINOGRAD_BLOCK + 1) * PANEL) /* the extra row spreads planes over cache sets */
 
@@ -86,7 +109,7 @@ INLINE void transform_input(struct winograd g, size_t side, const char *x, char 
                 d[i] = across[i][j];
             transform_codes(side, d, v);
             UNROLLED for (size_t i = 0; i < side; i++)
-                store(to + (i * side + j) * g.plane_bytes + c, (vi32)v[i]);
+                store(to + (i * side + j) * g.plane_bytes + c * TILE_ROWS, (vi32)v[i]);
         }
     }
 }
@@ -107,7 +130,8 @@ INLINE void transform_output(size_t side, size_t tile, const int32_t *products, 
                 m[i] = across[i][j];
             transform_sums(side, m, y);
             UNROLLED for (size_t i = 0; i < tile; i++) {
-                vi32 sum = side == 6 ? y[i] * INVERSE_OF_NINE >> 6 : side == 4 ? y[i] >> 2 : y[i];
+                vi32 sum = tile == 4 ? y[i] * INVERSE_OF_NINE : y[i];
+                sum >>= side == 6 ? 6 : side == 5 ? 0 : 2;
                 store(sums + (i * WINOGRAD_BLOCK * tile + j) * PANEL + c, sum + load(bias + c));
             }
         }
@@ -127,7 +151,7 @@ INLINE int winograd_with(const struct qopt_call *call, size_t tile, size_t strid
     g.tile_bytes = round_up(g.pixel_bytes, VECTOR_BYTES);
     g.plane_bytes = WINOGRAD_BLOCK * g.tile_bytes + 64;
 
-    const size_t bytes[] = {steps * sizeof(size_t), side * side * SUMS_PLANE * sizeof(int32_t),
+    const size_t bytes[] = {(steps + 1) * sizeof(size_t), side * side * SUMS_PLANE * sizeof(int32_t),
                             tile * tile * WINOGRAD_BLOCK * PANEL * sizeof(int32_t),
                             side * side * g.plane_bytes, side * g.row_bytes + VECTOR_BYTES};
     void *memory[5];
@@ -136,26 +160,31 @@ INLINE int winograd_with(const struct qopt_call *call, size_t tile, size_t strid
     int32_t *products = memory[1], *sums = memory[2];
     char *transformed = memory[3], *staged = memory[4];
     const char *starts[WINOGRAD_BLOCK];
-    struct product p = consecutive_words(starts, memory[0], steps);
+    size_t *offsets = memory[0];
+    for (size_t step = 0; step < steps; step++)
+        offsets[step] = step / LANES * TILE_ROWS * VECTOR_BYTES + step % LANES * 4;
+    struct product p = {.starts = starts, .offsets = offsets, .steps = steps, .depth = 2,
+                        .access = RUNS_OF_FOUR, .initial = zero_panel};
 
     const struct portion mine =
         portion(call, y->batch * down * across, 2, divide_up(y->channels, PANEL), part, parts);
     size_t staged_row = SIZE_MAX;
     for (size_t first = mine.pixels.begin; first < mine.pixels.end; first += p.rows) {
         p.rows = even_block(mine.pixels.end - first, WINOGRAD_BLOCK);
+        g.plane_bytes = round_up(p.rows, TILE_ROWS) * g.tile_bytes + 64;
         for (size_t i = 0; i < p.rows; i++) {
+            starts[i] = transformed + tile_offset(g, i);
             const size_t row = (first + i) / across, top = row % down * pitch;
             if (row != staged_row)
                 stage_rows(plan, x, row / down, (struct range){top, top + side}, width, staged);
             staged_row = row;
             transform_input(g, side, staged + (first + i) % across * pitch * g.pixel_bytes,
-                            transformed + i * g.tile_bytes);
+                            transformed + tile_offset(g, i));
         }
         for (size_t panel = mine.panels.begin; panel < mine.panels.end; panel++) {
             const int32_t *bias = (const int32_t *)call->other.data + panel * panel_words(&plan->product);
             for (size_t k = 0; k < side * side; k++) {
-                for (size_t i = 0; i < p.rows; i++)
-                    starts[i] = transformed + k * g.plane_bytes + i * g.tile_bytes;
+                p.shift = k * g.plane_bytes;
                 p.weights = bias + BIAS_WORDS + k * steps * PANEL;
                 multiply_rows(&p, products + k * SUMS_PLANE);
             }
@@ -181,9 +210,8 @@ INLINE int winograd_with(const struct qopt_call *call, size_t tile, size_t strid
 
 static int winograd(const struct qopt_call *call, size_t part, size_t parts)
 {
+    const int large = call->plan->product.tile == 4;
     if (call->plan->window.stride[0] == 2)
-        return winograd_with(call, 2, 2, part, parts);
-    if (call->plan->product.tile == 2)
-        return winograd_with(call, 2, 1, part, parts);
-    return winograd_with(call, 4, 1, part, parts);
+        return large ? winograd_with(call, 4, 2, part, parts) : winograd_with(call, 2, 2, part, parts);
+    return large ? winograd_with(call, 4, 1, part, parts) : winograd_with(call, 2, 1, part, parts);
 }

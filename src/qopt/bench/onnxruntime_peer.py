@@ -1,6 +1,6 @@
 """onnxruntime: one integer operator, channels last, with its input and output bound."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,20 @@ def one_node_session(
     )
 
 
+def bound_call(session: Any, inputs: dict[str, Array], out: Array) -> Callable[[], Array]:
+    """Runs the session with no copying and no allocation."""
+    binding = session.io_binding()
+    for name, array in inputs.items():
+        binding.bind_cpu_input(name, array)
+    binding.bind_output("y", "cpu", 0, out.dtype, out.shape, out.ctypes.data)
+
+    def call() -> Array:
+        session.run_with_iobinding(binding)
+        return out  # the binding holds only its address, so this also keeps it alive
+
+    return call
+
+
 def runners(case: Case, threads: int) -> Iterator[Runner]:
     """uint8 and int8 activations take different kernels, and which is faster depends on the CPU."""
     if case.layer.bits == 8:
@@ -82,8 +96,5 @@ def _runner(case: Case, threads: int, x: Array, offset: int) -> Runner:
                 "group": layer.groups,
             }
     session = one_node_session(op, inputs, ("x",), x.dtype, threads, **attributes)
-    out, binding = np.empty(layer.output_shape, x.dtype), session.io_binding()
-    binding.bind_cpu_input("x", x)
-    binding.bind_output("y", "cpu", 0, out.dtype, out.shape, out.ctypes.data)
-    # The binding holds only addresses, so the default argument keeps the arrays alive.
-    return Runner(lambda _=(x, out): session.run_with_iobinding(binding), lambda: to_unsigned(out))  # type: ignore[misc]
+    out = np.empty(layer.output_shape, x.dtype)
+    return Runner(bound_call(session, {"x": x}, out), lambda: to_unsigned(out))

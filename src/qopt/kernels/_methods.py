@@ -44,6 +44,9 @@ class _Winograd(NamedTuple):
 _WINOGRAD = {
     (1, 4): _Winograd([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 3]], 6),
     (1, 2): _Winograd([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]], 2),
+    (2, 4): _Winograd(
+        [[3, 0, 0], [-3, 0, -3], [-1, 0, 1], [1, 0, 2], [0, 0, 6], *[[0, 6, 0]] * 4], 2
+    ),
     (2, 2): _Winograd([[1, 0, 0], [0, 1, 0], [1, 0, 1], [0, 1, 0], [0, 0, 1]], 0),
 }
 
@@ -51,11 +54,11 @@ _WINOGRAD = {
 _VARIANT_SIGNS = np.array([[1, 1, 1, 1], [1, -1, 1, 1], [1, 1, 1, -1], [1, -1, 1, -1]], np.int8)
 
 # Costs in multiply-accumulates: of transforming one value, and of fetching one weight.
-_TRANSFORM_COST = 12
+_TRANSFORM_COST = 7
 _FETCH_COST = 2
 # Of a folded product beside a widened one, and of folding one code.
-_FOLDED_SHARE = 0.78
-_FOLD_COST = 3
+_FOLDED_SHARE = 0.8
+_FOLD_COST = 6
 
 
 def method_costs(

@@ -88,11 +88,16 @@ cdef extern from "qopt.h":
         const qopt_named_kernel *kernels
 
     const qopt_isa *qopt_supported_isa(size_t index)
-    int qopt_run(qopt_kernel *kernel, const qopt_call *call, size_t parts) nogil
+    int qopt_run(qopt_kernel *kernel, const qopt_call *call, size_t threads, size_t parts) nogil
 
 
 MAX_PANEL = QOPT_MAX_PANEL
 MAX_SPAN = QOPT_MAX_SPAN
+
+cdef enum:
+    MOST_PARTS_PER_THREAD = 4
+    ROWS_PER_PART = 192
+    GRAINS_PER_PART = 8
 
 cdef dict RULES = {
     "saturate": QOPT_SATURATE,
@@ -238,10 +243,15 @@ cdef class Kernel:
             call.other = self.constant
         else:
             describe(other, &call.other)
-        cdef size_t parts = max(call.y.rows * call.y.channels // self.grain, <size_t>1)
-        parts = min(parts, <size_t>(threads if threads < QOPT_MAX_THREADS else QOPT_MAX_THREADS))
+        cdef size_t grains = call.y.rows * call.y.channels // self.grain
+        cdef size_t used = min(threads, QOPT_MAX_THREADS)
+        used = max(min(used, grains), <size_t>1)
+        # More parts than threads let a fast core relieve a slow one, but each part fetches all
+        # the weights, so it needs rows enough.
+        cdef size_t split = min(call.y.rows // ROWS_PER_PART, grains // GRAINS_PER_PART) // used
+        split = min(max(split, <size_t>1), <size_t>MOST_PARTS_PER_THREAD)
         cdef int failed
         with nogil:
-            failed = qopt_run(self.run, &call, parts)
+            failed = qopt_run(self.run, &call, used, used * split)
         if failed:
             raise MemoryError("a kernel could not allocate its working memory")

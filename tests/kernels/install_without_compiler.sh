@@ -1,0 +1,25 @@
+#!/usr/bin/env bash
+# Without a C compiler, qopt must still install, and its kernels run in numba with a notice.
+# Usage, from the repository root: install_without_compiler.sh VENV_BIN
+set -euo pipefail
+python=$1/python
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+
+mkdir "$work/source"
+tar -c --exclude '*.so' --exclude '*.egg-info' pyproject.toml setup.py README.md csrc rules src |
+    tar -x -C "$work/source"
+CC=/no/such/compiler "$python" -m pip install -q --disable-pip-version-check --no-deps \
+    --target "$work/site" "$work/source"
+
+# With -S, an editable install of the checkout cannot lend its extension.
+packages=$("$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+PYTHONPATH=$work/site:$packages "$python" -S - 2>"$work/notice" <<'PYTHON' || { cat "$work/notice"; exit 1; }
+import numpy as np
+from qopt import kernels
+
+assert kernels.available_backends() == ("numba",)
+layer = kernels.MatMul(np.full((3, 1), -2, np.int8), 1, dtype=np.uint8)
+assert layer(np.array([1, 2, 255], np.uint8)).tolist() == [-515]
+PYTHON
+grep "numba runs them" "$work/notice"
