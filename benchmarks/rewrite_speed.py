@@ -63,7 +63,8 @@ def main() -> None:
             for name in given.only:
                 seconds, peak = min(run[name] for run in runs)
                 print(
-                    f"{model.stem:16} {name:11} {seconds:6.2f} s {peak:6.0f} MB ({peak / size:.1f} x the file)"
+                    f"{model.stem:16} {name:11} {seconds:6.2f} s",
+                    f"{peak:6.0f} MB ({peak / size:.1f} x the file)",
                 )
 
 

@@ -9,9 +9,11 @@ import onnx
 import onnxruntime
 
 import qopt
-from qopt.rulelang.examples import model_from_text as model
+from qopt.rulelang.examples import model_from_text
 
-__all__ = ["assert_equal", "feeds_for", "fired", "model", "ops", "rewritten", "run"]
+
+def model(text, opset=18, seed=0):
+    return model_from_text(text, opset, seed)
 
 
 def session(given):

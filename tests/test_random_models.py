@@ -9,6 +9,8 @@ from oracle import feeds_for, fired, rewritten, run
 from random_models import FAMILIES, random_model, varied_example
 
 import qopt
+from qopt.graph.load import load
+from qopt.graph.source import Source
 from qopt.rulelang.examples import examples
 from qopt.rulelang.library import shipped_rules
 
@@ -61,6 +63,21 @@ def test_random_operators_come_out_equal(family):
             whole += [all(map(is_excused, result.report.after.cpu_nodes))] * (chip in TIDL)
     assert len(whole) >= 8
     assert np.mean(whole) >= 0.75
+
+
+@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.__name__)
+def test_inferred_shapes_are_those_that_onnxruntime_gives(family):
+    known = 0
+    for seed in range(60 * EFFORT):
+        model = random_model(family, seed)
+        try:
+            results = run(model, feeds_for(model))
+        except Exception:  # its errors share no base class
+            continue
+        for value, result in zip(load(Source(model)).outputs, results, strict=True):
+            assert value.shape == result.shape or not value.is_fixed, seed
+            known += value.is_fixed
+    assert known >= 40
 
 
 def is_excused(node):

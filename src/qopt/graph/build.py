@@ -160,7 +160,7 @@ def _natural_dtype(schema: OpSchema, type_str: str, data: Any, bound: dict[str, 
 
 def _array(data: Any) -> Array:
     array = np.asarray(data)
-    if array.dtype == object:
+    if array.dtype.kind in "OUS":
         if any(isinstance(item, Free) for item in array.flat):
             raise Undecided
         raise TypeError("a constant must be a number, or a list or array of numbers")

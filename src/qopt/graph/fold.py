@@ -11,7 +11,7 @@ _RANDOM = frozenset(
     {"Bernoulli", "Multinomial"}
     | {f"Random{law}{like}" for law in ("Normal", "Uniform") for like in ("", "Like")}
 )
-_CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap"})
+CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap"})
 
 
 def is_random(node: Node) -> bool:
@@ -23,7 +23,7 @@ def is_random(node: Node) -> bool:
 
 def is_pure(node: Node) -> bool:
     """Whether equal inputs are known to give equal results."""
-    return not (node.domain or node.kind in _CONTROL_FLOW or is_random(node))
+    return not (node.domain or node.kind in CONTROL_FLOW or is_random(node))
 
 
 def is_foldable(node: Node) -> bool:

@@ -11,6 +11,7 @@ import onnx.inliner
 from qopt.errors import QoptError, unknown_name
 from qopt.graph.core import Array, Graph, Node, Value
 from qopt.graph.dims import Free, is_fixed, show_shape
+from qopt.graph.fold import CONTROL_FLOW
 from qopt.graph.origin import Origin
 from qopt.graph.protos import captured_names, declared_value, defined_names, nested_graphs
 from qopt.graph.schemas import OLDEST_OPSET
@@ -29,10 +30,11 @@ _FIX_MODEL = "export the model again, or mend the script that edited it"
 def load(source: Source, shapes: Shapes | None = None) -> Graph:
     model = _inlined(source.model)
     graph = Graph(_header(model), _opset(model))
-    weights = Weights(source.folder)
+    weights = Weights(source.folder, source.contents)
     constants = {tensor.name: weights.array(tensor) for tensor in model.graph.initializer}
     constants |= {s.values.name: weights.dense(s) for s in model.graph.sparse_initializer}
     values = {name: Value.of(name, array) for name, array in constants.items()}
+    _check_text(*values, *(info.name for info in (*model.graph.input, *model.graph.output)))
     inputs = []
     for info in model.graph.input:
         if info.name in constants:
@@ -88,6 +90,8 @@ def _copy_fields(source: Any, into: Any, but: tuple[str, ...]) -> None:
         if field.name in but:
             continue
         if isinstance(value, str | bytes | int):
+            if field.type == field.TYPE_STRING:
+                _check_text(value)  # type: ignore[arg-type]
             setattr(into, field.name, value)
         else:
             getattr(into, field.name).MergeFrom(value)
@@ -134,15 +138,25 @@ def read_nodes(
     """Nodes over `values`, which gains their results. Constant nodes become constants."""
     pending = []
     for proto in protos:
+        _check_text(proto.op_type, proto.domain, proto.name, proto.doc_string, *proto.output)
+        _check_text(*(attribute.name for attribute in proto.attribute))
+        if not any(proto.output):
+            continue  # nothing can depend on it
         for name in filter(None, proto.output):
             if name in values:
                 raise QoptError(f"the model defines the tensor {name!r} twice", _FIX_MODEL)
             values[name] = Value(name)
-        if proto.op_type == "Constant" and proto.domain in STANDARD_DOMAINS and proto.output:
+        if proto.op_type == "Constant" and proto.domain in STANDARD_DOMAINS:
             values[proto.output[0]] = Value.of(proto.output[0], _constant(proto, weights))
         else:
             pending.append(proto)
     return [_node(graph, proto, index, values, weights) for index, proto in enumerate(pending)]
+
+
+def _check_text(*texts: str | bytes) -> None:
+    for text in texts:
+        if isinstance(text, bytes):  # as protobuf gives what it cannot decode
+            raise QoptError(f"the text {text[:60]!r} in the model is not UTF-8", _FIX_MODEL)
 
 
 def _constant(proto: onnx.NodeProto, weights: Weights) -> Array:
@@ -238,8 +252,8 @@ def _cyclic(cycle: list[Node]) -> QoptError:
 
 
 def _refuse_if_invalid(node: Node, problem: str, pinned: bool) -> None:
-    # Old exporters left attributes that onnxruntime ignores; such a node only passes through.
-    if "Unrecognized attribute" in problem or node.captures or node.domain:
+    # A branch that is never taken need not fit the shapes.
+    if node.kind in CONTROL_FLOW or node.domain:
         return
     shapes = ", ".join(show_shape(value.shape) for value in node.reads)
     fixed = all(is_fixed(value.shape) for value in node.reads)

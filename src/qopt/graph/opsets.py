@@ -7,6 +7,7 @@ import onnx
 from qopt.graph.build import Builder
 from qopt.graph.core import Graph, Node
 from qopt.graph.dims import Undecided
+from qopt.graph.fold import CONTROL_FLOW
 from qopt.graph.operands import read
 from qopt.graph.protos import FLOATS, attribute_values, bodies, node_proto
 from qopt.graph.runtime import has_kernel
@@ -63,7 +64,7 @@ def respelled(graph: Graph, node: Node, old: int, new: int) -> Node:
 
 def _is_same(node: Node, old: int, new: int) -> bool:
     before, after = schema_of(node.op, old), schema_of(node.op, new)
-    if before is None or after is None or node.op in ("If", "Loop", "Scan", "SequenceMap"):
+    if before is None or after is None or node.op in CONTROL_FLOW:
         return False
     return before.since_version == after.since_version
 

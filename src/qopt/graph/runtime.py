@@ -103,7 +103,9 @@ def evaluate(node: Node, arrays: Sequence[Array | None], opset: int) -> list[Arr
     session = _session_for(node, opset)
     if session is None:
         return None
-    feeds = {f"in{i}": np.asarray(a, order="C") for i, a in enumerate(arrays) if a is not None}
+    feeds = {
+        f"in{i}": np.require(a, None, ("C", "A")) for i, a in enumerate(arrays) if a is not None
+    }
     try:
         results = session.run(feeds).values()
     except RunError:

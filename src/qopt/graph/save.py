@@ -6,7 +6,6 @@ so that replacing a model never disturbs the data of the one that it replaces.
 """
 
 import zlib
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -17,12 +16,12 @@ from qopt.graph.core import Array, Graph, Value
 from qopt.graph.dims import Free
 from qopt.graph.load import STANDARD_DOMAINS
 from qopt.graph.protos import is_plain, node_proto, write_type
+from qopt.graph.wire import GRAPH, INITIALIZER, RAW_DATA, point_outside, sized_field
 
 MOST_INLINE_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the nodes
 IR_WITH_NODE_METADATA = 10
 _SMALLEST_EXTERNAL = 1024
 _ALIGNMENT = 4096
-_GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # field numbers in onnx.proto
 
 
 def to_model(graph: Graph) -> onnx.ModelProto:
@@ -42,26 +41,17 @@ def save(graph: Graph, path: Path, stage: Staging) -> None:
     external = _write_external(weights, path, stage) if needs_external_data(graph) else {}
     body: list[Chunk] = [model.graph.SerializeToString()]
     for name, array in weights.items():
-        body += _field(_INITIALIZER, external.get(name) or _tensor(name, array))
+        body += sized_field(INITIALIZER, external.get(name) or _tensor(name, array))
     model.ClearField("graph")
     # The opsets go last, as protobuf would write them: a truncated file then lacks them.
     head = onnx.ModelProto()
     for field, value in model.ListFields():
-        if field.number < _GRAPH:
+        if field.number < GRAPH:
             setattr(head, field.name, value)
             model.ClearField(field.name)
-    stage.write(path, [head.SerializeToString(), *_field(_GRAPH, body), model.SerializeToString()])
-
-
-def _varint(number: int) -> Iterator[int]:
-    while number >= 0x80:
-        yield number & 0x7F | 0x80
-        number >>= 7
-    yield number
-
-
-def _field(number: int, chunks: list[Chunk]) -> list[Chunk]:
-    return [bytes([number << 3 | 2, *_varint(sum(map(len, chunks)))]), *chunks]
+    stage.write(
+        path, [head.SerializeToString(), *sized_field(GRAPH, body), model.SerializeToString()]
+    )
 
 
 def _raw(array: Array) -> memoryview:
@@ -77,7 +67,7 @@ def _tensor(name: str, array: Array) -> list[Chunk]:
     tensor = _described(name, array)
     if not is_plain(tensor.data_type):
         return [onnx.numpy_helper.from_array(array, name).SerializeToString()]
-    return [tensor.SerializeToString(), *_field(_RAW_DATA, [_raw(array)])]
+    return [tensor.SerializeToString(), *sized_field(RAW_DATA, [_raw(array)])]
 
 
 def _write_external(
@@ -99,9 +89,7 @@ def _write_external(
     tensors: dict[str, list[Chunk]] = {}
     for name, (start, length) in spans.items():
         tensor = _described(name, weights[name])
-        tensor.data_location = onnx.TensorProto.EXTERNAL
-        for key, entry in (("location", location), ("offset", start), ("length", length)):
-            tensor.external_data.add(key=key, value=str(entry))
+        point_outside(tensor, location, start, length)
         tensors[name] = [tensor.SerializeToString()]
     return tensors
 

@@ -204,7 +204,11 @@ def _expanded(node: Node, dims: Any, opset: int) -> Any:
 def _pooled(node: Node, dims: Any, opset: int) -> Any:
     """In ceil mode onnxruntime drops a window that would start in the padding; old opsets don't."""
     operands, source = read(node, opset), node.reads[0].shape
-    if dims is None or source is None or operands is None or not operands.values["ceil_mode"]:
+    if dims is None or source is None or operands is None:
+        return dims
+    if operands.values["auto_pad"] != "NOTSET" and max(operands.values["dilations"]) > 1:
+        return [*dims[:2], *[None] * (len(dims) - 2)]  # onnxruntime pads as if it were undilated
+    if not operands.values["ceil_mode"]:
         return dims
     dims = list(dims)
     steps, pads = operands.values["strides"], operands.values["pads"]
@@ -218,17 +222,19 @@ def _pooled(node: Node, dims: Any, opset: int) -> Any:
 def _sliced(node: Node, dims: Any, opset: int) -> Any:
     """Count the elements as onnxruntime does, and keep a free axis that is taken whole."""
     operands, source = read(node, opset), node.reads[0].shape
-    if dims is None or source is None or operands is None:
+    if source is None or operands is None:
         return dims
     parts = [operands.values[name] for name in ("starts", "ends", "axes", "steps")]
     if not all(isinstance(part, list) for part in parts):
         return dims
-    dims = list(dims)
+    if len(set(map(len, parts))) > 1 or not all(0 <= axis < len(source) for axis in parts[2]):
+        return dims
+    dims = list(source)
     for start, end, axis, step in zip(*parts, strict=True):
         if isinstance(size := source[axis], int):
             dims[axis] = len(range(size)[start:end:step])
-        elif start == 0 and step == 1 and end >= np.iinfo(np.int32).max:
-            dims[axis] = size
+        elif start != 0 or step != 1 or end < np.iinfo(np.int32).max:
+            dims[axis] = None
     return dims
 
 

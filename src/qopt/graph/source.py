@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 from qopt.errors import QoptError
 from qopt.graph.core import Array
 from qopt.graph.protos import is_plain, numpy_dtype
+from qopt.graph.wire import IN_THIS_FILE, parse_around_weights
 
 ModelLike = str | os.PathLike[str] | onnx.ModelProto
 
@@ -31,14 +32,16 @@ class Source:
 
     model: onnx.ModelProto
     folder: Path | None = None
+    contents: Array | None = None  # of the file, if the model's weights were left in there
 
 
-def open_model(given: ModelLike) -> Source:
+def open_model(given: ModelLike, runnable: bool = False) -> Source:
+    """Only a `runnable` source holds a file's weights in its proto, which takes two more copies."""
     if isinstance(given, onnx.ModelProto):
         source, name = Source(given), "the model"
     elif isinstance(given, str | os.PathLike):
         path = Path(given)
-        source, name = Source(_parse(path), path.absolute().parent), str(path)
+        source, name = _read(path, runnable), str(path)
     else:
         raise QoptError(
             f"a model cannot be a {type(given).__name__}", "pass a path or an onnx.ModelProto"
@@ -49,20 +52,26 @@ def open_model(given: ModelLike) -> Source:
     return source
 
 
-def _parse(path: Path) -> onnx.ModelProto:
+def _read(path: Path, runnable: bool) -> Source:
     try:
         if path.is_file() and path.stat().st_size >= 2**31:
             raise QoptError(f"{path} is over 2 GB, which no ONNX file is", "use external data")
-        data = path.read_bytes()
+        data = (
+            np.fromfile(path, np.uint8)
+            if path.is_file()
+            else np.frombuffer(path.read_bytes(), np.uint8)
+        )
     except OSError as error:
         raise QoptError(f"cannot read {path}: {error.strerror}", "check the path") from None
-    if not data:
+    if not data.size:
         raise QoptError(f"{path} is empty", _EXPORT_AGAIN)
     for start, what, fix in _LOOKALIKES:
-        if data.startswith(start):
+        if data[: len(start)].tobytes() == start:
             raise QoptError(f"{path} is {what}, not an ONNX model", fix)
     try:
-        return onnx.ModelProto.FromString(data)
+        if runnable:
+            return Source(onnx.ModelProto.FromString(data.data), path.absolute().parent)  # type: ignore[arg-type]
+        return Source(parse_around_weights(data.data), path.absolute().parent, data)
     except DecodeError:
         raise QoptError(f"{path} is truncated or is not an ONNX model", _EXPORT_AGAIN) from None
 
@@ -74,9 +83,9 @@ def is_external(tensor: onnx.TensorProto) -> bool:
 class Weights:
     """Reads tensors, mapping each external file into memory once."""
 
-    def __init__(self, folder: Path | None) -> None:
+    def __init__(self, folder: Path | None, contents: Array | None = None) -> None:
         self._folder = folder
-        self._files: dict[str, Array] = {}
+        self._files: dict[str, Array] = {} if contents is None else {IN_THIS_FILE: contents}
 
     def array(self, tensor: onnx.TensorProto) -> Array:
         try:

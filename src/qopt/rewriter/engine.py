@@ -1,7 +1,7 @@
 """Run the phases over a graph until a whole round changes nothing."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import cycle, islice
 
@@ -53,7 +53,7 @@ class Engine:
         history = self.space.history
         passes.unshare(self.space, unshare)
         self.fold()
-        phases = [
+        phases: list[Callable[[], None]] = [
             partial(self._sweep, self.forced),
             partial(self._sweep, self._tidy),
             self._legalize,

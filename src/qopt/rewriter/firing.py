@@ -1,11 +1,13 @@
 """Fire one rule on one match, with the checks that no rule has to repeat."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from qopt.graph.build import Builder
 from qopt.graph.core import Graph, Node, Value
+from qopt.graph.cost import elements
 from qopt.graph.dims import Free, Undecided
 from qopt.graph.origin import Origin
 from qopt.graph.spelling import Unbuildable
@@ -18,6 +20,9 @@ from qopt.rulelang.outcomes import FIXED_SHAPE, Declined, Reason, RuleError
 from qopt.rulelang.rule import Rule
 from qopt.rulelang.values import show
 
+_MOST_NEW_WEIGHTS = 1 << 23
+_MOST_GROWTH = 16
+
 
 def fire(space: Workspace, rule: Rule, match: Match) -> None:
     """Make the rule's step, or raise `Declined` with the graph as it was."""
@@ -25,13 +30,16 @@ def fire(space: Workspace, rule: Rule, match: Match) -> None:
     builder = Builder(graph, root.results[0].name)
     try:
         _refuse_empty(match)
+        # Rules over several nodes mostly work on weights, which costs more than this check.
+        if len(match.nodes) > 1:
+            _refuse_fused(space, match)
         returned = rule.evaluate(match, Frame(graph, space.target.chip, builder))
         results = _results(rule, root, returned, builder)
         nodes = needed(builder.nodes, results.values())
+        _refuse_bloat(match, nodes)
         leaving = _leaving(graph, rule, match, results, nodes)
-        for node in match.nodes:
-            if space.judge.shields(node):
-                raise Declined(Reason("nodes that the target does not fuse", f"{node!r} is fused"))
+        if len(match.nodes) == 1:
+            _refuse_fused(space, match)
         nodes = keep_quantized(builder, leaving, results, nodes)
     except Undecided:
         raise Declined(Reason(FIXED_SHAPE)) from None
@@ -51,12 +59,27 @@ def fire(space: Workspace, rule: Rule, match: Match) -> None:
     space.replace(rule.name, match.nodes, results, nodes, leaving)
 
 
+def _refuse_fused(space: Workspace, match: Match) -> None:
+    for node in match.nodes:
+        if space.judge.shields(node):
+            raise Declined(Reason("nodes that the target does not fuse", f"{node!r} is fused"))
+
+
 def _refuse_empty(match: Match) -> None:
     # To Reshape a 0 means "copy", so shapes that a rule computes from these would be wrong.
     for node in match.nodes:
         for value in node.reads + node.results:
             if value.const is None and value.shape and 0 in value.shape:
                 raise Declined(Reason("tensors with elements", show(value)))
+
+
+def _refuse_bloat(match: Match, nodes: list[Node]) -> None:
+    def stored(group: Iterable[Node]) -> int:
+        return sum(map(elements, {v for node in group for v in node.reads if v.const is not None}))
+
+    size = stored(nodes)
+    if size > _MOST_NEW_WEIGHTS and size > _MOST_GROWTH * stored(match.nodes):
+        raise Declined(Reason("constants of a moderate size", f"{size:,} elements"))
 
 
 def _results(rule: Rule, root: Node, returned: Any, builder: Builder) -> dict[Value, Value]:

@@ -109,7 +109,11 @@ class Job:
     def _attempt(self, graph: Graph) -> tuple[Graph, Graph | None, RewriteReport]:
         request, target = self._request, self._target
         selection = select(target, self._rules, self._enable, self._disable)
-        reference = Reference(graph, lambda: open_model(request.model)) if request.verify else None
+        reference = (
+            Reference(graph, lambda: open_model(request.model, runnable=True))
+            if request.verify
+            else None
+        )
         edited = self._edit(graph, selection)
         graph, tail = edited.graph, edited.tail
         engine = Engine(graph, target, selection, rewinds=request.verify)

@@ -87,7 +87,7 @@ class Sweep:
                 return None
         for rule in self.rules.rooted_at(node):
             for match in self._matcher.matches(rule.pattern, node):
-                if not self._is_own_result(rule, match) and self._attempt(rule, match):
+                if self._attempt(rule, match):
                     return rule.name
         return None
 
@@ -97,6 +97,14 @@ class Sweep:
             return False
         return all(node.origin and rule.name in node.origin.rules for node in match.nodes)
 
+    def _note_cycle(self, rule: Rule, root: Node) -> None:
+        assert root.origin is not None
+        cycle = root.origin.rules[root.origin.rules.index(rule.name) :]
+        if len(cycle) > 1 and (self._forced or not rule.built_in):
+            self.space.note(f"stopped a cycle: {', '.join(cycle)} undo each other's work")
+        elif rule.kind == "simplify":
+            self.space.note(f"{rule.name} matches its own result, and was applied only once")
+
     def _attempt(self, rule: Rule, match: Match) -> bool:
         space, mark, size = self.space, self.space.mark, len(self.space.graph)
         try:
@@ -104,6 +112,10 @@ class Sweep:
         except Declined as declined:
             if self._forced:
                 self.declines[rule.name] = declined.reason
+            return False
+        if len(space.graph) >= size and self._is_own_result(rule, match):
+            space.graph.undo(mark)
+            self._note_cycle(rule, match.nodes[0])
             return False
         if self._tidy and not self._forced:
             self._tidy.run(space.added(mark))

@@ -3,6 +3,7 @@
 import onnx
 
 from qopt.graph.core import Graph, Node
+from qopt.graph.fold import CONTROL_FLOW
 from qopt.graph.load import STANDARD_DOMAINS
 from qopt.graph.opsets import respelled
 from qopt.graph.protos import dtype_name, nested_graphs, node_proto
@@ -67,7 +68,7 @@ def lower_ir_version(graph: Graph, top: int) -> str | None:
     used = {node.domain for node in graph} | {
         inner.domain
         for node in graph
-        if node.op in ("If", "Loop", "Scan", "SequenceMap")
+        if node.op in CONTROL_FLOW
         for body in nested_graphs(node_proto(node))
         for inner in body.node
     }

@@ -22,7 +22,7 @@ def verify_pair(
     std: PerInput,
     swap_rb: bool,
 ) -> VerifyReport:
-    first_source, second_source = open_model(a), open_model(b)
+    first_source, second_source = open_model(a, runnable=True), open_model(b, runnable=True)
     first, second = load(first_source, shapes), load(second_source)
     for what, names in (("inputs", _input_names), ("outputs", _output_names)):
         if set(names(first)) != set(names(second)):

@@ -49,7 +49,7 @@ def as_source(graph: Graph) -> Iterator[Source]:
     with tempfile.TemporaryDirectory(prefix="qopt-") as folder:
         with staging() as stage:
             save(graph, Path(folder, "model.onnx"), stage)
-        yield open_model(Path(folder, "model.onnx"))
+        yield open_model(Path(folder, "model.onnx"), runnable=True)
 
 
 class Verifier:

@@ -1,0 +1,81 @@
+"""Just enough of protobuf's wire format to read and write weights without copying them."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from qopt.files import Chunk
+
+GRAPH, INITIALIZER, RAW_DATA = 7, 5, 9  # field numbers in onnx.proto
+IN_THIS_FILE = "\0"  # as a location of external data; no real file can have this name
+_VARINT, _SIZED = 0, 2
+_FIXED_SIZES = {1: 8, 5: 4}
+_SMALLEST_LEFT_IN_PLACE = 1 << 16
+
+
+def sized_field(number: int, chunks: list[Chunk]) -> list[Chunk]:
+    head, size = [number << 3 | _SIZED], sum(map(len, chunks))
+    while size >= 0x80:
+        head.append(size & 0x7F | 0x80)
+        size >>= 7
+    return [bytes([*head, size]), *chunks]
+
+
+class _Field(NamedTuple):
+    number: int
+    start: int
+    content: int
+    end: int
+
+
+def _varint(data: memoryview, at: int) -> tuple[int, int]:
+    number = 0
+    for index, byte in enumerate(data[at : at + 10]):
+        number |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            return number, at + index + 1
+    raise DecodeError
+
+
+def _large_fields(data: memoryview, number: int, at: int, end: int) -> Iterator[_Field]:
+    while at < end:
+        tag, content = _varint(data, at)
+        if tag & 7 == _VARINT:
+            after = _varint(data, content)[1]
+        elif tag & 7 == _SIZED:
+            size, content = _varint(data, content)
+            after = content + size
+        else:
+            after = content + _FIXED_SIZES.get(tag & 7, end)
+        if after > end or not tag >> 3:
+            raise DecodeError
+        if tag >> 3 == number and after - content >= _SMALLEST_LEFT_IN_PLACE:
+            yield _Field(number, at, content, after)
+        at = after
+
+
+def parse_around_weights(data: memoryview) -> onnx.ModelProto:
+    """The model, with its large initializers as external data that point into `data`."""
+    model, model_done = onnx.ModelProto(), 0
+    for graph in _large_fields(data, GRAPH, 0, len(data)):
+        model.MergeFromString(bytes(data[model_done : graph.start]))
+        model_done, done = graph.end, graph.content
+        for field in _large_fields(data, INITIALIZER, graph.content, graph.end):
+            for raw in list(_large_fields(data, RAW_DATA, field.content, field.end))[-1:]:
+                model.graph.MergeFromString(bytes(data[done : field.start]))
+                tensor, done = model.graph.initializer.add(), field.end
+                around = bytes(data[field.content : raw.start]) + bytes(data[raw.end : field.end])
+                tensor.MergeFromString(around)
+                point_outside(tensor, IN_THIS_FILE, raw.content, raw.end - raw.content)
+        model.graph.MergeFromString(bytes(data[done : graph.end]))
+    model.MergeFromString(bytes(data[model_done:]))
+    return model
+
+
+def point_outside(tensor: onnx.TensorProto, location: str, offset: int, length: int) -> None:
+    tensor.data_location = onnx.TensorProto.EXTERNAL
+    tensor.ClearField("external_data")
+    for key, entry in (("location", location), ("offset", offset), ("length", length)):
+        tensor.external_data.add(key=key, value=str(entry))

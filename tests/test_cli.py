@@ -1,0 +1,195 @@
+"""The command, as a user meets it."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+from click.testing import CliRunner
+from oracle import model, ops
+
+from qopt.cli import main
+
+TROUBLED = """(float[N,2,40,40] x) => (y) {
+    [pool] p = MaxPool<kernel_shape=[5,5]>(x) [mean] y = GlobalAveragePool(p) }"""
+PINNED = ["--target", "tidl", "--shape", "x=1,2,40,40"]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(model(TROUBLED), "in.onnx")
+    onnx.save(model("(float[4] x) => (y) { y = Sign(x) }"), "sign.onnx")
+    return tmp_path
+
+
+def qopt(*arguments):
+    return CliRunner().invoke(main, arguments, catch_exceptions=False)
+
+
+def python(*arguments, **environment):
+    command = [sys.executable, *arguments]
+    return subprocess.run(
+        command, capture_output=True, text=True, check=True, env=os.environ | environment
+    )
+
+
+def test_check_rewrite_check_verify():
+    before = qopt("check", "in.onnx", *PINNED)
+    assert before.exit_code == 1
+    for expected in (
+        "SDK 11.0 (assumed)",
+        "kernel = [5, 5]",
+        "at most 1,024 pixels",
+        "2 of 2 nodes on the CPU",
+    ):
+        assert expected in before.stdout
+    done = qopt("rewrite", "in.onnx", "out.onnx", *PINNED, "--strict")
+    assert done.exit_code == 0
+    for expected in ("MaxPool -> 2 MaxPool", "verified: equal", "checked against onnxruntime"):
+        assert expected in done.stdout
+    assert qopt("check", "out.onnx").exit_code == 0
+    assert qopt("verify", "in.onnx", "out.onnx").exit_code == 0
+    assert qopt("verify", "in.onnx", "sign.onnx").exit_code == 1
+
+
+def test_nodes_left_on_the_cpu_fail_only_a_strict_run():
+    arguments = ["rewrite", "sign.onnx", "out.onnx", "--target", "tidl"]
+    assert (qopt(*arguments).exit_code, qopt(*arguments, "--strict").exit_code) == (0, 1)
+    assert "1 Sign node" in qopt(*arguments).stdout
+
+
+def test_free_dimension_is_answered_with_the_flag_that_pins_it():
+    assert "--shape x=1,2,40,40" in qopt("rewrite", "in.onnx", "out.onnx", "-t", "tidl").stdout
+
+
+@pytest.mark.parametrize("shape", ["x=1x2x40x40", "x=[1, 2, 40, 40]", "x=(1,2,40,40,)"])
+def test_shape_in_other_spellings(shape):
+    assert (
+        qopt("rewrite", "in.onnx", "out.onnx", "-t", "tidl", "--shape", shape, "--strict").exit_code
+        == 0
+    )
+
+
+def test_output_may_be_the_input():
+    assert qopt("rewrite", "in.onnx", "in.onnx", *PINNED).exit_code == 0
+    assert "MatMul" in ops(onnx.load("in.onnx"))
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["check", "in.onnx", *PINNED],
+        ["rewrite", "in.onnx", "out.onnx", *PINNED],
+        ["verify", "in.onnx", "sign.onnx"],
+        ["rules", "list"],
+        ["rules", "show", "slice_per_axis"],
+        ["targets"],
+    ],
+)
+def test_json_is_one_versioned_object(command):
+    assert json.loads(qopt(*command, "--json").stdout)["version"] == 1
+
+
+def test_rules_are_shown_from_their_own_text():
+    assert "Slice one axis at a time." in qopt("rules", "list").stdout
+    assert "require(len(axes) > 1" in qopt("rules", "show", "slice_per_axis").stdout
+    assert "1,024" in qopt("rules", "show", "global_average_pool").stdout
+
+
+def test_wrong_rule_is_named_on_stderr_even_with_json(folder):
+    (folder / "my.rules").write_text("@prefer\ndef halve(y=Sign(x)):\n    return Mul(x, 0.5)\n")
+    done = qopt("rewrite", "sign.onnx", "out.onnx", "-t", "tidl", "--rules", "my.rules", "--json")
+    assert "rule halve was dropped" in done.stderr
+    assert json.loads(done.stdout)["dropped"][0]["rule"] == "halve"
+    assert qopt("rules", "test", "my.rules").exit_code == 1
+
+
+def test_verify_on_a_stack_of_arrays():
+    np.save("x.npy", np.random.default_rng(0).random((5, 2, 40, 40)))
+    done = qopt("rewrite", "in.onnx", "out.onnx", *PINNED, "--data", "x=x.npy", "--json")
+    assert json.loads(done.stdout)["verification"]["samples"] == 5
+
+
+def test_control_characters_in_a_name_do_not_reach_the_terminal():
+    hostile = model("(float[4] x) => (y) { y = Sign(x) }")
+    hostile.graph.node[0].op_type = "Sign\x1b[2J"
+    onnx.save(hostile, "in.onnx")
+    assert "\x1b" not in qopt("check", "in.onnx", "-t", "tidl").stdout
+
+
+BAD_FILES = {
+    "is empty": b"",
+    "truncated": model(TROUBLED).SerializeToString()[:60],
+    "not an ONNX model": b"hello, world\n",
+    "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\n",
+    "PyTorch checkpoint": b"PK\x03\x04data.pkl",
+    "has a cycle": model("(float[4] x) => (y) { a = Add(x, y) y = Relu(a) }").SerializeToString(),
+    "nothing defines": model("(float[4] x) => (y) { y = Add(x, z) }").SerializeToString(),
+    "twice": model("(float[4] x) => (y) { y = Relu(x) y = Tanh(x) }").SerializeToString(),
+    "is invalid": model("(float[4] x, float[5] z) => (y) { y = Add(x, z) }").SerializeToString(),
+    "opset 7": model("(float[4] x) => (y) { y = Relu(x) }", 7).SerializeToString(),
+}
+
+
+def assert_refused(folder, message, *arguments):
+    (folder / "out.onnx").write_bytes(b"old")
+    before = sorted(folder.iterdir())
+    result = qopt(*arguments)
+    assert (result.exit_code, result.stdout, result.stderr.count("error:")) == (2, "", 1)
+    assert message in result.stderr
+    assert "help:" in result.stderr
+    assert ((folder / "out.onnx").read_bytes(), sorted(folder.iterdir())) == (b"old", before)
+
+
+@pytest.mark.parametrize("message", BAD_FILES)
+def test_bad_model_exits_2_and_loses_nothing(folder, message):
+    (folder / "bad.onnx").write_bytes(BAD_FILES[message])
+    assert_refused(folder, message, "rewrite", "bad.onnx", "out.onnx", "-t", "tidl")
+    assert_refused(folder, message, "check", "bad.onnx", "-t", "tidl")
+    assert_refused(folder, message, "verify", "in.onnx", "bad.onnx")
+
+
+@pytest.mark.parametrize(
+    ("message", "arguments"),
+    [
+        ("No such file", "gone.onnx out.onnx -t tidl"),
+        ("Is a directory", ". out.onnx -t tidl"),
+        ("create the folder", "in.onnx no/out.onnx -t tidl"),
+        ("did you mean 'tidl'", "in.onnx out.onnx -t tdil"),
+        ("did you mean 'slice_per_axis'", "in.onnx out.onnx -t tidl --enable slice_per_axes"),
+        ("unknown rule 'nope'", "in.onnx out.onnx -t tidl --disable nope"),
+        ("unknown input 'image'", "in.onnx out.onnx -t tidl --shape image=1,2,40,40"),
+        ("cannot become [1, 3, 40, 40]", "in.onnx out.onnx -t tidl --shape x=1,3,40,40"),
+        ("NAME=1,3,224,224", "in.onnx out.onnx -t tidl --shape x=1,2,H,W"),
+        ("unknown node 'pol'", "in.onnx out.onnx -t tidl --unshare pol"),
+        ("--unshare NODE", "in.onnx out.onnx -t tidl --enable unshare"),
+        ("No such file", "in.onnx out.onnx -t tidl --rules gone.rules"),
+        ("gone.npy", "in.onnx out.onnx -t tidl --data gone.npy"),
+    ],
+)
+def test_bad_argument_exits_2_and_loses_nothing(folder, message, arguments):
+    assert_refused(folder, message, "rewrite", *arguments.split())
+
+
+def test_two_processes_write_the_same_bytes(folder):
+    for seed in "12":
+        python("-m", "qopt", "rewrite", "in.onnx", f"{seed}.onnx", *PINNED, PYTHONHASHSEED=seed)
+    assert (folder / "1.onnx").read_bytes() == (folder / "2.onnx").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "heavy"),
+    [
+        (["--help"], "onnx"),
+        (["rewrite", "in.onnx", "out.onnx", *PINNED], "numba"),
+    ],
+)
+def test_heavy_libraries_load_late(arguments, heavy):
+    imports = python("-X", "importtime", "-m", "qopt", *arguments).stderr
+    loaded = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
+    assert "click" in loaded
+    assert heavy not in loaded

@@ -1,0 +1,104 @@
+"""Reading and writing model files."""
+
+import errno
+import os
+
+import numpy as np
+import onnx
+import pytest
+from oracle import assert_close, assert_equal, feeds_for, model, run
+
+import qopt
+from qopt.graph import save
+
+# Weights large enough to be left in the file's bytes, and to be stored outside it.
+HEAVY = """(float[1,200] x) => (y) <float[200,100] v, float[100] b, float[100,300] w> {
+    m = MatMul(x, v) a = Add(m, b) n = MatMul(a, w) y = Neg(n) }"""
+
+
+def external(folder):
+    onnx.save(model(HEAVY), folder / "in.onnx", save_as_external_data=True, location="weights.bin")
+    return folder / "in.onnx"
+
+
+def test_path_and_proto_give_the_same_bytes_as_protobuf_writes_them(tmp_path):
+    onnx.save(model(HEAVY), tmp_path / "in.onnx")
+    qopt.rewrite(tmp_path / "in.onnx", "tidl").save(tmp_path / "out.onnx")
+    assert onnx.load(tmp_path / "out.onnx") == qopt.rewrite(model(HEAVY), "tidl").model
+    assert_equal(model(HEAVY), onnx.load(tmp_path / "out.onnx"))
+
+
+def test_external_data_is_read_and_verified(tmp_path):
+    result = qopt.rewrite(external(tmp_path), "tidl")
+    assert result.report.verification.status == "equal"
+    assert_equal(model(HEAVY), result.model)
+
+
+def test_model_too_large_for_one_file_gets_a_data_file_and_may_replace_itself(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(save, "MOST_INLINE_BYTES", 1000)
+    path, feeds = external(tmp_path), feeds_for(model(HEAVY))
+    for _ in range(2):
+        result = qopt.rewrite(path, "tidl")
+        result.save(path)
+        assert result.report.verification.status == "equal"
+        assert path.stat().st_size < 4000
+        assert_close(run(path, feeds), run(model(HEAVY), feeds))
+    assert len(list(tmp_path.glob("in.onnx.*.data"))) == 1
+
+
+@pytest.mark.parametrize(
+    ("location", "message"),
+    [
+        ("gone.bin", "copy that file"),
+        ("../weights.bin", "outside the model's folder"),
+        ("short.bin", "too short"),
+    ],
+)
+def test_bad_external_data_is_named(tmp_path, location, message):
+    proto = onnx.load(external(tmp_path), load_external_data=False)
+    (tmp_path / "short.bin").write_bytes(b"1234")
+    proto.graph.initializer[0].external_data[0].value = location
+    (tmp_path / "in.onnx").write_bytes(proto.SerializeToString())
+    with pytest.raises(qopt.QoptError, match=message):
+        qopt.check(tmp_path / "in.onnx", "tidl")
+
+
+def test_every_truncation_of_a_file_is_refused(tmp_path):
+    whole = model(HEAVY).SerializeToString()
+    for length in [*range(120), *range(120, len(whole), 4999), *range(len(whole) - 80, len(whole))]:
+        (tmp_path / "cut.onnx").write_bytes(whole[:length])
+        with pytest.raises(qopt.QoptError):
+            qopt.check(tmp_path / "cut.onnx", "tidl")
+
+
+def test_damaged_bytes_never_give_a_traceback(tmp_path):
+    text = """(float[1,2,9,9] x) => (y) <float[2,2,4,4] w, int64[2] s={1,1}, int64[2] e={2,5}, int64[2] a={1,2}> {
+        c = Conv<strides=[2,1], pads=[1,1,1,1]>(x, w) p = MaxPool<kernel_shape=[4,4]>(c) t = Transpose<perm=[0,1,3,2]>(p)
+        l = Slice(t, s, e, a) y = Softmax<axis=2>(l) }"""
+    whole, random, refused = model(text).SerializeToString(), np.random.default_rng(0), 0
+    for _ in range(400 * int(os.environ.get("QOPT_TEST_EFFORT", "1"))):
+        damaged = bytearray(whole)
+        damaged[random.integers(len(whole))] = random.choice([0, 1, 2, 3, 7, 100, 127, 255])
+        (tmp_path / "bad.onnx").write_bytes(damaged)
+        try:
+            qopt.rewrite(tmp_path / "bad.onnx", "tidl", verify=False).save(tmp_path / "out.onnx")
+        except qopt.QoptError:
+            refused += 1
+    assert refused > 50
+
+
+@pytest.mark.parametrize(
+    "failure", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()]
+)
+def test_failed_write_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch, failure):
+    def fail(_):
+        raise failure
+
+    result = qopt.rewrite(model(HEAVY), "tidl", verify=False)
+    (tmp_path / "out.onnx").write_bytes(b"old")
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises((qopt.QoptError, KeyboardInterrupt)):
+        result.save(tmp_path / "out.onnx")
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"out.onnx": b"old"}

@@ -1,0 +1,159 @@
+"""Verification must catch wrong rules, name them, and not cry wolf."""
+
+import numpy as np
+import onnx
+import pytest
+from oracle import assert_equal, fired, model, ops
+
+import qopt
+
+# Boxes in the hundreds and scores near 1e-4 in one output, as an untrained detector has them.
+DETECTOR = """(float[1,8,50] x) => (y) <int64[2] parts={4,4}, float wide={600}, float low={-9}> {
+    a, b = Split<axis=1>(x, parts) boxes = Mul(a, wide) logits = Add(b, low)
+    scores = Sigmoid(logits) y = Concat<axis=1>(boxes, scores) }"""
+
+
+def rule_file(folder, pattern, result, kind="prefer", name="wrong"):
+    path = folder / f"{name}.rules"
+    path.write_text(f"@{kind}\ndef {name}({pattern}):\n    return {result}\n")
+    return path
+
+
+@pytest.mark.parametrize(
+    ("pattern", "result"),
+    [
+        ("y=Sigmoid(x)", "Mul(Sigmoid(x), 0.5)"),
+        ("y=Concat(a, b, axis=1)", "Concat(a, Mul(b, 0.5), axis=1)"),  # no inner tensor shows this
+        ("y=Concat(a, b, axis=1)", "Concat(a, Mul(b, 1.02), axis=1)"),
+        ("y=Mul(a, b)", "Mul(Mul(a, b), 1.001)"),
+        ("y=Sigmoid(x)", "Sqrt(Mul(Sigmoid(x), -1))"),
+    ],
+)
+def test_wrong_rule_is_named_and_the_run_redone_without_it(tmp_path, pattern, result):
+    original = model(DETECTOR)
+    done = qopt.rewrite(original, "tidl", rules=rule_file(tmp_path, pattern, result))
+    assert [entry.rule for entry in done.report.dropped] == ["wrong"]
+    assert done.report.verification.status == "equal"
+    assert "split_to_slices" in fired(done)
+    assert_equal(original, done.model)
+
+
+def test_wrong_rule_is_found_inside_a_chain_of_right_ones(tmp_path):
+    original = model("(float[1,2,8,8] a, float[1,2,8,8] b) => (y) { y = Mean(a, b, b) }")
+    rules = rule_file(tmp_path, "y=Sum(a, b, c)", "Add(a, b)", kind="legalize")
+    done = qopt.rewrite(original, "tidl", rules=rules)
+    assert [entry.rule for entry in done.report.dropped] == ["wrong"]
+    assert done.report.ok
+
+
+def test_two_wrong_rules_are_both_dropped(tmp_path):
+    rules = [
+        rule_file(tmp_path, "y=Sigmoid(x)", "Tanh(x)", name="first"),
+        rule_file(tmp_path, "y=Mul(a, b)", "Add(a, b)", name="second"),
+    ]
+    done = qopt.rewrite(model(DETECTOR), "tidl", rules=rules)
+    assert {entry.rule for entry in done.report.dropped} == {"first", "second"}
+
+
+def test_fault_hidden_by_a_saturated_output_is_seen_inside(tmp_path):
+    original = model(
+        "(float[64] x) => (y) <float far={-500}> { t = Tanh(x) a = Add(t, far) y = Relu(a) }"
+    )
+    done = qopt.rewrite(original, "tidl", rules=rule_file(tmp_path, "y=Tanh(x)", "Sigmoid(x)"))
+    assert [entry.rule for entry in done.report.dropped] == ["wrong"]
+
+
+def test_rule_that_is_only_wrong_far_from_zero_is_caught(tmp_path):
+    original = model("(float[64] x) => (y) <float o={0}, float s={6}> { y = Clip(x, o, s) }")
+    rules = rule_file(tmp_path, "y=Clip(x, min=0, max=6)", "Relu(x)")
+    assert qopt.rewrite(original, "tidl", rules=rules).report.dropped
+
+
+def test_rule_that_is_only_right_for_one_batch_is_caught(tmp_path):
+    original = model("(float[N,8] x) => (y) { y = Relu(x) }")
+    rules = rule_file(tmp_path, "y=Relu(x)", "Max(Relu(x), ReduceMax(Relu(x), axes=[0]))")
+    assert qopt.rewrite(original, "tidl", rules=rules).report.dropped
+
+
+@pytest.mark.parametrize("jump", ["Floor(m)", "ArgMax<axis=1>(m)", "QuantizeLinear(m, step)"])
+def test_rounding_that_a_later_step_magnifies_is_no_fault(jump):
+    # Many of these products lie on a step, so the folded factor moves some across it.
+    original = model(
+        "(float[64,64] x) => (y) <float step={2}, float a={0.1}, float b={10}, float c={1.5}> {"
+        f" r = Round(x) p = Mul(r, a) q = Mul(p, c) m = Mul(q, b) y = {jump} }}"
+    )
+    done = qopt.rewrite(original, "tidl")
+    assert "merge_scales" in fired(done)
+    assert (done.report.verification.status, done.report.dropped) == ("equal", [])
+
+
+def test_near_ties_are_allowed_but_other_indices_are_not():
+    def ranking(gain):
+        return model(
+            f"(float[32,1] x) => (y) <float[1,4] g={{{gain}}}> {{ m = Mul(x, g) y = ArgMax<axis=1>(m) }}"
+        )
+
+    tie, other = ranking("1,1.0000001,1,1"), ranking("1,1,1.0000001,1")
+    assert qopt.verify(tie, other).ok
+    other.graph.node[0].output[0] = other.graph.node[1].input[0] = "renamed"
+    assert qopt.verify(tie, other).ok
+    assert not qopt.verify(ranking("1,2,1,1"), other).ok
+
+
+def test_model_that_cannot_run_is_said_to_be_unverified():
+    original = model("(float[4] x) => (float[4] y) { i = Identity(x) y = acme.Magic(i) }")
+    original.opset_import.add(domain="acme", version=1)
+    done = qopt.rewrite(original, "tidl")
+    assert ops(done.model) == ["Magic"]
+    assert (done.report.verification.status, done.report.verification.ok) == ("unverified", False)
+
+
+def test_outputs_that_are_never_finite_verify_nothing():
+    original = model("(float[4] x) => (y) <float o={0}> { z = Mul(x, o) y = Div(z, z) }")
+    assert qopt.verify(original, original).status == "unverified"
+
+
+def test_approximation_runs_only_when_named_and_reports_its_error():
+    original = model("(float[16,256] x) => (y) { y = Sigmoid(x) }")
+    assert ops(qopt.rewrite(original, "tidl").model) == ["Sigmoid"]
+    report = qopt.rewrite(original, "tidl", enable="sigmoid_to_hard_sigmoid").report
+    x = np.linspace(-10, 10, 20001)
+    worst = np.abs(1 / (1 + np.exp(-x)) - np.clip(x / 6 + 0.5, 0, 1)).max()
+    assert report.verification.status == "approximate"
+    assert report.verification.outputs[0].max_abs == pytest.approx(worst, rel=0.01)
+
+
+def test_approximation_does_not_hide_a_wrong_rule(tmp_path):
+    rules = rule_file(tmp_path, "y=Mul(a, b)", "Add(a, b)")
+    done = qopt.rewrite(model(DETECTOR), "tidl", rules=rules, enable="clamp_before_sigmoid")
+    assert [entry.rule for entry in done.report.dropped] == ["wrong"]
+    assert done.report.verification.status == "approximate"
+
+
+def test_own_data_reaches_what_noise_does_not(tmp_path):
+    original = model("(float[4] x) => (y) <float top={1000}> { y = Min(x, top) }")
+    rules = rule_file(tmp_path, "y=Min(x, _)", "LeakyRelu(x, alpha=1.0)", "simplify")
+    assert not qopt.rewrite(original, "tidl", rules=rules).report.dropped
+    data = ({"x": np.full(4, 2000, np.float32)} for _ in range(2))
+    report = qopt.rewrite(original, "tidl", rules=rules, data=data).report
+    assert [entry.rule for entry in report.dropped] == ["wrong"]
+    assert report.verification.samples == 2
+
+
+def test_verify_tells_a_changed_weight_from_a_reused_name():
+    text = "(float[2,4] x) => (y) <float[4,4] w, float c={2}> { m = MatMul(x, w) p = Mul(m, c) y = Relu(p) }"
+    original, folded, changed = model(text), model(text), model(text, seed=1)
+    # As other optimizers do it: the MatMul absorbs the factor and keeps its own name.
+    weights = onnx.numpy_helper.to_array(original.graph.initializer[-1])
+    folded.graph.initializer[-1].CopyFrom(onnx.numpy_helper.from_array(weights * 2, "w"))
+    del folded.graph.node[1]
+    folded.graph.node[1].input[0] = "m"
+    assert qopt.verify(original, folded).ok
+    assert qopt.verify(original, changed).first_difference.tensor == "m"
+
+
+def test_verify_refuses_other_outputs_and_shapes():
+    original = model("(float[4] x) => (y) { y = Relu(x) }")
+    assert not qopt.verify(original, model("(float[4] x) => (z) { z = Relu(x) }")).ok
+    assert not qopt.verify(original, model("(float[5] x) => (y) { y = Relu(x) }")).ok
+    assert not qopt.verify(original, model("(float[4] x) => (y) { r = Relu(x) y = Flatten(r) }")).ok
