@@ -82,10 +82,12 @@ class Legalizer:
                     "--enable fold_large_constants for a large result"
                 )
             return False
-        form = form_of(node)
-        if form in above or len(above) >= MOST_DEPTH:
+        graph, form = self.space.graph, form_of(node)
+        # The same node after the same operators again means that the rules go round in a circle.
+        place = form, tuple(other.kind for other in graph.producers(node))
+        if place in above or len(above) >= MOST_DEPTH:
             return False
-        graph, above = self.space.graph, (*above, form)
+        above = (*above, place)
         candidates = self._candidates(node)
         near = tuple(other.kind for other in graph.producers(node) + graph.consumers(node))
         situation = form, near, tuple(candidate[:2] for candidate in candidates)
