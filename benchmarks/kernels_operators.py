@@ -51,29 +51,48 @@ def other_operators():
     multiply = kernels.Multiply(dtypes=(np.uint8, np.uint8), zero_points=(120, 120), output=output)
     beside_onnxruntime("multiply 64x56x56", multiply, "QLinearMul", [a, Q, b, Q, Q])
     concat = kernels.Concat([kernels.Table.rescaling(SHARES, Q)] * 2, dtype=np.uint8)
-    beside_onnxruntime("concat 2 of 64x56x56", concat, "QLinearConcat", [Q, a, SHARES, b, SHARES], axis=3)
+    beside_onnxruntime(
+        "concat 2 of 64x56x56", concat, "QLinearConcat", [Q, a, SHARES, b, SHARES], axis=3
+    )
 
     window = {"stride": 2, "padding": 1}
     attributes = {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1] * 4}
     largest = kernels.MaxPool(3, dtype=np.uint8, **window)
     beside_onnxruntime("max pool 64x112x112, k3 s2", largest, "NhwcMaxPool", [image], **attributes)
     average, attributes["channels_last"] = kernels.FloatAveragePool(3, Q, Q, **window), 1
-    beside_onnxruntime("average pool 64x56x56, k3 s2", average, "QLinearAveragePool", [a, Q, Q], **attributes)
+    beside_onnxruntime(
+        "average pool 64x56x56, k3 s2", average, "QLinearAveragePool", [a, Q, Q], **attributes
+    )
     output = Requantize(Multiplier.float32(Q.scale, 1, Q.scale * 49), np.uint8, 120)
     whole = kernels.AveragePool(7, dtype=np.uint8, zero_point=120, output=output)
     operands = [codes(1, 7, 7, 1280), Q, Q]
-    beside_onnxruntime("global pool 1280x7x7", whole, "QLinearGlobalAveragePool", operands, channels_last=1)
+    beside_onnxruntime(
+        "global pool 1280x7x7", whole, "QLinearGlobalAveragePool", operands, channels_last=1
+    )
 
     softmax, operands = kernels.Softmax(Q, SHARES), [codes(12, 197, 197), Q, SHARES]
     beside_onnxruntime("softmax 12x197x197", softmax, "QLinearSoftmax", operands, axis=-1, opset=13)
     output = Requantize(Multiplier.float32(Q.scale, SHARES.scale, Q.scale), np.uint8, 120)
-    product = kernels.VariableMatMul(197, dtypes=(np.uint8, np.uint8), zero_points=(0, 120), output=output)
+    product = kernels.VariableMatMul(
+        197, dtypes=(np.uint8, np.uint8), zero_points=(0, 120), output=output
+    )
     operands = [codes(12, 197, 197) // 64, SHARES, codes(12, 197, 64), Q, Q]
-    beside_onnxruntime("variable matmul 12x197x197x64", product, "QLinearMatMul", operands, domain="")
+    beside_onnxruntime(
+        "variable matmul 12x197x197x64", product, "QLinearMatMul", operands, domain=""
+    )
     reals = rng.normal(size=(1, 224, 224, 3)).astype(np.float32)
-    beside_onnxruntime("quantize 3x224x224", kernels.Quantize(Q), "QuantizeLinear", [reals, Q], domain="")
-    beside_onnxruntime("dequantize 64x56x56", kernels.Dequantize(Q), "DequantizeLinear", [a, Q], domain="")
-    beside_onnxruntime("add of 1 element: a call", kernels.FloatAdd(Q, Q, Q), "QLinearAdd", [codes(1), Q, codes(1), Q, Q])
+    beside_onnxruntime(
+        "quantize 3x224x224", kernels.Quantize(Q), "QuantizeLinear", [reals, Q], domain=""
+    )
+    beside_onnxruntime(
+        "dequantize 64x56x56", kernels.Dequantize(Q), "DequantizeLinear", [a, Q], domain=""
+    )
+    beside_onnxruntime(
+        "add of 1 element: a call",
+        kernels.FloatAdd(Q, Q, Q),
+        "QLinearAdd",
+        [codes(1), Q, codes(1), Q, Q],
+    )
 
 
 def rounding_rules():
@@ -89,7 +108,9 @@ def rounding_rules():
     x, weights = codes(1, 56, 56, 64), rng.integers(-127, 128, (256, 1, 1, 64), np.int8)
     layers = [kernels.Convolution(weights, dtype=np.uint8, output=o) for o in outputs.values()]
     print("\nconv 64x56x56 to 256, k1, storing by")
-    for name, seconds in zip(outputs, best_times([call(layer, x) for layer in layers], threads=1), strict=True):
+    for name, seconds in zip(
+        outputs, best_times([call(layer, x) for layer in layers], threads=1), strict=True
+    ):
         print(f"{name:34}{seconds * 1e6:9.1f}")
 
 

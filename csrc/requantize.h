@@ -124,15 +124,21 @@ INLINE struct lane_multiplier load_multiplier(const struct qopt_multiplier *m, e
 
 INLINE vi32 scale_in_float64(const struct lane_multiplier *m, vi32 a)
 {
-    int32_t lanes[LANES];
-    store(lanes, a);
-    for (size_t i = 0; i < LANES; i++) {
-        double real = lanes[i] * m->float64[i * m->step];
-        real = real > 0x1p30 ? 0x1p30 : real < -0x1p30 ? -0x1p30 : real;
-        /* The largest double below a half: adding a half would round that very value up. */
-        lanes[i] = (int32_t)(real + copysign(0x1.fffffffffffffp-2, real));
+    typedef double vf64 __attribute__((vector_size(VECTOR_BYTES)));
+    typedef int64_t vi64 __attribute__((vector_size(VECTOR_BYTES)));
+    typedef int32_t half_vector __attribute__((vector_size(VECTOR_BYTES / 2)));
+    /* The largest double below a half: adding a half would round that very value up. */
+    const vi64 nearly_half = (vi64)((vf64){0} + 0x1.fffffffffffffp-2), far = (vi64)((vf64){0} + 0x1p30);
+    half_vector halves[2];
+    memcpy(halves, &a, sizeof a);
+    UNROLLED for (size_t h = 0; h < 2; h++) {
+        const vf64 factor = m->step ? (vf64)load(m->float64 + h * LANES / 2) : (vf64){0} + *m->float64;
+        const vi64 real = (vi64)(__builtin_convertvector(halves[h], vf64) * factor);
+        const vi64 sign = real & INT64_MIN, beyond = (vf64)(real ^ sign) > (vf64)far;
+        const vi64 bounded = (real & ~beyond) | ((far | sign) & beyond);
+        halves[h] = __builtin_convertvector((vf64)bounded + (vf64)(nearly_half | sign), half_vector);
     }
-    return load(lanes);
+    return load(halves);
 }
 
 /* scale_one on int32 lanes. Exact wherever a 16-bit output does not saturate. */

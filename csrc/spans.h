@@ -60,6 +60,11 @@ INLINE char *at(const struct qopt_tensor *t, const struct span *s)
         }                                                                \
     } while (0)
 
+INLINE vi32 widen_bytes(const char *x, struct qopt_type type, int32_t zero)
+{
+    return (load_bytes(x) ^ -type.lowest) + (type.lowest - zero);
+}
+
 /* y = x - zero, and zeros up to the end of the last panel. */
 static void widen(const void *restrict x, struct qopt_type type, int32_t zero, size_t count,
                   int32_t *restrict y)
@@ -67,7 +72,7 @@ static void widen(const void *restrict x, struct qopt_type type, int32_t zero, s
     size_t i = 0;
     if (type.size == 1)
         for (; i + LANES <= count; i += LANES)
-            store(y + i, (load_bytes((const char *)x + i) ^ -type.lowest) + (type.lowest - zero));
+            store(y + i, widen_bytes((const char *)x + i, type, zero));
     WITH_CODE_TYPE(type, for (; i < count; i++) y[i] = ((const code *)x)[i] - zero);
     for (; i % PANEL; i++)
         y[i] = 0;

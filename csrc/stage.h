@@ -1,16 +1,27 @@
 /* Staging: copying input rows, padded, in the form that the dot product takes. */
 
+/* Under the address sanitizer, a guarded gap follows each piece of scratch memory. */
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#define GAP 64
+#else
+#define ASAN_POISON_MEMORY_REGION(start, bytes)
+#define GAP 0
+#endif
+
 /* Points each of `memory` at its own `bytes` of this thread's scratch. 1 if out of memory. */
 INLINE int reserve(size_t count, const size_t *bytes, void **memory)
 {
     size_t total = 0;
     for (size_t i = 0; i < count; i++)
-        total += round_up(bytes[i], 64);
+        total += round_up(bytes[i], 64) + GAP;
     char *next = qopt_scratch(total);
     if (!next)
         return 1;
-    for (size_t i = 0; i < count; next += round_up(bytes[i++], 64))
+    for (size_t i = 0; i < count; next += round_up(bytes[i++], 64) + GAP) {
         memory[i] = next;
+        ASAN_POISON_MEMORY_REGION(next + bytes[i], GAP);
+    }
     return 0;
 }
 

@@ -108,7 +108,9 @@ def test_add(backend, rng, dtype):
         assert_same(kernels.FloatAdd(qa, qb, qy)(a, b), expected)
 
 
-@pytest.mark.skipif(not has_fused_multiply_add(), reason="its formula is known only for x86-64")
+@pytest.mark.skipif(
+    not has_fused_multiply_add(), reason="onnxruntime multiplies differently on Arm"
+)
 @pytest.mark.parametrize("dtype", BYTES)
 def test_multiply(backend, rng, dtype):
     a, b = EVERY_PAIR.view(dtype)
