@@ -43,7 +43,22 @@ class Rule:
     def paths(self) -> list[Path]:
         return paths_to_root(self.pattern)
 
-    @property
+    @cached_property
+    def _roots(self) -> list[tuple[frozenset[str], list[frozenset[str]]]]:
+        """The operators that the root can be, each with those that must feed it."""
+        return [
+            (
+                call.ops,
+                [
+                    frozenset().union(*(below.ops for below in calls(child)))
+                    for child in call.inputs
+                    if needs_a_node(child)
+                ],
+            )
+            for call in calls(self.pattern)
+        ]
+
+    @cached_property
     def spans_nodes(self) -> bool:
         return any(len(path) > 1 for path in self.paths)
 
@@ -60,15 +75,10 @@ class Rule:
 
     def may_start_at(self, kind: str, feeders: frozenset[str]) -> bool:
         """A quick test on the root's operator and those that feed it."""
-        return any(
-            (kind in call.ops or ANY in call.ops)
-            and all(
-                any(ANY in below.ops or below.ops & feeders for below in calls(child))
-                for child in call.inputs
-                if needs_a_node(child)
-            )
-            for call in calls(self.pattern)
-        )
+        for ops, needed in self._roots:
+            if (kind in ops or ANY in ops) and all(ANY in n or n & feeders for n in needed):
+                return True
+        return False
 
 
 class RuleSet:
