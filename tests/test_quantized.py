@@ -54,6 +54,22 @@ def test_rewritten_quantized_node_keeps_every_tensor_quantized(shape, node, weig
     feeds = feeds_for(original, seed=2)
     np.testing.assert_array_equal(run(result.model, feeds), run(original, feeds))
     assert qopt.rewrite(result.model).model == result.model
+    assert qopt.verify(original, result.model).status == "equal"
+
+
+def test_only_a_tie_may_round_the_other_way():
+    # Means of four codes on the same grid lie half-way between two codes one time in four.
+    def pooled(factor):
+        return model(f"""(float[1,4,16,16] x) => (y) <float s={{0.03}}, float c={{{factor}}}> {{
+            q = QuantizeLinear(x, s) d = DequantizeLinear(q, s)
+            p{len(factor)} = AveragePool<kernel_shape=[2,2], strides=[2,2]>(d)
+            m{len(factor)} = Mul(p{len(factor)}, c) y = QuantizeLinear(m{len(factor)}, s) }}""")
+
+    original, nudged = pooled("1"), pooled("1.000001")
+    feeds = feeds_for(original)
+    assert not np.array_equal(run(original, feeds), run(nudged, feeds))
+    assert qopt.verify(original, nudged).ok
+    assert not qopt.verify(original, pooled("1.01")).ok
 
 
 def test_rule_declines_where_a_new_tensor_would_have_no_range():

@@ -135,10 +135,11 @@ def _cause(nodes: list[CpuNode], everything: bool) -> None:
     for text in found if everything else found[:_FEW]:
         say(f"  found  {text}")
     say(f"  nodes  {_some([repr(node.name) for node in nodes], everything)}")
-    attempts = {(a.rule, a.needs): a for node in reversed(nodes) for a in node.tried}
-    for attempt in attempts.values():
-        detail = f"; found {attempt.found}" if attempt.found else ""
-        say(f"  tried  {attempt.rule}: needs {attempt.needs}{detail}")
+    declined: dict[str, tuple[str, dict[str, None]]] = {}
+    for attempt in (attempt for node in nodes for attempt in node.tried):
+        declined.setdefault(attempt.needs, (attempt.found, {}))[1][attempt.rule] = None
+    for needs, (instead, rules) in declined.items():
+        say(f"  tried  {', '.join(rules)}: needs {needs}" + (f"; found {instead}" if instead else ""))
 
 
 def _unknown(nodes: list[CpuNode], report: CheckReport, everything: bool) -> None:
@@ -177,7 +178,7 @@ def _operators(ops: list[str]) -> str:
 
 
 def _change(before: list[str], after: list[str]) -> str:
-    return f"{_operators(before)} -> {_operators(after) or 'nothing'}" if before else ""
+    return f"{_operators(before)} -> {_operators(after) or 'no node'}" if before else ""
 
 
 def _commonest(use: RuleUse) -> str:

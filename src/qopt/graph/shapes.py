@@ -238,6 +238,23 @@ def _sliced(node: Node, dims: Any, opset: int) -> Any:
     return dims
 
 
+def _resized(node: Node, dims: Any, opset: int) -> Any:
+    """Follow free dimensions through whole scales, and through sizes that are computed."""
+    operands, source = read(node, opset), node.reads[0].shape
+    if source is None or operands is None or operands.values["axes"] is not None:
+        return dims
+    scales, sizes = operands.values["scales"], operands.values["sizes"]
+    if isinstance(sizes, Value) and operands.values["keep_aspect_ratio_policy"] == "stretch":
+        known = known_data(sizes)
+        return dims if known is None or known.shape != (len(source),) else known.tolist()
+    if dims is None or not isinstance(scales, list) or operands.values["roi"] is not None:
+        return dims
+    return [
+        size * int(scale) if isinstance(size, Free) and scale.is_integer() else dim
+        for size, scale, dim in zip(source, scales, dims, strict=False)
+    ]
+
+
 _CORRECTIONS: dict[str, Callable[[Node, Any, int], Any]] = {
     "AveragePool": _pooled,
     "Expand": _expanded,
@@ -245,5 +262,6 @@ _CORRECTIONS: dict[str, Callable[[Node, Any, int], Any]] = {
     "LpPool": _pooled,
     "MaxPool": _pooled,
     "Reshape": _reshaped,
+    "Resize": _resized,
     "Slice": _sliced,
 }

@@ -37,11 +37,16 @@ def keep_quantized(
     if not sources or len(nodes) < 2:
         return nodes
     inner = _activations(nodes) - set(results.values())
-    grids = _backward(graph, results, nodes, inner) | _forward(graph, sources, nodes)
+    exact = _forward(graph, sources, nodes)
+    grids = _backward(graph, results, nodes, inner) | exact
     if inner - grids.keys() and any(_reaches_quantizer(graph, value) for value in results):
         raise Declined(
             Reason("a float node, as its new tensors would have no range", "it is quantized")
         )
+    if grids.keys() - exact.keys():
+        # The result now reaches its quantizer already rounded, so its name no longer fits.
+        for value in (value for value in results if quantizer(graph, value)):
+            graph.assign(value, name=graph.fresh_name(value.name, "rounded"))
     paired, rounded = [], dict[Value, Value]()
     for node in nodes:
         node.change(inputs=tuple(value and rounded.get(value, value) for value in node.inputs))

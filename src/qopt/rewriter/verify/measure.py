@@ -81,8 +81,8 @@ def severity(found: Difference) -> float:
     return np.inf if found.error is None else found.error
 
 
-def only_near_ties(
-    scores: Array, axis: int, expected: Array, actual: Array, tolerance: float
+def near_ranking_ties(
+    axis: int, scores: Array, expected: Array, actual: Array, tolerance: float
 ) -> bool:
     """Whether the two sets of indices pick scores that are equal up to rounding."""
     if expected.shape != actual.shape or actual.min() < 0 or actual.max() >= scores.shape[axis]:
@@ -93,3 +93,14 @@ def only_near_ties(
         return False
     picked, other = (np.take_along_axis(scores, indices, axis) for indices in (expected, actual))
     return severity(difference("", picked, other, tolerance)) <= tolerance
+
+
+def near_rounding_ties(
+    scale: float, real: Array, expected: Array, actual: Array, tolerance: float
+) -> bool:
+    """Whether two quantized tensors differ by one step at most, and only half-way between steps."""
+    if expected.shape != actual.shape or expected.dtype.kind not in "iu":
+        return False
+    steps, gap = real.astype(np.float64) / scale, actual.astype(np.int64) - expected
+    off_tie = np.abs(steps[gap != 0] % 1 - 0.5)
+    return bool(np.abs(gap).max() <= 1 and off_tie.max() <= tolerance * np.abs(steps).max())

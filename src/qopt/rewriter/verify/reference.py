@@ -1,13 +1,14 @@
 """The original model: what verification must know of it, and its results on sample inputs."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 
 from qopt.errors import QoptError
-from qopt.graph.core import Array, Graph, Node, Value
+from qopt.graph.core import QUANTIZE, Array, Graph, Node, Value
 from qopt.graph.cost import elements
 from qopt.graph.dims import Shape
 from qopt.graph.fold import is_random
@@ -15,6 +16,7 @@ from qopt.graph.operands import read
 from qopt.graph.protos import FLOATS, dtype_name, is_plain
 from qopt.graph.runtime import RunError, Session
 from qopt.graph.source import Source
+from qopt.rewriter.verify.measure import near_ranking_ties, near_rounding_ties
 from qopt.rewriter.verify.samples import (
     SPREADS,
     InputSpec,
@@ -34,12 +36,19 @@ _JUMPS = frozenset(
 )
 
 
+class Ties(NamedTuple):
+    """For integers that are chosen by comparing floats: those floats, and a test for near ties."""
+
+    source: str
+    explain: Callable[[Array, Array, Array, float], bool]
+
+
 class Tensor(NamedTuple):
     elements: int
     place: tuple[Any, ...]  # its operator, what that reads, and what reads it
     follows_jump: bool
     is_random: bool
-    ranks: tuple[str, int] | None  # for indices from TopK or ArgMax: the scores and their axis
+    ties: Ties | None
 
 
 class Bridge(NamedTuple):
@@ -81,9 +90,9 @@ class Reference:
                 if random or jumps or not jumped.isdisjoint(node.reads):
                     jumped.add(value)
                 if is_plain(value.dtype) or value.is_output:
-                    ranks = _ranks(graph, node) if value is node.results[-1] else None
+                    ties = _ties(graph, node) if value is node.results[-1] else None
                     entry = Tensor(
-                        elements(value), place_of(graph, node), value in jumped, random, ranks
+                        elements(value), place_of(graph, node), value in jumped, random, ties
                     )
                     self.tensors[value.name] = entry
 
@@ -127,9 +136,12 @@ class Reference:
         return Session(data, source.folder)
 
 
-def _ranks(graph: Graph, node: Node) -> tuple[str, int] | None:
-    operands = read(node, graph.opset) if node.kind in ("ArgMax", "ArgMin", "TopK") else None
-    return (node.reads[0].name, operands.values["axis"]) if operands else None
+def _ties(graph: Graph, node: Node) -> Ties | None:
+    if node.kind in ("ArgMax", "ArgMin", "TopK") and (operands := read(node, graph.opset)):
+        return Ties(node.reads[0].name, partial(near_ranking_ties, operands.values["axis"]))
+    if node.kind == QUANTIZE and (scale := node.reads[1].const) is not None and scale.size == 1:
+        return Ties(node.reads[0].name, partial(near_rounding_ties, float(scale.item())))
+    return None
 
 
 def _random_samples(specs: list[InputSpec], run: Callable[[Feeds], Sample]) -> Iterator[Sample]:

@@ -23,7 +23,7 @@ from qopt.graph.runtime import RunError, Session
 from qopt.graph.save import needs_external_data, save, to_model
 from qopt.graph.source import Source, open_model
 from qopt.reports import Difference, VerifyReport
-from qopt.rewriter.verify.measure import difference, only_near_ties, severity
+from qopt.rewriter.verify.measure import difference, severity
 from qopt.rewriter.verify.reference import Bridge, Feeds, Reference, Sample, place_of
 from qopt.rewriter.verify.samples import NoSample
 
@@ -71,8 +71,8 @@ class Verifier:
     ) -> VerifyReport:
         """Without `trusts_names`, an inner tensor is shared only if its place is the same too."""
         reference, probes = self.reference, self._probes(graph, trusts_names)
-        scores = [t.ranks[0] for name in probes if (t := reference.tensors.get(name)) and t.ranks]
-        wanted = [*probes, *scores, *(value.name for value in graph.inputs)]
+        tied = [t.ties.source for n in probes if (t := reference.tensors.get(n)) and t.ties]
+        wanted = [*probes, *tied, *(value.name for value in graph.inputs)]
         try:
             samples = reference.samples(wanted, self.data, self.bridges)
             if source is not None:
@@ -211,11 +211,9 @@ class _Trial:
     def _difference(self, name: str, known: Feeds, actual: object) -> Difference:
         tolerance, tensor = self._reference.tolerance, self._reference.tensors.get(name)
         found = difference(name, known[name], actual, tolerance)
-        if found.error is None and tensor and tensor.ranks and isinstance(actual, np.ndarray):
-            scores, axis = tensor.ranks
-            if scores in known and only_near_ties(
-                known[scores], axis, known[name], actual, tolerance
-            ):
+        if found.error is None and tensor and tensor.ties and isinstance(actual, np.ndarray):
+            source, explain = tensor.ties
+            if source in known and explain(known[source], known[name], actual, tolerance):
                 return Difference(tensor=name, error=0.0, max_abs=0.0, detail="near ties")
         return found
 
