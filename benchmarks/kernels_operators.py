@@ -8,7 +8,7 @@ import numpy as np
 
 from qopt import kernels
 from qopt.bench.onnxruntime_peer import bound_call, one_node_session
-from qopt.bench.run import best_times
+from qopt.bench.race import Race
 from qopt.kernels import Multiplier, Quantization, Requantize
 
 rng = np.random.default_rng(0)
@@ -25,6 +25,13 @@ def call(operator, *inputs):
     return lambda: operator(*inputs, out=out)
 
 
+def best_times(calls):
+    race = Race(calls, threads=1)
+    for _ in range(30):
+        race.run_round()
+    return race.best
+
+
 def beside_onnxruntime(name, operator, op, operands, **attributes):
     """Arrays among `operands` are the inputs; a Quantization stands for its two constants."""
     named, inputs = {}, {}
@@ -38,7 +45,7 @@ def beside_onnxruntime(name, operator, op, operands, **attributes):
     session = one_node_session(op, named, tuple(inputs), expected.dtype, **attributes)
     out = np.empty_like(expected)
     calls = call(operator, *inputs.values()), bound_call(session, inputs, out)
-    ours, theirs = best_times(calls, threads=1)
+    ours, theirs = best_times(calls)
     same = "equal" if np.array_equal(out, expected) else "DIFFERENT"
     print(f"{name:34}{ours * 1e6:9.1f}{theirs * 1e6:13.1f}  {same}")
 
@@ -109,7 +116,7 @@ def rounding_rules():
     layers = [kernels.Convolution(weights, dtype=np.uint8, output=o) for o in outputs.values()]
     print("\nconv 64x56x56 to 256, k1, storing by")
     for name, seconds in zip(
-        outputs, best_times([call(layer, x) for layer in layers], threads=1), strict=True
+        outputs, best_times([call(layer, x) for layer in layers]), strict=True
     ):
         print(f"{name:34}{seconds * 1e6:9.1f}")
 

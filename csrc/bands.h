@@ -18,16 +18,18 @@ struct bands {
 };
 
 /* `block_row_bytes` is what each pixel of a block adds to the input that is read for a panel. */
-INLINE struct bands plan_bands(const struct qopt_call *call, struct range pixels, size_t block_row_bytes)
+INLINE struct bands plan_bands(const struct qopt_call *call, struct range pixels,
+                               size_t block_row_bytes)
 {
     const struct qopt_window *w = &call->plan->window;
     const struct qopt_tensor *x = &call->x, *y = &call->y;
-    struct bands b = {.call = call, .first = pixels.begin, .band_end = pixels.begin, .end = pixels.end};
-    b.pointwise = w->kernel[0] == 1 && w->kernel[1] == 1 && w->stride[0] == 1 && w->stride[1] == 1 &&
-                  x->rows == y->rows;
+    struct bands b = {
+        .call = call, .first = pixels.begin, .band_end = pixels.begin, .end = pixels.end};
+    b.pointwise = w->kernel[0] == 1 && w->kernel[1] == 1 && w->stride[0] == 1 &&
+                  w->stride[1] == 1 && x->rows == y->rows;
     b.out_width = b.pointwise ? 1 : y->width;
     b.width = (b.out_width - 1) * w->stride[1] + window_extent(w, 1);
-    b.pixel_bytes = x->channels * staged_size(&call->plan->product);
+    b.pixel_bytes = x->channels * call->plan->product.staged_size;
     b.row_bytes = b.width * b.pixel_bytes;
     b.block = NEAR_BLOCK;
     if (call->other.channels * call->other.size > NEAR_WEIGHTS)
@@ -36,7 +38,8 @@ INLINE struct bands plan_bands(const struct qopt_call *call, struct range pixels
     b.band = larger(BAND_BYTES / (b.row_bytes * w->stride[0]), divide_up(b.block, b.out_width));
     b.band = b.pointwise ? b.block : smaller(b.band, y->height);
     /* Words and vectors are read past the end. */
-    b.staged_bytes = ((b.band - 1) * w->stride[0] + window_extent(w, 0)) * b.row_bytes + VECTOR_BYTES;
+    b.staged_bytes =
+        ((b.band - 1) * w->stride[0] + window_extent(w, 0)) * b.row_bytes + VECTOR_BYTES;
     return b;
 }
 

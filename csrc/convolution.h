@@ -24,9 +24,9 @@ static int convolution(const struct qopt_call *call, size_t part, size_t parts)
     const struct qopt_plan *plan = call->plan;
     const struct qopt_product *product = &plan->product;
     const size_t group_columns = round_up(product->outputs, PANEL);
-    const struct portion mine =
-        portion(call, call->y.rows, TILE_ROWS, product->groups * group_columns / PANEL, part, parts);
-    struct bands b = plan_bands(call, mine.pixels, call->x.channels * staged_size(product));
+    const struct portion mine = portion(call, call->y.rows, TILE_ROWS,
+                                        product->groups * group_columns / PANEL, part, parts);
+    struct bands b = plan_bands(call, mine.pixels, call->x.channels * product->staged_size);
 
     const size_t bytes[] = {b.staged_bytes, b.block * sizeof(char *),
                             (product->steps + 1) * sizeof(size_t), sums_bytes(product, b.block)};
@@ -45,8 +45,9 @@ static int convolution(const struct qopt_call *call, size_t part, size_t parts)
         for (size_t panel = mine.panels.begin; panel < mine.panels.end; panel++, column += PANEL) {
             for (; column >= group_columns; column -= group_columns)
                 group++;
-            p.shift = group * product->inputs * staged_size(product);
-            struct block to = block_of(call, memory[3], b.first, b.rows, group * product->outputs + column);
+            p.shift = group * product->inputs * product->staged_size;
+            struct block to =
+                block_of(call, memory[3], b.first, b.rows, group * product->outputs + column);
             to.columns = smaller(product->outputs - column, PANEL);
             prefetch_block(&to, PANEL * call->y.size);
             multiply_and_store(plan, &p, weights + panel * panel_words(product), &to);

@@ -30,7 +30,7 @@ INLINE void stage_words(const char *const *pixel, size_t size, size_t depth, int
         memcpy(words, joined, sizeof joined);
         return;
     }
-#ifdef HAS_INTERLEAVE
+#ifdef HAS_AVX2_PRIMITIVES
     if (depth == 2) {
         vi32 pairs[2];
         interleave(pixel[0], pixel[1], pairs);
@@ -102,11 +102,14 @@ static struct row_layout lay_out_row(const struct qopt_call *call, size_t row_wo
 {
     const struct qopt_window *w = &call->plan->window;
     const size_t depth = call->plan->product.depth, word_reach = depth * w->dilation[1];
-    struct row_layout row = {.step = row_words > 1 ? common_divisor(w->stride[1], word_reach) : w->stride[1]};
-    row.positions = ((call->y.width - 1) * w->stride[1] + (row_words - 1) * word_reach) / row.step + 1;
+    struct row_layout row = {.step = row_words > 1 ? common_divisor(w->stride[1], word_reach)
+                                                   : w->stride[1]};
+    row.positions =
+        ((call->y.width - 1) * w->stride[1] + (row_words - 1) * word_reach) / row.step + 1;
     const size_t beyond = w->padding[1] + call->x.width, last_tap = word_reach - w->dilation[1];
     row.inner.begin = divide_up(w->padding[1], row.step);
-    row.inner.end = beyond > last_tap ? smaller(divide_up(beyond - last_tap, row.step), row.positions) : 0;
+    row.inner.end =
+        beyond > last_tap ? smaller(divide_up(beyond - last_tap, row.step), row.positions) : 0;
     const uint32_t top_bit = call->plan->product.origin ? 1u << (8 * call->x.size - 1) : 0;
     row.flip = (int32_t)(top_bit * (depth == 2 ? 0x10001u : 0x1010101u));
     return row;
@@ -137,28 +140,35 @@ static int depthwise(const struct qopt_call *call, size_t part, size_t parts)
     row.padding = memory[3];
     for (size_t i = 0; i < y->width; i++)
         starts[i] = ring + i * (w->stride[1] / row.step) * WORDS_BYTES;
-    struct product p = {.starts = starts, .offsets = offsets, .rows = y->width,
-                              .steps = product->steps, .depth = product->depth, .access = PER_CHANNEL};
+    struct product p = {.starts = starts,
+                        .offsets = offsets,
+                        .rows = y->width,
+                        .steps = product->steps,
+                        .depth = product->depth,
+                        .access = PER_CHANNEL};
     const size_t word_bytes = word_reach / row.step * WORDS_BYTES;
 
     /* Every panel passes over the same band of the input, which the L2 cache keeps. */
-    const size_t band = larger(DEPTHWISE_BAND_BYTES / (x->width * x->channels * x->size * w->stride[0]), 8);
+    const size_t band =
+        larger(DEPTHWISE_BAND_BYTES / (x->width * x->channels * x->size * w->stride[0]), 8);
     const struct range mine = share(y->batch * y->height, 1, part, parts);
     for (size_t first = mine.begin, end; first < mine.end; first = end) {
         const size_t image = first / y->height, base = image * y->height;
         end = smaller(smaller(mine.end, first + band), base + y->height);
         for (size_t panel = 0; panel * PANEL < y->channels; panel++) {
             const size_t channel = smaller(panel * PANEL, y->channels - PANEL);
-            const int32_t *weights = (const int32_t *)call->other.data + panel * panel_words(product);
-            size_t staged = 0, slot = 0; /* the next padded row to stage, and its place in the ring */
+            const int32_t *weights =
+                (const int32_t *)call->other.data + panel * panel_words(product);
+            size_t staged = 0, slot = 0; /* the next padded row, and its place in the ring */
             for (size_t out_row = first; out_row < end; out_row++) {
                 const size_t top = (out_row - base) * w->stride[0];
                 for (staged = larger(staged, top); staged < top + ring_rows; staged++) {
                     const size_t in_row = staged - w->padding[0];
                     const size_t pixel = (image * x->height + in_row) * x->width;
-                    stage_depthwise_row(call, &row,
-                                        in_row < x->height ? x->data + pixel * x->stride + channel * x->size : NULL,
-                                        (int32_t *)(ring + slot * row_bytes));
+                    stage_depthwise_row(
+                        call, &row,
+                        in_row < x->height ? x->data + pixel * x->stride + channel * x->size : NULL,
+                        (int32_t *)(ring + slot * row_bytes));
                     slot = slot + 1 < ring_rows ? slot + 1 : 0;
                 }
                 for (size_t down = 0, step = 0; down < w->kernel[0]; down++) {

@@ -36,22 +36,26 @@ INLINE void combine(const struct qopt_call *call, const struct span *s, enum ope
     const char *first = at(&call->x, s), *second = at(&call->other, s);
     const size_t count = round_up(s->count, PANEL);
     for (size_t i = 0; i < count; i += LANES) {
-        vi32 a = directly ? widen_bytes(first + i, plan.type[0], plan.zero_point[0]) : load(v->a + i);
-        vi32 b = directly ? widen_bytes(second + i, plan.type[1], plan.zero_point[1]) : load(v->b + i);
+        vi32 a =
+            directly ? widen_bytes(first + i, plan.type[0], plan.zero_point[0]) : load(v->a + i);
+        vi32 b =
+            directly ? widen_bytes(second + i, plan.type[1], plan.zero_point[1]) : load(v->b + i);
         if (operation == FLOAT_ADD) {
-            vf32 inner = fused_multiply_add(to_float(b), splat_float(plan.real[1]), splat_float(plan.real[2]));
+            vf32 inner = fused_multiply_add(to_float(b), splat_float(plan.real[1]),
+                                            splat_float(plan.real[2]));
             a = round_even(fused_multiply_add(to_float(a), splat_float(plan.real[0]), inner));
         } else if (operation == MULTIPLY) {
             a = a * b + (int32_t)plan.bias;
         } else {
-            a = scale(&ma, a_rule, a * plan.factor[0], 0) + scale(&mb, b_rule, b * plan.factor[1], 0) +
-                (int32_t)plan.bias;
+            a = scale(&ma, a_rule, a * plan.factor[0], 0) +
+                scale(&mb, b_rule, b * plan.factor[1], 0) + (int32_t)plan.bias;
         }
         store(v->a + i, a);
     }
 }
 
-INLINE int elementwise(const struct qopt_call *call, enum operation operation, size_t part, size_t parts)
+INLINE int elementwise(const struct qopt_call *call, enum operation operation, size_t part,
+                       size_t parts)
 {
     struct operands v;
     for (struct span s = spans(call, 1, SPAN, part, parts); next_span(&s);) {
@@ -76,9 +80,11 @@ static int elementwise_wide(const struct qopt_call *call, int multiplies, size_t
         widen_operands(call, &s, &v);
         for (size_t i = 0; i < round_up(s.count, PANEL); i++) {
             const int64_t a = v.a[i], b = v.b[i];
-            sums[i] = plan->bias + (multiplies ? a * b
-                                               : scale_one(&term[0], term[0].rule, 0, a * plan->factor[0], 0) +
-                                                 scale_one(&term[1], term[1].rule, 0, b * plan->factor[1], 0));
+            sums[i] =
+                plan->bias +
+                (multiplies ? a * b
+                            : scale_one(&term[0], term[0].rule, 0, a * plan->factor[0], 0) +
+                                  scale_one(&term[1], term[1].rule, 0, b * plan->factor[1], 0));
         }
         store_span(&plan->output, 1, sums, s.count, 0, at(&call->y, &s), call->y.size);
     }

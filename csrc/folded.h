@@ -10,9 +10,9 @@
  * four stored variants of a word's weights. It takes 3 instructions per 32 products, where
  * widening to int16 first takes 4.
  *
- * A panel is three times the usual width, and has the four variants for each step: variant v negates
- * the word's second weight if v & 1, and its fourth if v & 2. A window's codes are one run,
- * padded to a whole piece of 4 steps.
+ * A panel is three times the usual width, and has the four variants for each step: variant v
+ * negates the word's second weight if v & 1, and its fourth if v & 2. A window's codes are one
+ * run, padded to a whole piece of 4 steps.
  */
 
 #define FOLDED_PANEL (3 * PANEL)
@@ -55,14 +55,16 @@ static void fold_rows(const char *const *starts, size_t rows, size_t steps, stru
         for (size_t row = 0; row < rows; row += FOLDED_ROWS, to += pieces * FOLDED_ROWS)
             for (size_t k = 0; k < pieces; k += 2)
                 UNROLLED for (size_t i = 0; i < FOLDED_ROWS; i++) {
-                    const vi16 pairs = (vi16)load(starts[smaller(row + i, rows - 1)] + 16 * (first + k));
+                    const vi16 pairs =
+                        (vi16)load(starts[smaller(row + i, rows - 1)] + 16 * (first + k));
                     const vi16 leading = pairs * 256;
                     const vu32 differing = (vu32)((pairs ^ leading) >> 15 & variant_bits);
                     struct piece *a = to + k * FOLDED_ROWS + i;
                     struct piece *b = k + 1 < pieces ? a + FOLDED_ROWS : &unused;
                     store_halves(a->magnitudes, b->magnitudes, magnitudes((vi8)pairs));
                     store_halves(a->signs, b->signs, (vi8)(leading >> 15 | 1));
-                    store_halves(a->variants, b->variants, (vi8)((differing + (differing << 16)) >> 16));
+                    store_halves(a->variants, b->variants,
+                                 (vi8)((differing + (differing << 16)) >> 16));
                 }
     }
 }
@@ -76,8 +78,8 @@ INLINE size_t nth_variant(const struct piece *pieces, size_t n)
 
 /* Multiplies folded rows by a packed panel's first `vectors`, into whole tiles of rows of
  * FOLDED_PANEL sums. */
-INLINE void multiply_folded_by(const struct piece *x, size_t rows, size_t steps, const int32_t *panel,
-                               size_t vectors, int32_t *sums)
+INLINE void multiply_folded_by(const struct piece *x, size_t rows, size_t steps,
+                               const int32_t *panel, size_t vectors, int32_t *sums)
 {
     const size_t longest = chunk_pieces(steps) * 4 * FOLDED_STEP_BYTES;
     const size_t tiles = divide_up(rows, FOLDED_ROWS);
@@ -96,18 +98,22 @@ INLINE void multiply_folded_by(const struct piece *x, size_t rows, size_t steps,
             vi32 sum[FOLDED_ROWS][FOLDED_PANEL / LANES] = {0};
             UNROLLED for (size_t i = 0; i < FOLDED_ROWS; i++)
                 UNROLLED for (size_t j = 0; j < vectors; j++)
-                    sum[i][j] = load((chunk == first ? panel : tile + i * FOLDED_PANEL) + j * LANES);
+                    sum[i][j] =
+                        load((chunk == first ? panel : tile + i * FOLDED_PANEL) + j * LANES);
             const char *weights = chunk;
             do {
                 UNROLLED for (size_t n = 0; n < 4 * FOLDED_ROWS; n++) {
-                    const size_t step = n / FOLDED_ROWS, i = n % FOLDED_ROWS, later = n + VARIANTS_AHEAD - 1;
+                    const size_t step = n / FOLDED_ROWS, i = n % FOLDED_ROWS,
+                                 later = n + VARIANTS_AHEAD - 1;
                     if (n % (2 * FOLDED_ROWS) == 0) {
                         __builtin_prefetch((const void *)ahead, 0, 2);
                         ahead += stride;
                     }
                     variant[later % VARIANTS_AHEAD] = nth_variant(x, later);
-                    const char *w = weights + variant[n % VARIANTS_AHEAD] + step * FOLDED_STEP_BYTES;
-                    dot_folded(sum[i], &x[i].magnitudes[step], &x[i].signs[step], (const vi32 *)w, vectors);
+                    const char *w =
+                        weights + variant[n % VARIANTS_AHEAD] + step * FOLDED_STEP_BYTES;
+                    dot_folded(sum[i], &x[i].magnitudes[step], &x[i].signs[step], (const vi32 *)w,
+                               vectors);
                 }
                 x += FOLDED_ROWS;
             } while ((weights += 4 * FOLDED_STEP_BYTES) < end);
@@ -118,8 +124,8 @@ INLINE void multiply_folded_by(const struct piece *x, size_t rows, size_t steps,
     }
 }
 
-NOINLINE void multiply_folded(const struct piece *x, size_t rows, size_t steps, const int32_t *panel,
-                              size_t columns, int32_t *sums)
+NOINLINE void multiply_folded(const struct piece *x, size_t rows, size_t steps,
+                              const int32_t *panel, size_t columns, int32_t *sums)
 {
     if (columns > 2 * PANEL)
         multiply_folded_by(x, rows, steps, panel, 6, sums);

@@ -12,9 +12,7 @@
 #define LANES 8
 #define TILE_ROWS 6
 #define QUADS QOPT_FOLDED_QUADS
-#define HAS_FOLDED_PRODUCT
-#define HAS_INTERLEAVE
-#define HAS_PAIRS_BROADCAST
+#define HAS_AVX2_PRIMITIVES /* dot_pairs_broadcast, dot_folded, magnitudes and interleave */
 #include "vector.h"
 
 /* A tile needs all 16 registers. Given intrinsics, or the choice of its temporaries, a compiler
@@ -164,11 +162,14 @@ static size_t look_up_vectors(const uint8_t *table, const uint8_t *x, uint8_t *y
             UNROLLED for (int q = 0; q < 4; q++) {
                 __m256i entries = *(volatile __m256i *)&rows[4 * q + row];
                 UNROLLED for (int v = 0; v < 2; v++)
-                    quarter[v][q] = in_order(quarter[v][q] ^ (vi32)_mm256_shuffle_epi8(entries, (__m256i)index[v]));
+                    quarter[v][q] = in_order(quarter[v][q] ^
+                                             (vi32)_mm256_shuffle_epi8(entries, (__m256i)index[v]));
             }
         UNROLLED for (int v = 0; v < 2; v++) {
-            const vi32 codes = load(x + done + v * VECTOR_BYTES), bit6 = codes + codes, *q = quarter[v];
-            store(y + done + v * VECTOR_BYTES, blend(blend(q[0], q[1], bit6), blend(q[2], q[3], bit6), codes));
+            const vi32 codes = load(x + done + v * VECTOR_BYTES), bit6 = codes + codes,
+                       *q = quarter[v];
+            store(y + done + v * VECTOR_BYTES,
+                  blend(blend(q[0], q[1], bit6), blend(q[2], q[3], bit6), codes));
         }
     }
     return done;

@@ -14,15 +14,16 @@
 #include "convolution.h"
 #include "depthwise.h"
 #include "winograd.h"
-#ifdef HAS_FOLDED_PRODUCT
+#ifdef HAS_AVX2_PRIMITIVES
 #include "folded.h"
+#include "interleaved.h"
 #endif
 
 #define NAMED(kernel) {#kernel, kernel}
 
 static const struct qopt_named_kernel kernels[] = {
-#ifdef HAS_FOLDED_PRODUCT
-    NAMED(folded),
+#ifdef HAS_AVX2_PRIMITIVES
+    NAMED(folded),    NAMED(interleaved),
 #endif
     NAMED(add),       NAMED(average_pool), NAMED(convolution),
     NAMED(depthwise), NAMED(dequantize),   NAMED(float_add),

@@ -11,7 +11,8 @@ INLINE size_t taps_before(ptrdiff_t distance, size_t dilation, size_t kernel)
 {
     if (distance <= 0)
         return 0;
-    return smaller(dilation == 1 ? (size_t)distance : divide_up((size_t)distance, dilation), kernel);
+    return smaller(dilation == 1 ? (size_t)distance : divide_up((size_t)distance, dilation),
+                   kernel);
 }
 
 INLINE struct patch find_patch(const struct qopt_call *call, size_t pixel)

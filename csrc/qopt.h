@@ -76,6 +76,7 @@ struct qopt_window {
 struct qopt_product {
     size_t groups, inputs, outputs; /* channels per group */
     size_t depth, steps;
+    size_t staged_size;      /* bytes of a staged code */
     int32_t origin, padding; /* padding is staged: zero point - origin */
     int wide;                /* sum in int64, `chunk` steps at a time in int32 */
     size_t chunk;
@@ -90,7 +91,7 @@ struct qopt_plan {
     struct qopt_requantization output;
     struct qopt_window window;
     struct qopt_product product;
-    size_t counted[4];              /* average pools: top, left, bottom, right padding that counts */
+    size_t counted[4];              /* average pools: the padding that counts, on each side */
     int32_t factor[2];              /* add */
     struct qopt_multiplier term[2]; /* add */
     int64_t bias;                   /* add, multiply */

@@ -128,15 +128,18 @@ INLINE vi32 scale_in_float64(const struct lane_multiplier *m, vi32 a)
     typedef int64_t vi64 __attribute__((vector_size(VECTOR_BYTES)));
     typedef int32_t half_vector __attribute__((vector_size(VECTOR_BYTES / 2)));
     /* The largest double below a half: adding a half would round that very value up. */
-    const vi64 nearly_half = (vi64)((vf64){0} + 0x1.fffffffffffffp-2), far = (vi64)((vf64){0} + 0x1p30);
+    const vi64 nearly_half = (vi64)((vf64){0} + 0x1.fffffffffffffp-2),
+               far = (vi64)((vf64){0} + 0x1p30);
     half_vector halves[2];
     memcpy(halves, &a, sizeof a);
     UNROLLED for (size_t h = 0; h < 2; h++) {
-        const vf64 factor = m->step ? (vf64)load(m->float64 + h * LANES / 2) : (vf64){0} + *m->float64;
+        const vf64 factor =
+            m->step ? (vf64)load(m->float64 + h * LANES / 2) : (vf64){0} + *m->float64;
         const vi64 real = (vi64)(__builtin_convertvector(halves[h], vf64) * factor);
         const vi64 sign = real & INT64_MIN, beyond = (vf64)(real ^ sign) > (vf64)far;
         const vi64 bounded = (real & ~beyond) | ((far | sign) & beyond);
-        halves[h] = __builtin_convertvector((vf64)bounded + (vf64)(nearly_half | sign), half_vector);
+        halves[h] =
+            __builtin_convertvector((vf64)bounded + (vf64)(nearly_half | sign), half_vector);
     }
     return load(halves);
 }
@@ -193,7 +196,8 @@ INLINE void store_bytes(const struct qopt_requantization *rq, enum qopt_rule rul
     const int32_t middle = rq->type.lowest + 128;
     vi8 codes[BATCH_ROWS / 2];
     UNROLLED for (size_t r = 0; r < rows; r += 2)
-        codes[r / 2] = pack_bytes(v + 2 * r, rq->zero_point - middle, rq->low - middle, rq->high - middle);
+        codes[r / 2] =
+            pack_bytes(v + 2 * r, rq->zero_point - middle, rq->low - middle, rq->high - middle);
     UNROLLED for (size_t r = 0; r < rows; r += 2)
         store_halves(b->y + r * b->y_stride, b->y + (r + (rows > 1)) * b->y_stride,
                      codes[r / 2] ^ (int8_t)middle);
@@ -288,9 +292,11 @@ INLINE void copy_rows(char *to, size_t to_stride, const char *from, size_t from_
 }
 
 /* By way of the stack: for a table, a part of a panel, or accumulators that stay as they are. */
-NOINLINE void store_indirectly(const struct qopt_requantization *rq, int wide, const struct block *b)
+NOINLINE void store_indirectly(const struct qopt_requantization *rq, int wide,
+                               const struct block *b)
 {
-    const size_t sum_size = wide ? sizeof(int64_t) : sizeof(int32_t), row_bytes = b->pitch * sum_size;
+    const size_t sum_size = wide ? sizeof(int64_t) : sizeof(int32_t),
+                 row_bytes = b->pitch * sum_size;
     if (rq->multiplier.rule == QOPT_RAW) {
         copy_rows(b->y, b->y_stride, b->sums, row_bytes, b->rows, b->columns * sum_size);
         return;
@@ -309,7 +315,8 @@ NOINLINE void store_indirectly(const struct qopt_requantization *rq, int wide, c
             staged.y = (char *)activated;
             size = rq->table.output_size;
         }
-        copy_rows(b->y + r * b->y_stride, b->y_stride, staged.y, PANEL * size, rows, b->columns * size);
+        copy_rows(b->y + r * b->y_stride, b->y_stride, staged.y, PANEL * size, rows,
+                  b->columns * size);
     }
 }
 
@@ -330,7 +337,8 @@ static void store_span(const struct qopt_requantization *rq, int wide, const voi
 {
     size_t rows = count / PANEL, done = rows * PANEL;
     if (rows)
-        store_block(rq, wide, &(struct block){sums, PANEL, rows, PANEL, channel, y, PANEL * y_size});
+        store_block(rq, wide,
+                    &(struct block){sums, PANEL, rows, PANEL, channel, y, PANEL * y_size});
     if (done < count)
         store_block(rq, wide, &(struct block){(const char *)sums + done * (wide ? 8 : 4), PANEL, 1,
                                              count - done, channel, y + done * y_size, 0});
@@ -359,7 +367,8 @@ static int requantize(const struct qopt_call *call, size_t part, size_t parts)
             if (b.columns == PANEL)
                 b.sums = from, b.pitch = x->stride / x->size;
             else
-                copy_rows((char *)sums, PANEL * x->size, from, x->stride, b.rows, b.columns * x->size);
+                copy_rows((char *)sums, PANEL * x->size, from, x->stride, b.rows,
+                          b.columns * x->size);
             store_block(rq, wide, &b);
         }
     return 0;

@@ -26,7 +26,8 @@ static int softmax(const struct qopt_call *call, size_t part, size_t parts)
             share_of_levels = share_of_levels < 0x1p30 ? share_of_levels : 0x1p30;
             v[i] = (int32_t)(share_of_levels + 0x1p52 - 0x1p52); /* ties to even */
         }
-        store_span(&plan->output, 0, v, length, 0, call->y.data + row * call->y.stride, call->y.size);
+        store_span(&plan->output, 0, v, length, 0, call->y.data + row * call->y.stride,
+                   call->y.size);
     }
     return 0;
 }

@@ -25,8 +25,6 @@ INLINE int reserve(size_t count, const size_t *bytes, void **memory)
     return 0;
 }
 
-INLINE size_t staged_size(const struct qopt_product *plan) { return 4 / plan->depth; }
-
 INLINE size_t window_extent(const struct qopt_window *w, size_t axis)
 {
     return (w->kernel[axis] - 1) * w->dilation[axis] + 1;
@@ -36,18 +34,18 @@ INLINE void stage_codes(const struct qopt_plan *plan, const void *restrict x, si
                         void *restrict y)
 {
     const int32_t origin = plan->product.origin;
-    if (plan->product.depth == 4)
+    if (plan->product.staged_size == 1)
         for (size_t i = 0; i < count; i++)
             ((uint8_t *)y)[i] = (uint8_t)(((const uint8_t *)x)[i] - origin);
     else
-        WITH_CODE_TYPE(plan->type[0], for (size_t i = 0; i < count; i++)
-                                          ((int16_t *)y)[i] = (int16_t)(((const code *)x)[i] - origin));
+        WITH_CODE_TYPE(plan->type[0], for (size_t i = 0; i < count; i++)((int16_t *)y)[i] =
+                                          (int16_t)(((const code *)x)[i] - origin));
 }
 
 INLINE void stage_padding(const struct qopt_product *plan, size_t count, void *y)
 {
     const int32_t padding = plan->padding;
-    if (plan->depth == 4)
+    if (plan->staged_size == 1)
         memset(y, padding, count);
     else
         for (size_t i = 0; i < count; i++)
@@ -60,14 +58,14 @@ static void stage_pixels(const struct qopt_plan *plan, const struct qopt_tensor 
     const size_t run = is_dense(x) ? pixels : 1;
     for (size_t i = 0; i < pixels; i += run)
         stage_codes(plan, x->data + (first + i) * x->stride, run * x->channels,
-                    y + i * x->channels * staged_size(&plan->product));
+                    y + i * x->channels * plan->product.staged_size);
 }
 
 /* Stages `width` pixels of each of the padded image's `rows`. */
 static void stage_rows(const struct qopt_plan *plan, const struct qopt_tensor *x, size_t image,
                        struct range rows, size_t width, char *y)
 {
-    const size_t pixel_bytes = x->channels * staged_size(&plan->product);
+    const size_t pixel_bytes = x->channels * plan->product.staged_size;
     const size_t top = plan->window.padding[0], left = smaller(plan->window.padding[1], width);
     const size_t inside = smaller(x->width, width - left);
     for (size_t row = rows.begin; row < rows.end; row++, y += width * pixel_bytes) {
@@ -94,7 +92,8 @@ INLINE struct portion portion(const struct qopt_call *call, size_t pixels, size_
                               size_t panels, size_t part, size_t parts)
 {
     const size_t weights = call->other.channels * call->other.size;
-    const size_t activations = 4 * call->x.rows * call->x.channels + call->y.rows * call->y.channels;
+    const size_t activations =
+        4 * call->x.rows * call->x.channels + call->y.rows * call->y.channels;
     const int even = panels % parts == 0 || panels > 8 * parts;
     if ((weights > 2 * activations && even) || pixels < parts * unit)
         return (struct portion){{0, pixels}, share(panels, 1, part, parts)};

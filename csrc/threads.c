@@ -63,7 +63,8 @@ static void leave_callers_core(void)
 {
     int core = sched_getcpu();
     cpu_set_t allowed, others;
-    if (core < 0 || core != atomic_load(&callers_core) || sched_getaffinity(0, sizeof allowed, &allowed))
+    if (core < 0 || core != atomic_load(&callers_core) ||
+        sched_getaffinity(0, sizeof allowed, &allowed))
         return;
     others = allowed;
     CPU_CLR(core, &others);

@@ -2,9 +2,9 @@
  *
  *   sums[i][j] = initial[j] + sum over s < steps of dot(word(i, j, s), weights[s][j])
  *
- * for i < rows and j < PANEL. The word lies at starts[i] + offsets[s], so one list of
- * offsets describes any window on a padded image, and nothing is gathered. It is the same
- * word for every j, or in a depthwise layer the j-th from there. No alignment is needed.
+ * for i < rows and j < PANEL. The word lies at starts[i] + shift + offsets[s], so one
+ * list of offsets describes any window on a padded image, and nothing is gathered. It is the
+ * same word for every j, or in a depthwise layer the j-th from there. No alignment is needed.
  */
 
 enum access {
@@ -66,14 +66,15 @@ INLINE void multiply_tile(const struct product *p, size_t first, size_t rows, si
             const vi32 w[2] = {load(weights), load(weights + LANES)};
             UNROLLED for (size_t i = 0; i < rows; i++) {
                 const char *word = start[i] + now + (access == RUNS_OF_FOUR ? 4 * k : 0);
-#ifdef HAS_PAIRS_BROADCAST
+#ifdef HAS_AVX2_PRIMITIVES
                 if (access != PER_CHANNEL) {
                     dot_pairs_broadcast(sum[i], word, w);
                     continue;
                 }
 #endif
                 UNROLLED for (size_t j = 0; j < 2; j++) {
-                    vi32 x = access == PER_CHANNEL ? load(word + j * VECTOR_BYTES) : load_splat(word);
+                    vi32 x =
+                        access == PER_CHANNEL ? load(word + j * VECTOR_BYTES) : load_splat(word);
                     sum[i][j] = (depth == 2 ? dot_pairs : dot_quads)(sum[i][j], x, w[j]);
                 }
             }
@@ -158,9 +159,9 @@ static void multiply_wide(const struct qopt_product *plan, struct product p, con
         }
 }
 
-/* Multiplies rows by a packed panel and stores them. `to->sums` is working memory of sums_bytes(). */
-INLINE void multiply_and_store(const struct qopt_plan *plan, struct product *p, const int32_t *panel,
-                               struct block *to)
+/* Multiplies rows by a packed panel and stores them. `to->sums` has room for sums_bytes(). */
+INLINE void multiply_and_store(const struct qopt_plan *plan, struct product *p,
+                               const int32_t *panel, struct block *to)
 {
     int32_t *sums = (int32_t *)to->sums;
     p->weights = panel + BIAS_WORDS;

@@ -151,7 +151,8 @@ INLINE int winograd_with(const struct qopt_call *call, size_t tile, size_t strid
     g.tile_bytes = round_up(g.pixel_bytes, VECTOR_BYTES);
     g.plane_bytes = WINOGRAD_BLOCK * g.tile_bytes + 64;
 
-    const size_t bytes[] = {(steps + 1) * sizeof(size_t), side * side * SUMS_PLANE * sizeof(int32_t),
+    const size_t bytes[] = {(steps + 1) * sizeof(size_t),
+                            side * side * SUMS_PLANE * sizeof(int32_t),
                             tile * tile * WINOGRAD_BLOCK * PANEL * sizeof(int32_t),
                             side * side * g.plane_bytes, side * g.row_bytes + VECTOR_BYTES};
     void *memory[5];
@@ -182,7 +183,8 @@ INLINE int winograd_with(const struct qopt_call *call, size_t tile, size_t strid
                             transformed + tile_offset(g, i));
         }
         for (size_t panel = mine.panels.begin; panel < mine.panels.end; panel++) {
-            const int32_t *bias = (const int32_t *)call->other.data + panel * panel_words(&plan->product);
+            const int32_t *bias =
+                (const int32_t *)call->other.data + panel * panel_words(&plan->product);
             for (size_t k = 0; k < side * side; k++) {
                 p.shift = k * g.plane_bytes;
                 p.weights = bias + BIAS_WORDS + k * steps * PANEL;
@@ -212,6 +214,7 @@ static int winograd(const struct qopt_call *call, size_t part, size_t parts)
 {
     const int large = call->plan->product.tile == 4;
     if (call->plan->window.stride[0] == 2)
-        return large ? winograd_with(call, 4, 2, part, parts) : winograd_with(call, 2, 2, part, parts);
+        return large ? winograd_with(call, 4, 2, part, parts)
+                     : winograd_with(call, 2, 2, part, parts);
     return large ? winograd_with(call, 4, 1, part, parts) : winograd_with(call, 2, 1, part, parts);
 }

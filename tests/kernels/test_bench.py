@@ -62,7 +62,7 @@ def test_openvino_is_imported_without_its_telemetry():
 
 
 def test_a_row_for_each_layer_and_thread_count():
-    report = run_bench(layers=SMALL, rounds=1)
+    report = run_bench(layers=SMALL, sweeps=1)
     assert [(row.name, row.bits, row.threads) for row in report.results] == [
         (layer.name, layer.bits, threads) for layer in SMALL for threads in (1, 2)
     ]
@@ -74,7 +74,7 @@ def test_a_wrong_result_stops_the_bench(monkeypatch):
 
     monkeypatch.setattr(run, "qopt_runner", lazy)
     with pytest.raises(QoptError, match="wrongly"):
-        run_bench(layers=SMALL, rounds=1)
+        run_bench(layers=SMALL, sweeps=1)
 
 
 def test_the_mean_is_over_each_rows_fastest_peer():

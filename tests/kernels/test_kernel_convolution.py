@@ -106,7 +106,7 @@ def test_dense_and_grouped_windows(backend, rng, dtype, weight_type):
 
 @pytest.mark.parametrize(("dtype", "weight_type"), WIDTHS)
 def test_depthwise_windows(backend, rng, dtype, weight_type):
-    for channels in [*EDGES[3:], 40, 48, 96]:
+    for channels in [*EDGES[1:], 40, 48, 96]:
         size, kernel, window = random_window(rng, 7)
         x = codes(rng, (rng.integers(1, 3), *size, channels), dtype)
         check(rng, x, codes(rng, (channels, *kernel, 1), weight_type), groups=channels, **window)
@@ -220,6 +220,9 @@ def test_the_checks_above_reach_every_method(backend, rng):
     winograd = {("convolution", 0), ("winograd", 2), ("winograd", 4)}
     expected = {"numba": set(), "portable": winograd, "avx2": winograd | {("folded", 0)}}
     assert check(rng, x, weights) == expected.get(backend, {("convolution", 0)})
+    x, weights = codes(rng, (1, 6, 6, 32), np.uint8), codes(rng, (32, 3, 3, 1), np.int8)
+    expected = {"numba": set(), "avx2": {("depthwise", 0), ("interleaved", 0)}}
+    assert check(rng, x, weights, groups=32) == expected.get(backend, {("depthwise", 0)})
 
 
 @pytest.mark.parametrize(("a_type", "b_type"), WIDTHS)

@@ -1,10 +1,8 @@
 """Time each layer on each runtime in turn, and check what they computed."""
 
 import importlib
-import itertools
 import platform
 import statistics
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -15,12 +13,11 @@ import numpy as np
 
 from qopt import kernels
 from qopt.bench.layers import LAYERS, Case, Layer
+from qopt.bench.race import Race
 from qopt.bench.runner import Runner, qopt_runner
 from qopt.errors import QoptError
 
-_ROUNDS = 40
-_BURST_SECONDS = 0.005
-_PATIENCE_SECONDS = 0.5  # after which a slow call gets no more turns
+_SWEEPS = 20
 
 
 @dataclass(frozen=True)
@@ -63,7 +60,7 @@ def run_bench(
     threads: Sequence[int] = (1, 2),
     only: str = "",
     layers: Sequence[Layer] = LAYERS,
-    rounds: int = _ROUNDS,
+    sweeps: int = _SWEEPS,
     progress: Callable[[str], None] = lambda message: None,
 ) -> Report:
     """Time the layers whose name contains `only`, beside onnxruntime or all the `peers`."""
@@ -73,11 +70,17 @@ def run_bench(
         raise QoptError(f"no layer's name contains {only!r}", f"the layers are: {names}")
     backend = kernels.current_backend()
     modules = _load_peers(("onnxruntime", "litert", "openvino") if peers else ("onnxruntime",))
-    rows = []
-    for index, layer in enumerate(chosen, 1):
-        progress(f"[{index}/{len(chosen)}] {layer.name}, {layer.bits} bits")
+    contests = []
+    for layer in chosen:
+        progress(f"preparing {layer.name}, {layer.bits} bits")
         case = Case(layer)
-        rows += [_measure(case, count, modules, rounds) for count in threads]
+        contests += [_Contest(case, count, modules) for count in threads]
+    # Each sweep visits every layer, so that a spell of noise cannot cover all of one's runs.
+    for sweep in range(1, sweeps + 1):
+        progress(f"timing, sweep {sweep} of {sweeps}")
+        for contest in contests:
+            contest.race.run_round()
+    rows = [contest.row() for contest in contests]
     versions = {name: module.VERSION for name, module in modules.items()}
     return Report(_cpu_name(), backend, versions, rows)
 
@@ -92,64 +95,34 @@ def _load_peers(names: Sequence[str]) -> dict[str, ModuleType]:
         ) from error
 
 
-def _measure(case: Case, threads: int, modules: dict[str, ModuleType], rounds: int) -> Row:
-    layer = case.layer
-    entrants = [("qopt", qopt_runner(case, threads))]
-    for name, module in modules.items():
-        entrants += [(name, runner) for runner in module.runners(case, threads)]
-    seconds = best_times([runner.run for _, runner in entrants], threads, rounds)
+class _Contest:
+    """One layer at one thread count. A runtime may enter more than one runner."""
 
-    fastest: dict[str, tuple[float, Runner]] = {}
-    for (name, runner), taken in zip(entrants, seconds, strict=True):
-        if name not in fastest or taken < fastest[name][0]:
-            fastest[name] = taken, runner
-    rates = {name: layer.work / taken / 1e9 for name, (taken, _) in fastest.items()}
-    if not np.array_equal(fastest.pop("qopt")[1].result(), case.expected):
-        raise QoptError(
-            f"the {kernels.current_backend()} kernels computed {layer.name} wrongly",
-            "this is a bug in qopt; QOPT_BACKEND=numba avoids the C kernels",
-        )
-    wrong = {
-        name: float(np.mean(np.abs(runner.result().astype(np.int32) - case.expected) > 1))
-        for name, (_, runner) in fastest.items()
-    }
-    unit = "Gelem/s" if layer.kind == "table" else "GMAC/s"
-    return Row(layer.name, layer.bits, threads, unit, rates.pop("qopt"), rates, wrong)
+    def __init__(self, case: Case, threads: int, modules: dict[str, ModuleType]) -> None:
+        self._case, self._threads = case, threads
+        self._entrants = [("qopt", qopt_runner(case, threads))]
+        for name, module in modules.items():
+            self._entrants += [(name, runner) for runner in module.runners(case, threads)]
+        self.race = Race([runner.run for _, runner in self._entrants], threads)
 
-
-def best_times(
-    calls: Sequence[Callable[[], object]], threads: int, rounds: int = _ROUNDS
-) -> list[float]:
-    """Each call's shortest time. They take turns, so that all meet the same changes of clock."""
-    best, spent = [float("inf")] * len(calls), [0.0] * len(calls)
-    for call in calls:
-        call()
-    for turn in range(rounds):
-        for index, call in enumerate(calls):
-            if turn >= 2 and spent[index] > _PATIENCE_SECONDS:
-                continue
-            if threads > 1:
-                _wait_until_idle()
-            began = now = time.perf_counter()
-            for repeat in itertools.count():
-                # The first call after another runtime's finds the caches cold.
-                if repeat >= 2 and now - began >= _BURST_SECONDS:
-                    break
-                before = now
-                call()
-                now = time.perf_counter()
-                best[index] = min(best[index], now - before)
-            spent[index] += now - began
-    return best
-
-
-def _wait_until_idle() -> None:
-    """A runtime's workers spin for a while after a call, and would slow the next runtime."""
-    for _ in range(50):
-        used = time.process_time()
-        time.sleep(0.005)
-        if time.process_time() - used < 0.001:
-            return
+    def row(self) -> Row:
+        layer, expected = self._case.layer, self._case.expected
+        fastest: dict[str, tuple[float, Runner]] = {}
+        for (name, runner), taken in zip(self._entrants, self.race.best, strict=True):
+            if name not in fastest or taken < fastest[name][0]:
+                fastest[name] = taken, runner
+        rates = {name: layer.work / taken / 1e9 for name, (taken, _) in fastest.items()}
+        if not np.array_equal(fastest.pop("qopt")[1].result(), expected):
+            raise QoptError(
+                f"the {kernels.current_backend()} kernels computed {layer.name} wrongly",
+                "this is a bug in qopt; QOPT_BACKEND=numba avoids the C kernels",
+            )
+        wrong = {
+            name: float(np.mean(np.abs(runner.result().astype(np.int32) - expected) > 1))
+            for name, (_, runner) in fastest.items()
+        }
+        unit = "Gelem/s" if layer.kind == "table" else "GMAC/s"
+        return Row(layer.name, layer.bits, self._threads, unit, rates.pop("qopt"), rates, wrong)
 
 
 def _cpu_name() -> str:

@@ -53,12 +53,17 @@ _WINOGRAD = {
 # csrc/folded.h says why a word's weights are stored four times.
 _VARIANT_SIGNS = np.array([[1, 1, 1, 1], [1, -1, 1, 1], [1, 1, 1, -1], [1, -1, 1, -1]], np.int8)
 
-# Costs in multiply-accumulates: of transforming one value, and of fetching one weight.
+# The costs were fitted on AMD Zen 3, and affect only speed.
+# In multiply-accumulates: of transforming one value, and of fetching one weight.
 _TRANSFORM_COST = 7
 _FETCH_COST = 2
 # Of a folded product beside a widened one, and of folding one code.
 _FOLDED_SHARE = 0.8
 _FOLD_COST = 6
+# Depthwise, in products of a staged pair: staging one, starting a row, and an unstaged pair.
+_STAGE_PAIR_COST = 4
+_ROW_COST = 70
+_INTERLEAVE_COST = 2
 
 
 def method_costs(
@@ -67,10 +72,13 @@ def method_costs(
     """The methods that are exact for these weights, with an estimate for an output of `shape`."""
     outputs, _, _, inputs = weights.values.shape
     window, groups, pixels = product.window, product.groups, math.prod(shape[:-1])
-    if inputs == 1 and groups == outputs >= isa.panel:
-        return {Method("depthwise"): 0}
+    narrow = product.dtype.itemsize == 1 and product.accumulator == INT32
+    if inputs == 1 and groups == outputs > 1:
+        costs = _depthwise_costs(isa, window, shape, narrow)
+        if costs:
+            return costs
     # The other methods make up for the lack of a byte dot product.
-    if isa.has_dot_product or product.dtype.itemsize > 1 or product.accumulator != INT32:
+    if isa.has_dot_product or not narrow:
         return {Method("convolution"): 0}
     runs, terms = _run_shape(window, groups, inputs)
     columns = _round_up(outputs // groups, isa.panel)
@@ -87,6 +95,20 @@ def method_costs(
             products, padded = len(winograd.transform) ** 2, _round_up(inputs, 8)
             transforming = _TRANSFORM_COST * products * tiles * (padded + columns)
             costs[Method("winograd", tile)] = _cost(products, padded, columns, tiles) + transforming
+    return costs
+
+
+def _depthwise_costs(
+    isa: InstructionSet, window: Window, shape: Shape, narrow: bool
+) -> dict[Method, float]:
+    """In multiplications of a staged pair of taps, for one output."""
+    costs: dict[Method, float] = {}
+    _, _, width, channels = shape
+    if channels >= isa.panel:
+        pairs = window.kernel[0] * -(-window.kernel[1] // 2)
+        costs[Method("depthwise")] = pairs + _STAGE_PAIR_COST * window.stride[0] + _ROW_COST / width
+    if isa.quads == "folded" and narrow:
+        costs[Method("interleaved")] = _INTERLEAVE_COST * (-(-window.taps // 2) + 1)
     return costs
 
 
@@ -132,6 +154,7 @@ def product_fields(
     step_bound = depth * max(origin - low, high - origin) * (256 if planes == 2 else largest)
     return {
         "depth": depth,
+        "staged_size": 4 // depth,
         "origin": origin,
         "padding": product.zero_point - origin,
         "wide": wide,
@@ -165,6 +188,8 @@ def pack_weights(isa: InstructionSet, method: Method, product: Product, weights:
         if whole < len(values):
             channels = np.concatenate([channels[:whole], channels[-isa.panel :]])
         runs, bias = values[channels, :, :, 0][None], bias[channels]
+    elif method.kernel == "interleaved":
+        runs, fields["staged_size"] = values.reshape(1, len(values), 1, -1), 1
     elif method.kernel == "folded":
         runs = pad_to_multiple(values.reshape(1, len(values), 1, -1), 3, 16)
     elif method.kernel == "winograd":

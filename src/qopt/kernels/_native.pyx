@@ -49,7 +49,7 @@ cdef extern from "qopt.h":
         size_t padding[2]
 
     struct qopt_product:
-        size_t groups, inputs, outputs, depth, steps, chunk, planes, tile
+        size_t groups, inputs, outputs, depth, steps, staged_size, chunk, planes, tile
         int32_t origin, padding
         int wide
 
