@@ -310,6 +310,19 @@ def test_custom_operators_and_control_flow_pass_through():
     }
 
 
+@pytest.mark.parametrize(
+    "window",
+    ["kernel_shape=[1,5], strides=[4,2], ceil_mode=1", "kernel_shape=[2,2], dilations=[3,1]"],
+)
+def test_pool_on_whose_size_onnx_and_onnxruntime_disagree_is_left_alone(window):
+    original = model(
+        f'(float[1,3,4,8] x) => (y) {{ y = MaxPool<auto_pad="SAME_LOWER", {window}>(x) }}'
+    )
+    result = qopt.rewrite(original, "tidl", verify=False).model
+    assert ops(result) == ["MaxPool"]
+    assert_equal(original, result)
+
+
 def test_disabled_rule_is_not_used():
     text = "(float[4] a, float[4] b) => (y) { y = Sub(a, b) }"
     assert "sub_as_add" in fired(rewritten(model(text)))

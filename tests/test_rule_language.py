@@ -1,6 +1,8 @@
 """Rule files as users write them, right and wrong."""
 
+import runpy
 import textwrap
+from pathlib import Path
 
 import pytest
 from oracle import fired, model, ops, rewritten
@@ -172,6 +174,17 @@ def test_rules_that_undo_each_other_are_reported_and_the_model_stays_right(write
     text = " ".join(result.report.notes + [entry.reason for entry in result.report.dropped])
     assert "there" in text
     assert "back" in text
+
+
+def test_file_without_rules_is_refused(write):
+    with pytest.raises(qopt.QoptError, match="holds no rules"):
+        qopt.check_rules(write("# nothing yet"))
+
+
+def test_rule_pages_are_up_to_date():
+    script = runpy.run_path(str(Path(__file__).parents[1] / "docs" / "rule_pages.py"))
+    for path, text in script["pages"]().items():
+        assert path.read_text(encoding="utf-8") == text, "run `make docs`"
 
 
 def test_files_share_functions_but_not_private_ones(write, tmp_path):

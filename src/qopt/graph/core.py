@@ -216,6 +216,16 @@ class Graph:
     def _apply(self, subject: Any, name: str, state: Any) -> None:
         if not name:
             (self._link if state else self._unlink)(subject)
+        elif isinstance(subject, Node) and name == "inputs":
+            before = set(subject.reads)
+            subject.change(inputs=state)
+            subject.memo.clear()
+            # Only the edges that differ: a Concat may have thousands.
+            for value in [value for value in subject.reads if value not in before]:
+                self.topology.add_edge(value, subject)
+            for value in before.difference(subject.reads):
+                self.topology.remove_edge(value, subject)
+                self._drop_if_orphan(value)
         elif isinstance(subject, Node):
             self._unlink(subject)
             subject.change(**{name: state})
@@ -243,5 +253,8 @@ class Graph:
         for value in node.results:
             value.producer = None
         for value in node.reads + node.results:
-            if value.producer is None and self._successors.get(value) == {}:
-                self.topology.remove_node(value)
+            self._drop_if_orphan(value)
+
+    def _drop_if_orphan(self, value: Value) -> None:
+        if value.producer is None and self._successors.get(value) == {}:
+            self.topology.remove_node(value)

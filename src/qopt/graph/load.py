@@ -10,7 +10,7 @@ import onnx.inliner
 
 from qopt.errors import QoptError, unknown_name
 from qopt.graph.core import Array, Graph, Node, Value
-from qopt.graph.dims import Free, is_fixed, show_shape
+from qopt.graph.dims import Free, Shape, is_fixed, show_shape
 from qopt.graph.fold import CONTROL_FLOW
 from qopt.graph.origin import Origin
 from qopt.graph.protos import captured_names, declared_value, defined_names, nested_graphs
@@ -45,7 +45,7 @@ def load(source: Source, shapes: Shapes | None = None) -> Graph:
         inputs[-1].is_input = True
     graph.inputs = tuple(inputs)
     values.update((value.name, value) for value in inputs)
-    _pin(graph, shapes or {})
+    sizes = _pin(graph, shapes or {})
 
     for node in read_nodes(graph, model.graph.node, values, weights):
         graph.add(node)
@@ -56,7 +56,7 @@ def load(source: Source, shapes: Shapes | None = None) -> Graph:
     graph.outputs = tuple(values[info.name] for info in model.graph.output)
     graph.names.update(values)
     graph.journal.clear()
-    _infer_all(graph, pinned=bool(shapes))
+    _infer_all(graph, sizes)
     return graph
 
 
@@ -105,7 +105,7 @@ def _header(model: onnx.ModelProto) -> onnx.ModelProto:
     return header
 
 
-def _pin(graph: Graph, shapes: Shapes) -> None:
+def _pin(graph: Graph, shapes: Shapes) -> dict[Free, int]:
     inputs = {value.name: value for value in graph.inputs}
     sizes: dict[Free, int] = {}
     for name, wanted in shapes.items():
@@ -128,8 +128,12 @@ def _pin(graph: Graph, shapes: Shapes) -> None:
         inputs[name].shape = new
     # Inputs that share a named dimension share its size.
     for value in inputs.values():
-        if value.shape is not None:
-            value.shape = tuple(sizes.get(d, d) if isinstance(d, Free) else d for d in value.shape)
+        value.shape = _with_sizes(value.shape, sizes)
+    return sizes
+
+
+def _with_sizes(shape: Shape | None, sizes: dict[Free, int]) -> Shape | None:
+    return shape and tuple(sizes.get(dim, dim) if isinstance(dim, Free) else dim for dim in shape)
 
 
 def read_nodes(
@@ -222,7 +226,7 @@ def _self_contained(graph: Graph, original: onnx.NodeProto, weights: Weights) ->
     return proto
 
 
-def _infer_all(graph: Graph, pinned: bool) -> None:
+def _infer_all(graph: Graph, sizes: dict[Free, int]) -> None:
     try:
         nodes = graph.ordered()
     except nx.NetworkXUnfeasible:
@@ -233,7 +237,7 @@ def _infer_all(graph: Graph, pinned: bool) -> None:
     for node in nodes:
         inferred = infer(node, graph.opset)
         if isinstance(inferred, str):
-            _refuse_if_invalid(node, inferred, pinned)
+            _refuse_if_invalid(node, inferred, pinned=bool(sizes))
         else:
             for value, facts in zip(node.results, inferred, strict=True):
                 value.dtype, value.shape, value.other_type, value.known = facts
@@ -242,7 +246,10 @@ def _infer_all(graph: Graph, pinned: bool) -> None:
             if value.shape is None and value.other_type is None and value.name in declared:
                 # Declarations go stale when inputs are edited, so they only fill the gaps.
                 stated = declared_value(declared[value.name])
-                value.dtype, value.shape = value.dtype or stated.dtype, stated.shape
+                value.dtype, value.shape = (
+                    value.dtype or stated.dtype,
+                    _with_sizes(stated.shape, sizes),
+                )
                 value.other_type = stated.other_type
 
 

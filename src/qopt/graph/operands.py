@@ -69,6 +69,7 @@ def read(node: Node, opset: int) -> Operands | None:
 def form_of(node: Node) -> Hashable:
     """Equal for nodes that differ only in their names, neighbours and weights."""
     named, tensors = signature(node.kind), list[Hashable]()
+    first_seen: dict[Value, int] = {}
     has_settings = named is not None and bool(named.settings)
     for position, value in enumerate(node.inputs):
         if value is None:
@@ -77,7 +78,9 @@ def form_of(node: Node) -> Hashable:
         setting = has_settings and position > 0 and value.const is not None
         numbers = value.const.tobytes() if setting and value.const is not None else None
         stored = value.const is not None, value.is_weight
-        tensors.append((value.dtype, value.shape, stored, numbers, node.inputs.index(value)))
+        tensors.append(
+            (value.dtype, value.shape, stored, numbers, first_seen.setdefault(value, position))
+        )
     results = [value and (value.dtype, value.shape) for value in node.outputs]
     return node.kind, node.attributes, tuple(tensors), tuple(results)
 

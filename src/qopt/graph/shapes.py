@@ -206,9 +206,10 @@ def _pooled(node: Node, dims: Any, opset: int) -> Any:
     operands, source = read(node, opset), node.reads[0].shape
     if dims is None or source is None or operands is None:
         return dims
-    if operands.values["auto_pad"] != "NOTSET" and max(operands.values["dilations"]) > 1:
-        return [*dims[:2], *[None] * (len(dims) - 2)]  # onnxruntime pads as if it were undilated
-    if not operands.values["ceil_mode"]:
+    ceil_mode, dilated = operands.values["ceil_mode"], max(operands.values["dilations"]) > 1
+    if operands.values["auto_pad"] != "NOTSET" and (ceil_mode or dilated):
+        return [*dims[:2], *[None] * (len(dims) - 2)]  # ONNX and onnxruntime pad these differently
+    if not ceil_mode:
         return dims
     dims = list(dims)
     steps, pads = operands.values["strides"], operands.values["pads"]

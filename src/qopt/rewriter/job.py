@@ -1,5 +1,6 @@
 """One whole rewrite: load, edit, run the engine, verify, and start again without a wrong rule."""
 
+import gc
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -105,6 +106,7 @@ class Job:
             raise QoptError(f"{dropped.rule} failed: {dropped.reason}", "please report this")
         self._disable.append(dropped.rule)
         self._dropped.append(dropped)
+        gc.collect()  # the failed graph holds weights, and refers to itself
 
     def _attempt(self, graph: Graph) -> tuple[Graph, Graph | None, RewriteReport]:
         request, target = self._request, self._target

@@ -131,9 +131,12 @@ class CommonSubexpressions:
             or space.judge.shields(twin)
         ):
             return False
-        mark = space.mark
+        mark, was_rejected = space.mark, space.judge.rejects(twin)
         space.replace("common_subexpressions", [node], results)
-        return space.keeps_legality(mark) or not graph.undo(mark)
+        # Only the twin stands differently now: it has more readers.
+        if space.judge.rejects(twin) and not was_rejected:
+            graph.undo(mark)
+        return space.mark > mark
 
 
 def _is_clone(node: Node) -> bool:

@@ -92,10 +92,19 @@ class Workspace:
         graph, nodes = self.graph, []
         for change in graph.journal[mark:]:
             subject = change.subject
-            if isinstance(subject, Node):
+            if change.field == "inputs" and isinstance(subject, Node):
+                swapped = [
+                    v
+                    for pair in zip(change.old, change.new, strict=False)
+                    if pair[0] is not pair[1]
+                    for v in pair
+                ]
+                nodes += [
+                    subject,
+                    *(value.producer for value in swapped if value and value.producer),
+                ]
+            elif isinstance(subject, Node):
                 nodes += [subject, *graph.producers(subject)]
-                if change.field == "inputs":
-                    nodes += [value.producer for value in change.old if value and value.producer]
             elif isinstance(subject, Value):
                 nodes += [*graph.readers(subject), *filter(None, [subject.producer])]
         return [node for node in dict.fromkeys(nodes) if node in graph]

@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from qopt.errors import QoptError
 from qopt.rulelang.parser import load_rules, rule_files_in
 from qopt.rulelang.rule import REWRITE_KINDS, Rule
 
@@ -31,4 +32,10 @@ def shipped_rules() -> tuple[Rule, ...]:
 
 
 def user_rules(paths: Iterable[str | os.PathLike[str]]) -> list[Rule]:
-    return load_rules(rule_files_in(paths), REWRITE_KINDS, common_names(), built_in=False).rules
+    files = rule_files_in(paths)
+    rules = load_rules(files, REWRITE_KINDS, common_names(), built_in=False).rules
+    if files and not rules:
+        raise QoptError(
+            f"{files[0]} holds no rules", "a rule is a def under a kind such as @legalize"
+        )
+    return rules
