@@ -38,8 +38,10 @@ INLINE void stage_codes(const struct qopt_plan *plan, const void *restrict x, si
         for (size_t i = 0; i < count; i++)
             ((uint8_t *)y)[i] = (uint8_t)(((const uint8_t *)x)[i] - origin);
     else
-        WITH_CODE_TYPE(plan->type[0], for (size_t i = 0; i < count; i++)((int16_t *)y)[i] =
-                                          (int16_t)(((const code *)x)[i] - origin));
+        WITH_CODE_TYPE(plan->type[0], {
+            for (size_t i = 0; i < count; i++)
+                ((int16_t *)y)[i] = (int16_t)(((const code *)x)[i] - origin);
+        });
 }
 
 INLINE void stage_padding(const struct qopt_product *plan, size_t count, void *y)
