@@ -12,6 +12,8 @@ demo: $(READY)
 	$(BIN)/python examples/troubled_model.py build/demo/model.onnx
 	$(BIN)/qopt check build/demo/model.onnx --target tidl || test $$? -eq 1
 	$(BIN)/qopt rewrite build/demo/model.onnx build/demo/tidl.onnx --target tidl --strict
+	$(BIN)/python examples/quantize_with_onnxruntime.py build/demo/tidl.onnx build/demo/qdq.onnx build/demo/inputs.npy
+	$(BIN)/qopt simulate build/demo/qdq.onnx --data build/demo/inputs.npy --arithmetic tidl --layers --output build/demo/outputs.npz
 
 test: $(READY)
 	$(BIN)/pytest -q -n auto

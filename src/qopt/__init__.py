@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         verify,
     )
     from qopt.reports import CheckReport, RewriteReport, VerifyReport
+    from qopt.sim.api import SimulateReport, Simulator, simulate
 
 # onnxruntime reads this once, on import.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -29,18 +30,23 @@ __all__ = [
     "QoptError",
     "RewriteReport",
     "RewriteResult",
+    "SimulateReport",
+    "Simulator",
     "VerifyReport",
     "check",
     "check_rules",
     "list_rules",
     "list_targets",
     "rewrite",
+    "simulate",
     "verify",
 ]
 
 
 def __getattr__(name: str) -> Any:
     # Loading onnx takes longer than all of `qopt --help`.
+    if name in ("SimulateReport", "Simulator", "simulate"):  # only these load the kernels
+        return getattr(importlib.import_module("qopt.sim.api"), name)
     if name in __all__:
         return getattr(importlib.import_module("qopt.api"), name)
     if name == "__version__":

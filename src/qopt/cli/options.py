@@ -1,5 +1,6 @@
 """Options that several commands share, and how their text becomes the API's arguments."""
 
+import os
 import re
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -36,9 +37,14 @@ def _shapes(_: Any, __: Any, given: tuple[str, ...]) -> dict[str, list[int]]:
     return shapes
 
 
-def _per_input(option: str, given: tuple[str, ...], read: Callable[[str], Any]) -> Any:
+def _per_input(
+    option: str,
+    given: tuple[str, ...],
+    read: Callable[[str], Any],
+    split: Callable[[str], tuple[str, str, str]] = lambda text: text.rpartition("="),
+) -> Any:
     """One value for every input, or a dict by input name."""
-    named = {name: read(text) for name, _, text in (item.rpartition("=") for item in given)}
+    named = {name: read(text) for name, _, text in map(split, given)}
     if len(named) < len(given) or ("" in named and len(named) > 1):
         raise QoptError(
             f"--{option} is given twice", f"give it once, or as --{option} NAME=... for each input"
@@ -57,11 +63,20 @@ def _numbers(_: Any, option: click.Parameter, given: tuple[str, ...]) -> Any:
 
 
 def _data(_: Any, __: Any, given: tuple[str, ...]) -> Any:
-    from pathlib import Path
-
-    if len(given) == 1 and Path(given[0]).exists():
+    if len(given) == 1 and os.path.exists(given[0]):
         return given[0]  # even with = in its name
-    return _per_input("data", given, str)
+    return _per_input("data", given, os.path.expanduser, _name_and_path)
+
+
+def _name_and_path(text: str) -> tuple[str, str, str]:
+    """Either may hold an =, so the longest path that exists wins."""
+    splits = [(text[: m.start()], "=", text[m.end() :]) for m in re.finditer("=", text)]
+    existing = (split for split in splits if os.path.exists(os.path.expanduser(split[2])))
+    return next(existing, splits[0] if splits else ("", "", text))
+
+
+def _resize(_: Any, __: Any, given: tuple[str, ...]) -> Any:
+    return _per_input("resize", given, str)
 
 
 def names(_: Any, __: Any, given: tuple[str, ...]) -> list[str]:
@@ -92,14 +107,7 @@ target = _together(
     click.option("--sdk", metavar="VERSION", help="The vendor's SDK version."),
     click.option("--soc", metavar="NAME", help="The chip. Alone, it implies its newest SDK."),
 )
-data = _together(
-    click.option(
-        "--data",
-        multiple=True,
-        callback=_data,
-        metavar="[NAME=]PATH",
-        help="Verify on these inputs, not random ones: .npy, .npz, images, or a folder of them.",
-    ),
+_pixels = _together(
     click.option(
         "--mean",
         multiple=True,
@@ -115,4 +123,29 @@ data = _together(
         help="What pixels are then divided by, or `imagenet`.",
     ),
     click.option("--swap-rb", is_flag=True, help="Swap red and blue first (RGB to BGR, or back)."),
+)
+
+
+def _source(purpose: str, required: bool) -> Decorator[Any]:
+    return click.option(
+        "--data",
+        multiple=True,
+        required=required,
+        callback=_data,
+        metavar="[NAME=]PATH",
+        help=f"{purpose}: images, .npy, .npz or raw files, their folder, or a .txt list of them.",
+    )
+
+
+data = _together(_source("Verify on these inputs, not random ones", required=False), _pixels)
+required_data = _together(
+    _source("The inputs", required=True),
+    _pixels,
+    click.option(
+        "--resize",
+        multiple=True,
+        callback=_resize,
+        metavar="[NAME=]HOW",
+        help="stretch (the default), crop[:SHARE] or letterbox[:GREY].",
+    ),
 )

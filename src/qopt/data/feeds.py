@@ -1,29 +1,76 @@
-"""Stream a model's inputs from arrays, images and folders of them."""
+"""Stream a model's inputs from arrays, images, folders and lists. The manual is docs/data.md.
+
+Every header is read at the start, so that a wrong shape or count stops a run before it begins.
+"""
 
 import os
-import zipfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import zip_longest
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from qopt.data.images import IMAGE_SUFFIXES, read_image
+from qopt.data.arrays import Sizes, StoredArray, archive_keys
+from qopt.data.images import ImageReader
+from qopt.data.listing import IMAGES, find_files, kind_of
 from qopt.data.preprocessing import Preprocessing
 from qopt.errors import QoptError, unknown_name
 from qopt.graph.core import Array, Value
-from qopt.graph.dims import show_shape
+from qopt.graph.dims import Free, show_shape
 from qopt.graph.protos import dtype_name, is_plain, numpy_dtype
 
 PathLike = str | os.PathLike[str]
-Data = PathLike | Mapping[str, PathLike] | Iterable[Mapping[str, Any]]
+Data = PathLike | Mapping[str, Any] | Iterable[Mapping[str, Any]]
 
-_SUFFIXES = (".npy", ".npz", *IMAGE_SUFFIXES)
+_BATCH_NAME = re.compile(r".*batch.*|n|b|bs", re.IGNORECASE)
+
+
+class _Part(NamedTuple):
+    """What one file or array holds for an input: whole inputs, or rows to be batched."""
+
+    where: str
+    size: int
+    rows: bool
+    read: Callable[[], Iterable[Any]]
+
+
+class _Stream:
+    """All the data of one input."""
+
+    def __init__(self, value: Value, parts: list[_Part]) -> None:
+        self._value, self._parts = value, parts
+        first = value.shape[0] if value.shape else 1
+        self._batch = first if isinstance(first, int) and first else 1
+        rows = sum(part.size * (1 if part.rows else self._batch) for part in parts)
+        self.count, self.repeats = -(-rows // self._batch), -rows % self._batch
+
+    def __iter__(self) -> Iterator[Any]:
+        if not any(part.rows for part in self._parts) or self._batch == 1:
+            yield from self._typed()
+            return
+        rows = (row for piece in self._typed() for row in piece)
+        while batch := list(islice(rows, self._batch)):
+            if len({row.shape for row in batch}) > 1:
+                raise QoptError(
+                    f"the data for {self._value.name!r} differ in size, and cannot share a batch",
+                    "pin the size with --shape",
+                )
+            yield np.stack(batch + batch[-1:] * (self._batch - len(batch)))
+
+    def _typed(self) -> Iterator[Any]:
+        for part in self._parts:
+            for piece in part.read():
+                yield _typed(piece[None] if part.rows else piece, self._value, part.where)
 
 
 class Feeds:
-    """An iterable of {input name: array}, checked against the model's inputs."""
+    """An iterable of {input name: array}, checked against the model's inputs.
+
+    With `one_by_one`, a stack for a model of any batch is fed a row at a time, in flat memory.
+    """
 
     def __init__(
         self,
@@ -31,32 +78,54 @@ class Feeds:
         inputs: Sequence[Value],
         optional: Iterable[str],
         steps: Mapping[str, Preprocessing],
+        *,
+        one_by_one: bool = False,
     ) -> None:
         self._inputs = {value.name: value for value in inputs}
         self._needed = [name for name in self._inputs if name not in set(optional)]
         self._steps = steps
-        self._files: dict[str | None, list[Path]] = {}
-        self._given: Iterable[Mapping[str, Any]] = ()
-        if isinstance(data, str | os.PathLike):
-            self._files = {None: _files_in(Path(data))}
-        elif not isinstance(data, Mapping):
-            self._given = data
-        elif all(isinstance(path, str | os.PathLike) for path in data.values()):
-            self._files = {self._input(name).name: _files_in(Path(p)) for name, p in data.items()}
+        self._splits = one_by_one and _takes_any_batch([self._inputs[n] for n in self._needed])
+        self._notes: list[str] = []
+        self._readers: dict[str, ImageReader] = {}
+        self._items: Iterable[Mapping[str, Any]] = ()
+        self._streams: dict[str, _Stream] = {}
+        self.files: dict[str, list[Path]] = {}
+        self.count: int | None = None  # unknown for an iterable
+        given: Any = {None: data} if isinstance(data, str | os.PathLike) else data
+        if isinstance(given, Mapping):
+            self._streams = self._open(given, "the data", self._splits)
+            self.count = next(iter(self._streams.values())).count if self._streams else 0
+        elif isinstance(given, Iterable) and not isinstance(given, np.ndarray):
+            self._items = given
         else:
-            self._given = [data]
+            raise QoptError(
+                f"the data cannot be a {type(data).__name__}",
+                "give a path, {input name: path or array}, or an iterable of such dicts",
+            )
 
     def __iter__(self) -> Iterator[dict[str, Array]]:
-        for index, feeds in enumerate(self._given):
+        yield from _together(self._streams)
+        for index, item in enumerate(self._items):
             where = f"item {index + 1} of the data"
-            if not isinstance(feeds, Mapping):
+            if not isinstance(item, Mapping):
                 raise QoptError(f"{where} is not a dict", "give {input name: array} for each item")
-            yield from map(self._complete, self._items(dict(feeds), where))
-        streams = [self._stream(name, files) for name, files in self._files.items()]
-        for parts in zip_longest(*streams):
-            if None in parts:
-                raise QoptError("the inputs have different amounts of data", "give as many of each")
-            yield self._complete({name: array for part in parts for name, array in part.items()})
+            yield from _together(self._open(item, where, splits=False))
+
+    @property
+    def notes(self) -> list[str]:
+        """What a user should know of the data read so far."""
+        notes = list(self._notes)
+        for name, reader in self._readers.items():
+            if len(firsts := reader.first_by_depth) > 1:
+                notes.append(
+                    f"{name!r} gets 8-bit images ({firsts[False].name}) and deeper ones "
+                    f"({firsts[True].name}), each with its values as they are"
+                )
+        return notes
+
+    def _note(self, text: str) -> None:
+        if text not in self._notes:
+            self._notes.append(text)
 
     def _input(self, name: str | None) -> Value:
         if name is None:
@@ -67,82 +136,113 @@ class Feeds:
                 )
             name = self._needed[0]
         if name not in self._inputs:
-            raise unknown_name("input", name, self._inputs)
+            raise unknown_name("input", str(name), self._inputs)
         return self._inputs[name]
 
-    def _complete(self, feeds: dict[str, Array]) -> dict[str, Array]:
+    def _open(self, given: Mapping[Any, Any], where: str, splits: bool) -> dict[str, _Stream]:
+        parts: dict[str, list[_Part]] = {}
+        for name, source in given.items():
+            if name is not None and not _is_path(source, self._input(name)):
+                parts[name] = [_in_memory(source, self._input(name), where, splits)]
+                continue
+            for value, files in self._find(name, Path(source)):
+                self.files.setdefault(value.name, []).extend(files)
+                parts[value.name] = [self._in_file(file, value, splits) for file in files]
         for name in self._needed:
-            if name not in feeds:
+            if name not in parts:
                 raise QoptError(f"there is no data for input {name!r}", f"add --data {name}=PATH")
-        return feeds
+        streams = {name: _Stream(self._inputs[name], found) for name, found in parts.items()}
+        if len({(stream.count, stream.repeats) for stream in streams.values()}) > 1:
+            counts = (f"{sum(p.size for p in found):,} for {n!r}" for n, found in parts.items())
+            raise QoptError(
+                f"the inputs have different amounts of data: {', '.join(counts)}",
+                "give as many of each; they are paired in the order of their names",
+            )
+        for name, stream in streams.items():
+            if stream.repeats:
+                self._note(f"the last batch is filled with {stream.repeats} more of its last row")
+            if (
+                self._steps.get(name, Preprocessing()) != Preprocessing()
+                and name not in self._readers
+            ):
+                self._note(f"the arrays for {name!r} are fed as they are: only images are prepared")
+        return streams
 
-    def _stream(self, name: str | None, files: list[Path]) -> Iterator[dict[str, Array]]:
-        for path in files:
-            if path.suffix.lower() in IMAGE_SUFFIXES:
-                value = self._input(name)
-                arrays = {value.name: read_image(path, value, self._steps.get(value.name))}
-            else:
-                arrays = _read_arrays(path)
-                if name in arrays:
-                    arrays = {str(name): arrays[str(name)]}
-                elif len(arrays) == 1 and (name or not arrays.keys() <= self._inputs.keys()):
-                    arrays = {self._input(name).name: next(iter(arrays.values()))}
-            yield from self._items(arrays, str(path))
+    def _find(self, name: str | None, path: Path) -> list[tuple[Value, list[Path]]]:
+        found = find_files(path, self._inputs, self._notes)
+        if None not in found:
+            if name is not None and name not in found:
+                raise QoptError(f"{path} lists no files for {name!r}", f"write {name}:=PATH in it")
+            return [(self._input(n), files) for n, files in found.items() if name in (None, n)]
+        files = found[None]
+        stored = [key for key in archive_keys(files[0]) if key in self._inputs]
+        return [(self._input(n), files) for n in (stored if name is None and stored else [name])]
 
-    def _items(self, arrays: dict[str, Any], where: str) -> Iterator[dict[str, Array]]:
-        stacks = {name: _stacked(array, self._input(name), where) for name, array in arrays.items()}
-        if len({len(stack) for stack in stacks.values()}) > 1:
-            raise QoptError(f"{where} has different amounts for its inputs", "give as many of each")
-        for row in zip(*stacks.values(), strict=True):
-            pairs = zip(stacks, row, strict=True)
-            yield {name: _typed(array, self._inputs[name], where) for name, array in pairs}
-
-
-def _files_in(path: Path) -> list[Path]:
-    if not path.exists():
-        raise QoptError(f"cannot read {path}: no such file or folder", "check the path")
-    found = sorted(path.rglob("*")) if path.is_dir() else [path]
-    files = [f for f in found if f.suffix.lower() in _SUFFIXES and f.name[0] != "." and f.is_file()]
-    if not files:
-        raise QoptError(f"{path} holds no data", "give .npy, .npz or image files, or their folder")
-    return files
+    def _in_file(self, path: Path, value: Value, splits: bool) -> _Part:
+        if kind_of(path) == IMAGES:
+            if value.name not in self._readers:
+                self._readers[value.name] = ImageReader(value, self._steps.get(value.name))
+            reader = self._readers[value.name]
+            return _Part(str(path), 1, reader.has_batch, lambda: [reader.read(path)])
+        stored = StoredArray(path, value)
+        count, piece, rows = _cut(stored.shape, value, str(path), splits)
+        return _Part(str(path), count, rows, partial(stored.pieces, count, piece))
 
 
-def _read_arrays(path: Path) -> dict[str, Array]:
+def _together(streams: dict[str, _Stream]) -> Iterator[dict[str, Array]]:
+    for arrays in zip(*streams.values(), strict=True):
+        yield dict(zip(streams, arrays, strict=True))
+
+
+def _is_path(source: object, value: Value) -> bool:
+    return isinstance(source, os.PathLike) or (isinstance(source, str) and is_plain(value.dtype))
+
+
+def _takes_any_batch(inputs: Sequence[Value]) -> bool:
+    """A free first axis may also be time, or points, whose rows do not stand alone."""
+    firsts = [value.shape[0] if value.shape else None for value in inputs]
+    named = any(_BATCH_NAME.fullmatch(str(first)) for first in firsts)
+    images = any(len(value.shape or ()) == 4 for value in inputs)
+    return all(isinstance(first, Free) for first in firsts) and (named or images)
+
+
+def _in_memory(given: Any, value: Value, where: str, splits: bool) -> _Part:
+    if not is_plain(value.dtype):
+        return _Part(where, 1, False, lambda: [given])
     try:
-        if path.suffix.lower() == ".npy":
-            return {"": np.load(path, mmap_mode="r")}
-        with np.load(path) as archive:
-            return dict(archive)
-    except (OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile):
+        array = np.asarray(given)
+    except ValueError:
         raise QoptError(
-            f"{path} is damaged, or holds Python objects", "save plain arrays with numpy.save"
+            f"{where} is ragged for {value.name!r}", "give one dict per input"
         ) from None
+    count, piece, rows = _cut(array.shape, value, where, splits)
+    stack = array.reshape(count, *piece)
+    return _Part(where, count, rows, lambda: (stack[index, ...] for index in range(count)))
 
 
-def _stacked(given: Any, value: Value, where: str) -> Sequence[Any]:
-    """One input, several stacked along a new or the batch axis, or one without its batch axis."""
-    if value.shape is None or not is_plain(value.dtype):
-        return [given]
-    array, shape = np.asarray(given), value.shape
+def _cut(sizes: Sizes, value: Value, where: str, splits: bool) -> tuple[int, Sizes, bool]:
+    """How many pieces an array holds, their shape, and whether they lack the batch axis."""
+    shape = value.shape
 
-    def fits(sizes: tuple[int, ...], wanted: Sequence[object]) -> bool:
+    def fits(sizes: Sizes, wanted: Sequence[object]) -> bool:
         return len(sizes) == len(wanted) and all(
             a == b or not isinstance(b, int) for a, b in zip(sizes, wanted, strict=True)
         )
 
-    batch = shape[0] if shape and isinstance(shape[0], int) and shape[0] else 1
-    if fits(array.shape, shape):
-        return [array]
-    if array.ndim and fits(array.shape[1:], shape):
-        return [array[index, ...] for index in range(len(array))]
-    if array.ndim and shape and fits(array.shape[1:], shape[1:]) and len(array) % batch == 0:
-        return [array[start : start + batch] for start in range(0, len(array), batch)]
-    if fits((1, *array.shape), shape):
-        return [array[None]]
+    if shape is None or (fits(sizes, shape) and not splits):
+        return 1, sizes, False
+    if sizes and sizes[0] and fits(sizes[1:], shape):
+        return sizes[0], sizes[1:], False
+    if sizes and sizes[0] and shape and fits(sizes[1:], shape[1:]):
+        return sizes[0], sizes[1:], True
+    if shape and fits(sizes, shape[1:]):
+        return 1, sizes, True
+    turned = len(shape) == 4 and len(sizes) > 2 and fits((sizes[-1], *sizes[-3:-1]), shape[1:])
     raise QoptError(
-        f"{where} has shape {list(array.shape)}, and {value.name!r} takes {show_shape(shape)}",
-        "save arrays of that shape, alone or stacked along a first axis",
+        f"{where} has shape {list(sizes)}, and {value.name!r} takes {show_shape(shape)}",
+        "move the channels before the height: arrays are fed as they are"
+        if turned
+        else "save arrays of that shape, alone or stacked along a first axis",
     )
 
 

@@ -1,20 +1,47 @@
 """How an image's pixels, from 0 to 255, become a model's input."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from qopt.errors import QoptError, unknown_name
-from qopt.graph.core import Array, Value
+from qopt.graph.core import Array, Graph, Value
 from qopt.graph.dims import Dim, Shape, show_shape
+from qopt.graph.metadata import read_metadata
 
 Numbers = float | Sequence[float] | str
 PerInput = Numbers | Mapping[str, Numbers] | None
+Resize = str | Mapping[str, str] | None
 
 _IMAGENET = {"mean": (123.675, 116.28, 103.53), "std": (58.395, 57.12, 57.375)}
 _CHANNEL_COUNTS = (3, 1, 4, 2)  # the likeliest first
+_FITS = {"stretch": 0.0, "crop": 1.0, "letterbox": 114.0}
+
+
+@dataclass(frozen=True)
+class Fit:
+    """How an image gets the input's size."""
+
+    mode: str = "stretch"
+    amount: float = 0.0  # the share of the image that a crop keeps, or a letterbox's grey
+
+    @staticmethod
+    def parse(text: str) -> "Fit":
+        mode, colon, number = str(text).strip().lower().partition(":")
+        if mode not in _FITS:
+            raise unknown_name("way to resize", mode, _FITS)
+        try:
+            amount = float(number) if colon else _FITS[mode]
+        except ValueError:
+            amount = -1.0
+        allowed = {"stretch": not colon, "crop": 0.1 <= amount <= 1}
+        if not allowed.get(mode, 0 <= amount <= 65535):
+            raise QoptError(
+                f"--resize cannot be {text!r}", "write stretch, crop:0.875 or letterbox:114"
+            )
+        return Fit(mode, amount)
 
 
 @dataclass(frozen=True)
@@ -24,6 +51,7 @@ class Preprocessing:
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
     swap_rb: bool = False
+    fit: Fit = Fit()
 
     def to_dict(self) -> dict[str, Any]:
         return {"mean": list(self.mean), "std": list(self.std), "swap_rb": self.swap_rb}
@@ -44,8 +72,9 @@ class Preprocessing:
 
     def apply(self, pixels: Array, axis: int) -> Array:
         order, mean, std = self.per_channel("the input", pixels.shape[axis])
-        last = (np.moveaxis(pixels, axis, -1)[..., order] - mean) / std
-        return np.ascontiguousarray(np.moveaxis(last, -1, axis))
+        shape = (-1, *[1] * (pixels.ndim - axis - 1))
+        prepared: Array = (pixels.take(order, axis) - mean.reshape(shape)) / std.reshape(shape)
+        return prepared
 
 
 def _channel_axis(shape: Shape | None) -> int | None:
@@ -91,6 +120,30 @@ def preprocessing_for(
         name: Preprocessing(**chosen.get(name, {}), swap_rb=swap_rb and name in (colour or images))
         for name in chosen or images
     }
+
+
+def feeding_steps(
+    graph: Graph, mean: PerInput, std: PerInput, swap_rb: bool, resize: Resize
+) -> dict[str, Preprocessing]:
+    """As `preprocessing_for`, for running a model that may have its preprocessing folded in."""
+    inputs = [value for value in graph.inputs if value.name not in graph.defaults]
+    steps = preprocessing_for(inputs, None, None, swap_rb)
+    steps |= preprocessing_for(inputs, mean, std, swap_rb)
+    for name, entry in read_metadata(graph.header).get("preprocessing", {}).items():
+        folded = isinstance(entry, dict) and entry.get("folded")
+        if folded and steps.get(name, Preprocessing()) != Preprocessing():
+            raise QoptError(
+                f"input {name!r} has its preprocessing folded in, and would get it twice",
+                "leave out --mean, --std and --swap-rb",
+            )
+    names = [value.name for value in inputs]
+    if resize is not None:
+        everywhere = dict.fromkeys(steps or names, resize)
+        for name, text in (resize if isinstance(resize, Mapping) else everywhere).items():
+            if name not in names:
+                raise unknown_name("input", name, names)
+            steps[name] = replace(steps.get(name, Preprocessing()), fit=Fit.parse(str(text)))
+    return steps
 
 
 def _numbers(option: str, given: Numbers) -> tuple[float, ...]:

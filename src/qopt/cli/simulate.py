@@ -1,0 +1,146 @@
+"""`qopt simulate`."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections import Counter, defaultdict
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import qopt
+from qopt.cli import options
+from qopt.cli.terminal import counted, say, say_json, table
+
+if TYPE_CHECKING:
+    from qopt.sim.reports import Measurement, SimulatedLayer, SimulateReport
+
+_NOT_INTEGER = ("sums", "float")
+_PATHS = ("path A", "path B")
+_EXAMPLES = 3
+
+
+@click.command()
+@click.argument("model", metavar="QDQ")
+@options.required_data
+@click.option("--output", "-o", metavar="OUT.npz", help="Write the model's outputs here.")
+@click.option(
+    "--arithmetic", default="onnx", metavar="P", help="onnx (the default), tflite or tidl."
+)
+@click.option("--sdk", metavar="VERSION", help="For tidl: the SDK, or the firmware in full.")
+@click.option("--soc", metavar="NAME", help="For tidl: the chip.")
+@options.shape
+@click.option(
+    "--tensor", "tensors", multiple=True, metavar="NAME", help="Also write and measure this tensor."
+)
+@click.option("--layers", is_flag=True, help="List every layer, with its saturation and headroom.")
+@click.option("--trace", metavar="DIR", help="Write every tensor of the first input here.")
+@click.option(
+    "--trace-format",
+    default="qopt",
+    metavar="F",
+    help="qopt (the default), or tidl for TI's files.",
+)
+@click.option("--threads", default=1, metavar="N", help="The results are the same for any number.")
+@options.as_json
+def simulate(as_json: bool, **arguments: Any) -> None:
+    """Run a quantized model in a runtime's or a chip's integers.
+
+    \b
+    Example:
+      qopt simulate qdq.onnx --data photos/ --mean imagenet --std imagenet --output out.npz
+    """
+    progress = _Progress()
+    try:
+        report = qopt.simulate(progress=progress, **arguments)
+    finally:
+        progress.clear()
+    for note in report.notes:
+        say(f"note: {note}", "yellow", err=True)
+    if as_json:
+        say_json(report.to_dict())
+        return
+    _summary(report)
+    if report.measurements:
+        _measurements(report)
+    if arguments["output"] is not None:
+        say(f"wrote {arguments['output']}")
+    if arguments["trace"] is not None:
+        say(f"wrote the trace of the first input to {arguments['trace']}")
+
+
+class _Progress:
+    """One line that is redrawn on a terminal, and a line now and then in a log."""
+
+    def __init__(self) -> None:
+        self._redraws = sys.stderr.isatty()
+        self._first: float | None = None
+        self._shown = time.monotonic()
+
+    def __call__(self, done: int, total: int | None) -> None:
+        now = time.monotonic()
+        self._first = self._first or now
+        if done < 2 or now - self._shown < (0.2 if self._redraws else 5):
+            return
+        self._shown, text = now, f"simulated {done:,}"
+        if total:
+            left = round((now - self._first) / (done - 1) * (total - done))
+            text += f" of {total:,}, {left // 60}:{left % 60:02} left"
+        click.echo(f"\r{text}\x1b[K" if self._redraws else text, err=True, nl=not self._redraws)
+
+    def clear(self) -> None:
+        if self._redraws:
+            click.echo("\r\x1b[K", err=True, nl=False)
+
+
+def _summary(report: SimulateReport) -> None:
+    chip = f" (SDK {report.sdk}, {report.soc})" if report.soc else ""
+    say(f"ran {counted(report.inputs, 'input')} in {report.arithmetic} arithmetic{chip}")
+    say(f"  bit-exact with {report.exact_with}")
+    floats = [layer for layer in report.layers if layer.form in _NOT_INTEGER]
+    paths = Counter(note for layer in report.layers for note in layer.notes if note in _PATHS)
+    split = "".join(f"; {paths[path]} on {path}" for path in _PATHS if paths)
+    whole = counted(len(report.layers), "layer")
+    say(f"  {len(report.layers) - len(floats):,} of {whole} in integers{split}")
+    _grouped("in float", floats, "yellow")
+    _grouped("in integers, with a remark", [la for la in report.layers if la not in floats], None)
+
+
+def _grouped(title: str, layers: list[SimulatedLayer], colour: str | None) -> None:
+    groups: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for layer in layers:
+        for note in (note for note in layer.notes if note not in _PATHS):
+            groups[layer.ops[0], note].append(layer.name)
+    if groups:
+        say(f"\n{title}:", colour)
+    for (op, note), names in groups.items():
+        more = f" and {len(names) - _EXAMPLES} more" if len(names) > _EXAMPLES else ""
+        say(f"  {op}: {note}\n    {', '.join(names[:_EXAMPLES])}{more}")
+
+
+def _measurements(report: SimulateReport) -> None:
+    measured = {measurement.name: measurement for measurement in report.measurements}
+    rows: list[tuple[str, ...]] = [
+        ("tensor", "layer", "form", "type", "scale", "zero", "saturated", "headroom")
+    ]
+    # Of a float tensor and the codes that it becomes, only the codes are measured.
+    for layer in {layer.name: layer for layer in report.layers}.values():
+        if layer.name in measured:
+            path = [note[-1] for note in layer.notes if note in _PATHS]
+            coding = (
+                ("", "") if layer.scale is None else (f"{layer.scale:.4g}", str(layer.zero_point))
+            )
+            names = layer.name, "+".join(layer.ops), " ".join([layer.form, *path]), layer.dtype
+            rows.append((*names, *coding, *_losses(measured[layer.name])))
+    say()
+    table(rows)
+    say()
+
+
+def _losses(measured: Measurement) -> tuple[str, str]:
+    count = measured.saturated_low + measured.saturated_high
+    saturated = f"{count:,} ({count / measured.values:.2%})" if count else ""
+    if measured.headroom is None:
+        return saturated, ""
+    return saturated, f"{measured.headroom:.1f} bits" + (", overflowed" * (measured.headroom < 0))

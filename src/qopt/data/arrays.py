@@ -1,0 +1,114 @@
+"""Read .npy, .npz and raw files a piece at a time. A memory map would stay resident."""
+
+import math
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from tokenize import TokenError
+from typing import IO, Any
+
+import numpy as np
+
+from qopt.errors import QoptError
+from qopt.graph.core import Array, Value
+from qopt.graph.dims import is_fixed, show_shape
+from qopt.graph.protos import dtype_name, is_plain, numpy_dtype
+
+Sizes = tuple[int, ...]
+
+_DAMAGE = (ValueError, EOFError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise QoptError(f"cannot read {path}: {error.strerror}", "mend or remove it") from None
+    except _DAMAGE:
+        raise QoptError(
+            f"{path} is damaged, or holds Python objects", "save plain arrays with numpy.save"
+        ) from None
+
+
+def archive_keys(path: Path) -> list[str]:
+    """The names in an .npz file; none for any other."""
+    if path.suffix.lower() != ".npz":
+        return []
+    with _reading(path), zipfile.ZipFile(path) as archive:
+        return [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+
+
+class StoredArray:
+    """The array that a file holds for one input."""
+
+    def __init__(self, path: Path, value: Value) -> None:
+        self._path, self._key = path, _key(path, value)
+        self._raw = None if path.suffix.lower() in (".npy", ".npz") else _raw_form(path, value)
+        with self._opened() as (_, shape, _, _):
+            self.shape = shape
+
+    @contextmanager
+    def _opened(self) -> Iterator[tuple[IO[bytes], Sizes, bool, np.dtype[Any]]]:
+        with _reading(self._path), self._path.open("rb") as file, ExitStack() as stack:
+            if self._raw is not None:
+                yield file, self._raw[0], False, self._raw[1]
+                return
+            member: IO[bytes] = file
+            if self._key is not None:
+                archive = stack.enter_context(zipfile.ZipFile(file))
+                member = stack.enter_context(archive.open(f"{self._key}.npy"))
+            if np.lib.format.read_magic(member) == (1, 0):
+                shape, by_columns, dtype = np.lib.format.read_array_header_1_0(member)
+            else:
+                shape, by_columns, dtype = np.lib.format.read_array_header_2_0(member)
+            if dtype.hasobject:
+                raise ValueError
+            yield member, shape, by_columns, dtype
+
+    def pieces(self, count: int, piece: Sizes) -> Iterator[Array]:
+        """The array cut into `count` pieces along its first axis."""
+        with self._opened() as (file, shape, by_columns, dtype):
+            if by_columns:  # no row of it is contiguous
+                whole = np.frombuffer(file.read(), dtype).reshape(shape, order="F")
+                yield from whole.reshape(count, *piece)
+                return
+            for _ in range(count):
+                yield np.frombuffer(file.read(math.prod(piece) * dtype.itemsize), dtype).reshape(
+                    piece
+                )
+
+
+def _key(path: Path, value: Value) -> str | None:
+    keys = archive_keys(path)
+    if value.name in keys:
+        return value.name
+    if path.suffix.lower() == ".npz" and len(keys) != 1:
+        raise QoptError(
+            f"{path} has the arrays {keys}, and none is named {value.name!r}",
+            "name each array for its input, or save only one",
+        )
+    return keys[0] if keys else None
+
+
+def _raw_form(path: Path, value: Value) -> tuple[Sizes, np.dtype[Any]]:
+    """Exactly one input, or one row of it: several would pass for one of a wider type."""
+    if value.shape is None or not is_fixed(value.shape[1:]) or not is_plain(value.dtype):
+        raise QoptError(
+            f"{path} has no header, and {value.name!r} has shape {show_shape(value.shape)}",
+            "pin it with --shape, or give .npy files",
+        )
+    shape = tuple(size if isinstance(size, int) else 1 for size in value.shape)
+    dtype = numpy_dtype(value.dtype).newbyteorder("<")
+    with _reading(path):
+        size = path.stat().st_size
+    for candidate in (shape, shape[1:]):
+        if size == math.prod(candidate) * dtype.itemsize:
+            return candidate, dtype
+    raise QoptError(
+        f"{path} has {size:,} bytes, and {value.name!r} takes {dtype_name(value.dtype)}"
+        f"{list(shape)}, which is {math.prod(shape) * dtype.itemsize:,}",
+        "write one input to each raw file, in the model's own type and layout",
+    )

@@ -1,0 +1,125 @@
+"""Find the files that a path stands for: itself, those in a folder, or those in a list file."""
+
+import os
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Collection
+from pathlib import Path
+
+from qopt.data.images import IMAGE_SUFFIXES
+from qopt.errors import QoptError
+from qopt.files import read_text
+
+IMAGES, ARRAYS, RAW = "images", "arrays", "raw files"
+_KINDS = {
+    **dict.fromkeys(IMAGE_SUFFIXES, IMAGES),
+    **dict.fromkeys((".npy", ".npz"), ARRAYS),
+    **dict.fromkeys((".raw", ".bin"), RAW),
+}
+_LIST_SUFFIXES = (".txt", ".lst", ".list")
+_WHAT_DATA_IS = "give images, .npy, .npz, .raw or .bin files, their folder, or a .txt list of them"
+_LABEL = re.compile(r"[\s,;]+-?\d+$")
+
+
+def kind_of(path: Path) -> str | None:
+    return _KINDS.get(path.suffix.lower())
+
+
+def find_files(
+    path: Path, inputs: Collection[str], notes: list[str]
+) -> dict[str | None, list[Path]]:
+    """By input name where a list file gives names, and otherwise under None."""
+    if os.path.isdir(path):
+        return {None: _in_folder(path, notes)}
+    if not os.path.isfile(path):
+        raise QoptError(f"cannot read {path}: no such file or folder", "check the path")
+    if path.suffix.lower() in _LIST_SUFFIXES:
+        return _in_list(path, inputs)
+    if kind_of(path) is None:
+        raise QoptError(f"{path} holds no data that qopt reads", _WHAT_DATA_IS)
+    return {None: [path]}
+
+
+def _in_folder(folder: Path, notes: list[str]) -> list[Path]:
+    """Files of the commonest kind, so that a labels.npy among photos is a stray."""
+    files = sorted(_walk(folder))
+    kinds = Counter(filter(None, map(kind_of, files))).most_common()
+    if not kinds:
+        raise QoptError(f"{folder} holds no data", _WHAT_DATA_IS)
+    kind, count = kinds[0]
+    if len(kinds) > 1 and kinds[1][1] == count:
+        raise QoptError(
+            f"{folder} holds as many {kind} as {kinds[1][0]}",
+            "keep each kind in a folder of its own, or give a .txt list of the files",
+        )
+    if strays := [file for file in files if kind_of(file) != kind]:
+        more = f" and {len(strays) - 1:,} more" if len(strays) > 1 else ""
+        notes.append(f"read the {kind} in {folder}, and skipped {strays[0].name}{more}")
+    return [file for file in files if kind_of(file) == kind]
+
+
+def _walk(top: Path) -> list[Path]:
+    def refuse(error: OSError) -> None:
+        raise QoptError(f"cannot read {error.filename}: {error.strerror}", "check its permissions")
+
+    found, seen = [], set()
+    for folder, subfolders, names in os.walk(top, onerror=refuse, followlinks=True):
+        real = os.path.realpath(folder)
+        if real in seen:  # a link that leads back
+            subfolders.clear()
+            continue
+        seen.add(real)
+        subfolders[:] = sorted(name for name in subfolders if not _is_hidden(name))
+        found += [Path(folder, name) for name in names if not _is_hidden(name)]
+    return found
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+
+
+def _in_list(path: Path, inputs: Collection[str]) -> dict[str | None, list[Path]]:
+    """A line is a path, perhaps with a class number after it, or NAME:=PATH for each input."""
+    names = "|".join(map(re.escape, sorted(inputs, key=len, reverse=True)))
+    marker = re.compile(rf"(?:^|\s)({names})\s*:?=\s*")
+    files: dict[str | None, list[Path]] = {}
+    for number, text in enumerate(read_text(path).split("\n"), 1):
+        line, where = text.strip(), f"{path}:{number}"
+        if not line or (line[0] in "#%" and _existing(line, path.parent) is None):
+            continue
+        before, *parts = marker.split(line)
+        entries: dict[str | None, str] = {None: line}
+        if not before and _existing(line, path.parent) is None:
+            entries = dict(zip(parts[::2], parts[1::2], strict=True))
+        if (files and entries.keys() != files.keys()) or len(parts) > 2 * len(entries):
+            raise QoptError(
+                f"{where}: this line does not name the same inputs as the first",
+                "write NAME:=PATH once for each input on every line",
+            )
+        for name, entry in entries.items():
+            files.setdefault(name, []).append(_listed_file(entry, path.parent, where))
+    if not files:
+        raise QoptError(f"{path} lists no files", "write one path on each line")
+    return files
+
+
+def _listed_file(entry: str, folder: Path, where: str) -> Path:
+    trimmed = entry.strip().rstrip(",;\t ")
+    found = _existing(trimmed, folder) or _existing(_LABEL.sub("", trimmed), folder)
+    if found is None:
+        raise QoptError(
+            f"{where}: there is no file {entry.strip()!r}",
+            "write one path on each line, from the list's folder, or NAME:=PATH for each input",
+        )
+    if kind_of(found) is None:
+        raise QoptError(f"{where}: {found} holds no data that qopt reads", _WHAT_DATA_IS)
+    return found
+
+
+def _existing(text: str, folder: Path) -> Path | None:
+    """As written, or as it would be without its quotes, its backslashes or macOS's accents."""
+    plain = text.strip("\"'\u201c\u201d\u2018\u2019").strip().replace("\\", "/")
+    spellings = text, plain, *(unicodedata.normalize(form, plain) for form in ("NFC", "NFD"))
+    paths = (base / os.path.expanduser(name) for base in (folder, Path()) for name in spellings)
+    return next((path for path in paths if os.path.isfile(path)), None)

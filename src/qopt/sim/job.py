@@ -1,0 +1,171 @@
+"""One whole `qopt simulate`: stream the data through the model, and write what was asked for."""
+
+import os
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+
+from qopt.data.feeds import Data, Feeds, PathLike
+from qopt.data.preprocessing import PerInput, Resize, feeding_steps
+from qopt.errors import QoptError, unknown_name
+from qopt.files import Staging, check_writable, staging
+from qopt.graph.load import Shapes
+from qopt.graph.source import ModelLike
+from qopt.sim.archive import Archive
+from qopt.sim.network import Tensor
+from qopt.sim.reports import Measurement, SimulatedTensor, SimulateReport
+from qopt.sim.simulator import Engine
+from qopt.sim.traces import FORMATS, Trace
+
+Progress = Callable[[int, int | None], None]
+
+
+def simulate(
+    model: ModelLike,
+    data: Data,
+    output: PathLike | None = None,
+    *,
+    arithmetic: str = "onnx",
+    sdk: str | None = None,
+    soc: str | None = None,
+    threads: int = 1,
+    shapes: Shapes | None = None,
+    mean: PerInput = None,
+    std: PerInput = None,
+    swap_rb: bool = False,
+    resize: Resize = None,
+    tensors: str | Iterable[str] = (),
+    layers: bool = False,
+    trace: PathLike | None = None,
+    trace_format: str = "qopt",
+    progress: Progress | None = None,
+) -> SimulateReport:
+    """Run every input of `data` through a QDQ model, in memory that does not grow with them.
+
+    `output` is an .npz file for the model's outputs and for `tensors`. `layers` measures every
+    layer's saturation, and `trace` is a folder for every tensor of the first input.
+    """
+    if trace_format not in FORMATS:
+        raise unknown_name("trace format", trace_format, FORMATS)
+    if output is not None:
+        check_writable(Path(output))
+    engine = Engine(model, arithmetic, threads, sdk, soc, shapes)
+    if trace_format == "tidl" and (trace is None or engine.arithmetic.chip is None):
+        raise QoptError(
+            "--trace-format tidl is for a trace in TIDL's arithmetic",
+            "add --trace DIR and --arithmetic tidl",
+        )
+    graph = engine.graph
+    feeds = Feeds(
+        data, engine.inputs, (), feeding_steps(graph, mean, std, swap_rb, resize), one_by_one=True
+    )
+    if output is not None:
+        given = [model] if isinstance(model, str | os.PathLike) else []
+        _refuse_overwriting(Path(output), [*given, *(f for fs in feeds.files.values() for f in fs)])
+
+    run = _Run(engine, [tensors] if isinstance(tensors, str) else list(tensors), layers)
+    done = False
+    try:
+        with staging() as stage, ExitStack() as stack:
+            if trace is not None:
+                run.trace = Trace(Path(trace), trace_format, stage)
+            if output is not None:
+                run.archive = stack.enter_context(Archive(Path(output)))
+            for item in feeds:
+                run.feed(item)
+                if progress is not None:
+                    progress(run.count, feeds.count)
+            report = run.finish(feeds, stage, output, trace)
+        done = True
+    finally:
+        if run.trace is not None:
+            run.trace.tidy(done)
+    return report
+
+
+def _refuse_overwriting(output: Path, sources: Iterable[PathLike]) -> None:
+    if output.exists() and any(output.samefile(source) for source in sources):
+        raise QoptError(
+            f"{output} is both read and written", "give --output another name or folder"
+        )
+
+
+class _Run:
+    def __init__(self, engine: Engine, names: list[str], every_layer: bool) -> None:
+        self._engine, self._names, self._every_layer = engine, names, every_layer
+        self._measured: dict[str, Measurement] = {}
+        self.archive: Archive | None = None
+        self.trace: Trace | None = None
+        self.count = 0
+
+    def feed(self, item: dict[str, np.ndarray]) -> None:
+        build, arrays = self._engine.prepare(item)
+        asked = {name: build.find(name) for name in self._names}
+        trace = None if self.count else self.trace
+        every = set(build.every_tensor()) if self._every_layer or trace else set()
+        kept: dict[Tensor, SimulatedTensor] = {}
+
+        def take(tensor: Tensor, seen: SimulatedTensor) -> None:
+            if trace is not None and tensor in every:
+                trace.add(seen)
+            if tensor in asked.values():
+                kept[tensor] = seen
+            if tensor in kept or self._every_layer:
+                self._measure(seen)
+
+        results = build.run(arrays, [*every, *asked.values()], take)
+        self.count += 1
+        if self.archive is None:
+            return
+        taken = {*results, *asked}
+        for name, tensor in asked.items():
+            seen = kept[tensor]
+            results.setdefault(name, seen.dequantized())
+            if seen.scale is not None:
+                for key in taken & {f"{name}.codes", f"{name}.scale", f"{name}.zero_point"}:
+                    raise QoptError(f"{key!r} would name two arrays", f"ask for {name!r} in Python")
+                results[f"{name}.codes"] = seen.data
+                self.archive.constants[f"{name}.scale"] = np.array(seen.scale)
+                self.archive.constants[f"{name}.zero_point"] = np.array(seen.zero_point)
+        for name, array in results.items():
+            self.archive.append(name, array)
+
+    def _measure(self, seen: SimulatedTensor) -> None:
+        nothing = Measurement(name="", values=0, saturated_low=0, saturated_high=0, headroom=None)
+        before = self._measured.get(seen.name, nothing)
+        rooms = [room for room in (before.headroom, seen.headroom) if room is not None]
+        self._measured[seen.name] = Measurement(
+            name=seen.name,
+            values=before.values + seen.data.size,
+            saturated_low=before.saturated_low + seen.saturated_low,
+            saturated_high=before.saturated_high + seen.saturated_high,
+            headroom=min(rooms, default=None),
+        )
+
+    def finish(
+        self, feeds: Feeds, stage: Staging, output: PathLike | None, trace: PathLike | None
+    ) -> SimulateReport:
+        arithmetic, build = self._engine.arithmetic, self._engine.latest
+        if not self.count or build is None:
+            raise QoptError("the data holds no inputs", "give at least one")
+        chip = arithmetic.chip
+        report = SimulateReport(
+            arithmetic=arithmetic.kind.name,
+            exact_with=arithmetic.kind.exact_with,
+            sdk=chip.sdk if chip else None,
+            soc=chip.soc if chip else None,
+            inputs=self.count,
+            sources={name: list(map(str, files)) for name, files in feeds.files.items()},
+            layers=build.layers,
+            measurements=list(self._measured.values()),
+            files=[os.fspath(path) for path in (output, trace) if path is not None],
+            notes=[*feeds.notes, *filter(None, [arithmetic.caveat])],
+        )
+        if self.trace is not None:
+            header = {"arithmetic": report.arithmetic, "sdk": report.sdk, "soc": report.soc}
+            self.trace.finish(header, report.layers)
+        if self.archive is not None and output is not None:
+            stage.write(Path(output), self.archive.chunks())
+        return report

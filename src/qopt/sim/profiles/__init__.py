@@ -1,0 +1,60 @@
+"""The arithmetic profiles, and the choice of one."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from onnx import ModelProto
+
+from qopt.errors import QoptError, unknown_name
+from qopt.graph.metadata import read_metadata
+from qopt.sim.network import Network
+from qopt.sim.profiles.base import Profile
+from qopt.sim.profiles.onnx import Onnx
+from qopt.sim.profiles.tflite import Tflite
+from qopt.sim.profiles.tidl import Tidl
+from qopt.sim.profiles.tidl_paths import Chip
+from qopt.targets.target import load_target
+
+_PROFILES: dict[str, type[Profile]] = {p.name: p for p in (Onnx, Tflite, Tidl)}
+_NEWEST_PATCH = 99
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    kind: type[Profile]
+    build: Callable[[Network], Profile]
+    chip: Chip | None = None
+    caveat: str = ""
+
+
+def choose_arithmetic(name: str, sdk: str | None, soc: str | None, model: ModelProto) -> Arithmetic:
+    kind = _PROFILES.get(str(name).strip().lower())
+    if kind is None:
+        raise unknown_name("arithmetic", str(name), _PROFILES)
+    target = {key: str(value) for key, value in read_metadata(model).get("target", {}).items()}
+    if kind is Tidl:
+        if target.get("name") == Tidl.name and sdk is None and soc is None:
+            sdk, soc = target.get("sdk") or None, target.get("soc") or None
+        chip = _chip(sdk, soc)
+        return Arithmetic(kind, partial(Tidl, chip=chip), chip)
+    if sdk is not None or soc is not None:
+        raise QoptError(
+            f"the {kind.name} arithmetic is the same on every SDK and SoC",
+            "add --arithmetic tidl, or leave out --sdk and --soc",
+        )
+    caveat = ""
+    if made_for := target.get("name"):
+        caveat = f"the model is for {made_for}, whose arithmetic {kind.name} only approximates"
+        caveat += "; see --arithmetic tidl" if made_for == Tidl.name else ""
+    return Arithmetic(kind, kind, caveat=caveat)
+
+
+def _chip(sdk: str | None, soc: str | None) -> Chip:
+    """An SDK stands for its newest firmware, unless it is spelled out, as in 11_00_06_00."""
+    target = load_target(Tidl.name, sdk, soc)
+    numbers = [int(part) for part in re.findall(r"\d+", str(sdk or ""))]
+    if len(numbers) < 3:
+        numbers = [*map(int, target.sdk.split(".")), _NEWEST_PATCH]
+    return Chip(target.sdk, target.soc, tuple(numbers[:3]))

@@ -1,0 +1,238 @@
+"""What an arithmetic profile has to say. It sees codings and constants, never arrays in memory."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from qopt import kernels
+from qopt.graph.core import Array
+from qopt.sim.coding import Coding, all_codes, look_up
+from qopt.sim.constants import Quantized
+from qopt.sim.network import Layer, Network, Tensor
+from qopt.sim.program import Kernel
+
+Function = Callable[[Array], Array]
+
+
+class NoIntegerForm(Exception):
+    """The layer runs in float, for the reason given."""
+
+
+@dataclass(frozen=True)
+class Weights:
+    """As the file has them. `codes` are (outputs, ...); the vectors have one value per output."""
+
+    codes: Array
+    scale: Array
+    zero_point: Array
+    bias: Quantized | Array
+    gain: float = 1.0  # a Gemm's alpha
+
+    @property
+    def real(self) -> Array:
+        """(outputs, terms), in float32."""
+        rows = self.codes.reshape(len(self.codes), -1)
+        steps = rows.astype(np.float32) - self.zero_point[:, None].astype(np.float32)
+        real: Array = steps * (self.scale * np.float32(self.gain))[:, None]
+        return real
+
+    @property
+    def real_bias(self) -> Array:
+        return self.bias.real if isinstance(self.bias, Quantized) else self.bias
+
+    def bias_in(self, steps: Array, layer: Layer, bits: int) -> Array:
+        """The bias in the accumulator's steps, cut to `bits`."""
+        if isinstance(self.bias, Quantized) and np.allclose(self.bias.scale, steps, 1e-5, 0):
+            whole = self.bias.codes.astype(np.float64) - self.bias.zero_point
+        else:
+            with np.errstate(all="ignore"):
+                whole = np.nan_to_num(np.rint(self.real_bias / steps)).astype(np.float64)
+        return fitted_bias(whole, layer, bits)
+
+
+def fitted_bias(whole: Array, layer: Layer, bits: int) -> Array:
+    limit = 2.0 ** (min(bits, 54) - 1)
+    fitted = np.clip(whole, -limit, limit - 1)
+    if cut := np.count_nonzero(fitted != whole):
+        layer.note(f"the bias does not fit {bits} bits in {cut} of {whole.size} channels")
+    return fitted.astype(np.int64)
+
+
+class Store(NamedTuple):
+    """How a product's sums become codes."""
+
+    requantize: kernels.Requantize
+    coding: Coding
+    accumulator_bits: int
+    dropped_bits: int = 0  # by the table of `requantize`
+
+
+class Product(NamedTuple):
+    weights: Array  # shaped as the file's
+    weight_zero_point: Any
+    bias: Array
+    store: Store
+
+
+class Operation(NamedTuple):
+    """`build` takes the entries of a table to look up in the store, or None."""
+
+    build: Callable[[Array | None], Kernel]
+    coding: Coding
+
+
+class Window(NamedTuple):
+    kernel: Sequence[int]
+    stride: Sequence[int]
+    padding: Sequence[int]  # top, left, bottom, right
+    counted: Sequence[int] | None  # the padding that an average counts: not what ceil_mode adds
+
+
+class Taps(NamedTuple):
+    """One axis of a bilinear resize: x[low] * (unit - weight) + x[high] * weight."""
+
+    low: Array
+    high: Array
+    weight: Array
+    unit: int
+
+
+class Bilinear(NamedTuple):
+    rows: Taps
+    columns: Taps
+    divide: Function  # brings the weighted sums back to codes
+
+
+def then(output: kernels.Requantize, entries: Array | None) -> kernels.Requantize:
+    """`output`, followed by a table."""
+    if entries is None:
+        return output
+    if output.table is not None:
+        entries = look_up(entries, output.table.entries)
+    table = kernels.Table(entries, output.dtype)
+    return kernels.Requantize(
+        output.multiplier, output.dtype, output.zero_point, bounds=output.bounds, table=table
+    )
+
+
+class Profile(ABC):
+    """One for each network. Any method may raise `NoIntegerForm`."""
+
+    name: ClassVar[str]
+    exact_with: ClassVar[str]
+    folds_across_pairs: ClassVar[bool] = False
+
+    def __init__(self, network: Network) -> None:
+        self.network = network
+
+    # Codings
+
+    @abstractmethod
+    def coding(self, tensor: Tensor) -> Coding:
+        """How a tensor is held, unless the arithmetic of its layer decides that."""
+
+    @abstractmethod
+    def constant(self, constant: Quantized) -> tuple[Array, Coding]:
+        """A constant with one scale, as an operand."""
+
+    def shown(self, tensor: Tensor, held: Coding) -> Coding:
+        """The coding in which a user sees the tensor."""
+        assert tensor.coding is not None
+        return tensor.coding
+
+    def quantizer(self, y: Coding) -> Kernel:
+        return kernels.Quantize(y.quantization)
+
+    def dequantizer(self, x: Coding) -> Kernel:
+        return kernels.Dequantize(x.quantization)
+
+    def quantize(self, reals: Any, y: Coding) -> Array:
+        with np.errstate(over="ignore"):
+            reals = np.array(reals, np.float32, order="C", ndmin=1)
+        out = np.empty(reals.shape, y.dtype)
+        self.quantizer(y)(reals, out=out, threads=1)
+        return out
+
+    def reals(self, x: Coding) -> Array:
+        """The value of every code."""
+        out = np.empty(2**x.bits, np.float32)
+        self.dequantizer(x)(all_codes(x.dtype), out=out, threads=1)
+        return out
+
+    def limits(self, tensor: Tensor, y: Coding) -> tuple[int, int]:
+        """The codes at which the tensor saturates."""
+        return y.lowest, y.highest
+
+    def bounds(self, tensor: Tensor, y: Coding) -> tuple[int, int]:
+        """The limits, narrowed by a folded Relu or Clip."""
+        assert tensor.producer is not None
+        low, high = np.clip(self.quantize(tensor.producer.bounds, y), *self.limits(tensor, y))
+        return int(low), int(high)
+
+    def requantize(
+        self, layer: Layer, multiplier: kernels.Multiplier, y: Coding
+    ) -> kernels.Requantize:
+        bounds = self.bounds(layer.output, y)
+        return kernels.Requantize(multiplier, y.dtype, y.zero_point, bounds=bounds)
+
+    # Layers. Those that give a table or a plain kernel leave the bounds to their caller.
+
+    @abstractmethod
+    def product(self, layer: Layer, x: Coding, weights: Weights) -> Product:
+        """Conv, ConvTranspose, and Gemm or MatMul with constant weights."""
+
+    @abstractmethod
+    def variable_product(self, layer: Layer, a: Coding, b: Coding) -> Store: ...
+
+    @abstractmethod
+    def add(self, layer: Layer, a: Coding, b: Coding) -> Operation:
+        """Add and Sub."""
+
+    @abstractmethod
+    def multiply(self, layer: Layer, a: Coding, b: Coding) -> Operation: ...
+
+    @abstractmethod
+    def rescale(self, tensor: Tensor, x: Coding) -> tuple[Array, Coding]:
+        """The table for codes that were only moved or clamped on their way to `tensor`."""
+
+    def concat(self, layer: Layer, inputs: Sequence[Coding]) -> tuple[list[Array], Coding]:
+        return [self.rescale(layer.output, x)[0] for x in inputs], self.coding(layer.output)
+
+    @abstractmethod
+    def function(self, layer: Layer, x: Coding, function: Function) -> tuple[Array, Coding]: ...
+
+    @abstractmethod
+    def average_pool(self, layer: Layer, x: Coding, window: Window) -> tuple[Kernel, Coding]: ...
+
+    @abstractmethod
+    def global_pool(
+        self, layer: Layer, x: Coding, size: Sequence[int]
+    ) -> tuple[Kernel, Coding]: ...
+
+    @abstractmethod
+    def softmax(self, layer: Layer, x: Coding, length: int) -> tuple[Kernel, Coding]: ...
+
+    @abstractmethod
+    def bilinear(self, layer: Layer, old: Sequence[int], new: Sequence[int]) -> Bilinear:
+        """From one height and width to another, in the input's coding."""
+
+
+def multiplying(
+    a: Coding, b: Coding, output: kernels.Requantize, y: Coding, bias: int = 0
+) -> Operation:
+    def build(entries: Array | None) -> Kernel:
+        return kernels.Multiply(
+            dtypes=(a.dtype, b.dtype),
+            zero_points=(a.zero_point, b.zero_point),
+            bias=bias,
+            output=then(output, entries),
+        )
+
+    return Operation(build, y)
+
+
+def accumulator_bits(*operands: Coding | Array) -> int:
+    return 32 if all(operand.dtype.itemsize == 1 for operand in operands) else 64

@@ -1,0 +1,147 @@
+"""onnxruntime's integer operators on x86-64; at 16 bits, the same formulas on 64-bit sums.
+
+Every float operation is one in float32, in the order written, and ties round to even.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from qopt import kernels
+from qopt.graph.core import Array
+from qopt.kernels import Multiplier
+from qopt.sim.coding import Coding, all_codes
+from qopt.sim.constants import Quantized
+from qopt.sim.network import Layer, Tensor
+from qopt.sim.profiles.base import (
+    Bilinear,
+    Function,
+    NoIntegerForm,
+    Operation,
+    Product,
+    Profile,
+    Store,
+    Weights,
+    Window,
+    accumulator_bits,
+    multiplying,
+    then,
+)
+from qopt.sim.program import Kernel
+
+
+def _held(coding: Coding) -> Coding:
+    """int8 runs as uint8, which moves the ties where a zero point is added before rounding."""
+    return coding.with_sign(False) if coding.bits == 8 else coding
+
+
+class Onnx(Profile):
+    name = "onnx"
+    exact_with = "onnxruntime's integer operators on x86-64"
+
+    def coding(self, tensor: Tensor) -> Coding:
+        assert tensor.coding is not None
+        return _held(tensor.coding)
+
+    def constant(self, constant: Quantized) -> tuple[Array, Coding]:
+        assert constant.coding is not None
+        held = _held(constant.coding)
+        return self.quantize(constant.real, held).reshape(constant.codes.shape), held
+
+    def product(self, layer: Layer, x: Coding, weights: Weights) -> Product:
+        """y = even(float32(sum + bias) * (((alpha * sx) * sw) / sy)) + zy"""
+        y, bits = self.coding(layer.output), accumulator_bits(x, weights.codes)
+        x_scale = np.float32(weights.gain) * np.float32(x.scale)
+        bias = weights.bias_in(x_scale * weights.scale, layer, bits)
+        output = self.requantize(layer, Multiplier.float32(x_scale, weights.scale, y.scale), y)
+        return Product(weights.codes, weights.zero_point, bias, Store(output, y, bits))
+
+    def variable_product(self, layer: Layer, a: Coding, b: Coding) -> Store:
+        y = self.coding(layer.output)
+        output = self.requantize(layer, Multiplier.float32(a.scale, b.scale, y.scale), y)
+        return Store(output, y, accumulator_bits(a, b))
+
+    def add(self, layer: Layer, a: Coding, b: Coding) -> Operation:
+        """y = even(fma(a, sa / sy, fma(b, sb / sy, k))), with the zero points in k."""
+        y = self.coding(layer.output)
+        if layer.kind == "Sub":
+            return self._subtract(layer, a, b, y)
+        bounds, swapped = self.bounds(layer.output, y), _first_is_repeated(layer)
+        first, second = (b, a) if swapped else (a, b)
+
+        def build(entries: Array | None) -> Kernel:
+            table = None if entries is None else kernels.Table(entries, y.dtype)
+            add = kernels.FloatAdd(
+                first.quantization, second.quantization, y.quantization, bounds=bounds, table=table
+            )
+            return (lambda p, q, **rest: add(q, p, **rest)) if swapped else add
+
+        return Operation(build, y)
+
+    def _subtract(self, layer: Layer, a: Coding, b: Coding, y: Coding) -> Operation:
+        """y = even(float32(ka * (a - za) - kb * (b - zb)) * (t / sy)) + zy; k = round(s / t)"""
+        layer.note("onnxruntime subtracts in float, and may round a near tie the other way")
+        step = max(a.scale, b.scale) / 2**30
+        p = kernels.Term(a.dtype, a.zero_point, round(a.scale / step))
+        q = kernels.Term(b.dtype, b.zero_point, -round(b.scale / step))
+        output = self.requantize(layer, Multiplier.float32(step, 1, y.scale), y)
+        return Operation(lambda entries: kernels.Add(p, q, output=then(output, entries)), y)
+
+    def multiply(self, layer: Layer, a: Coding, b: Coding) -> Operation:
+        """y = even((a - za) * (b - zb) * ((sa * sb) / sy) + zy)"""
+        y = self.coding(layer.output)
+        multiplier = Multiplier.float32(a.scale, b.scale, y.scale, offset=True)
+        return multiplying(a, b, self.requantize(layer, multiplier, y), y)
+
+    def rescale(self, tensor: Tensor, x: Coding) -> tuple[Array, Coding]:
+        y = self.coding(tensor)
+        return all_codes(x.dtype) if x == y else self.quantize(self.reals(x), y), y
+
+    def function(self, layer: Layer, x: Coding, function: Function) -> tuple[Array, Coding]:
+        y = self.coding(layer.output)
+        return self.quantize(function(self.reals(x)), y), y
+
+    def average_pool(self, layer: Layer, x: Coding, window: Window) -> tuple[Kernel, Coding]:
+        """y = even((sum((x - zx) * sx) / count) / sy + zy)"""
+        y = self.coding(layer.output)
+        if not any(window.padding) and math.prod(layer.output.shape[2:]) == 1:
+            whole = self.network.tensors[layer.inputs[0]].shape[2:]
+            if math.prod(window.kernel) == math.prod(whole):
+                return self.global_pool(layer, x, window.kernel)
+        counted = window.counted
+        if counted is not None and counted != window.padding and x.bits == y.bits == 8:
+            layer.note("unlike ONNX, onnxruntime's integer pool counts what ceil_mode adds")
+            counted = window.padding
+        pool = kernels.FloatAveragePool(
+            window.kernel,
+            x.quantization,
+            y.quantization,
+            stride=window.stride,
+            padding=window.padding,
+            counted_padding=counted or 0,
+        )
+        return pool, y
+
+    def global_pool(self, layer: Layer, x: Coding, size: Sequence[int]) -> tuple[Kernel, Coding]:
+        """y = even(float32(sum(x - zx)) * (sx / (sy * count))) + zy"""
+        y = self.coding(layer.output)
+        divisor = np.float32(y.scale) * np.float32(math.prod(size))
+        output = self.requantize(layer, Multiplier.float32(x.scale, 1, divisor), y)
+        return kernels.AveragePool(size, dtype=x.dtype, zero_point=x.zero_point, output=output), y
+
+    def softmax(self, layer: Layer, x: Coding, length: int) -> tuple[Kernel, Coding]:
+        """y = even(e * floor(1 / sy) / sum(e)) + zy, with e from a table of exponentials."""
+        y = self.coding(layer.output)
+        return kernels.Softmax(x.quantization, y.quantization), y
+
+    def bilinear(self, layer: Layer, old: Sequence[int], new: Sequence[int]) -> Bilinear:
+        raise NoIntegerForm("onnxruntime interpolates in float")
+
+
+def _first_is_repeated(layer: Layer) -> bool:
+    """Whether an Add's first input is broadcast along the innermost axis. It then comes second."""
+    a, b = (value.shape or () for value in layer.nodes[0].reads)
+    rank = max(len(a), len(b))
+    pairs = zip(*((1,) * (rank - len(shape)) + shape for shape in (a, b)), strict=True)
+    return next((p == 1 for p, q in reversed(list(pairs)) if (p, q) != (1, 1)), True)

@@ -1,0 +1,169 @@
+"""The public class: check a call, and hand it to the build for its input shapes."""
+
+import copy
+import threading
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from qopt.errors import QoptError, unknown_name
+from qopt.graph.core import Array, Graph, Value
+from qopt.graph.dims import show_shape
+from qopt.graph.load import Shapes, load
+from qopt.graph.protos import dtype_name, is_plain, numpy_dtype
+from qopt.graph.source import ModelLike, Source, open_model
+from qopt.sim.build import Build
+from qopt.sim.constants import DEQUANTIZERS
+from qopt.sim.network import Tensor, fixed_shape
+from qopt.sim.profiles import choose_arithmetic
+from qopt.sim.reports import SimulatedLayer, SimulatedTensor
+
+_BUILDS_KEPT = 4
+_MOST_THREADS = 256
+
+
+class Engine:
+    """All of `Simulator` that the rest of qopt may use besides. Not for two threads at once."""
+
+    def __init__(
+        self,
+        model: ModelLike,
+        arithmetic: str,
+        threads: int,
+        sdk: str | None,
+        soc: str | None,
+        shapes: Shapes | None,
+    ) -> None:
+        if not isinstance(threads, int | np.integer) or not 1 <= threads <= _MOST_THREADS:
+            raise QoptError(f"threads cannot be {threads!r}", f"give 1 to {_MOST_THREADS}")
+        source = open_model(model)
+        self.arithmetic = choose_arithmetic(arithmetic, sdk, soc, source.model)
+        self.graph = load(source, shapes)
+        self.inputs = [v for v in self.graph.inputs if v.name not in self.graph.defaults]
+        _check_form(self.graph, self.inputs)
+        self.latest: Build | None = None
+        self._threads = int(threads)
+        self._builds: dict[tuple[tuple[int, ...], ...], Build] = {}
+        self._source: Source | None = None
+        if all(value.is_fixed for value in self.inputs):
+            self.latest = Build(self.graph, self.arithmetic, self._threads)
+            self._builds[tuple(map(fixed_shape, self.inputs))] = self.latest
+        else:
+            # It is read again for each shape, and by then the caller may have changed it.
+            self._source = copy.deepcopy(source) if source.model is model else source
+
+    def prepare(self, feeds: Mapping[str, Any]) -> tuple[Build, list[Array]]:
+        if not isinstance(feeds, Mapping):
+            raise QoptError("the inputs are not a dict", "give {input name: array}")
+        names = [value.name for value in self.inputs]
+        for name in (name for name in feeds if name not in names):
+            if name in self.graph.defaults:
+                raise QoptError(
+                    f"{name!r} is an initializer, and so a constant here", "leave it out"
+                )
+            raise unknown_name("input", str(name), names)
+        arrays = [_checked(value, feeds) for value in self.inputs]
+        key = tuple(array.shape for array in arrays)
+        build = self._builds.pop(key, None)
+        if build is None:
+            assert self._source is not None
+            graph = load(self._source, dict(zip(names, key, strict=True)))
+            build = Build(graph, self.arithmetic, self._threads)
+        self._builds[key] = self.latest = build
+        if len(self._builds) > _BUILDS_KEPT:
+            del self._builds[next(iter(self._builds))]
+        return build, arrays
+
+
+class Simulator:
+    """Runs a QDQ model in the integers of one arithmetic. The manual is docs/simulate.md.
+
+    The model is lowered once for each set of input shapes. Calls from several threads take turns.
+    """
+
+    def __init__(
+        self,
+        model: ModelLike,
+        arithmetic: str = "onnx",
+        threads: int = 1,
+        *,
+        sdk: str | None = None,
+        soc: str | None = None,
+        shapes: Shapes | None = None,
+    ) -> None:
+        self._engine = Engine(model, arithmetic, threads, sdk, soc, shapes)
+        self._lock = threading.Lock()
+
+    @property
+    def layers(self) -> list[SimulatedLayer]:
+        """How each layer runs, at the shapes of the latest call."""
+        if self._engine.latest is None:
+            raise QoptError("the model's shapes are not known yet", "run it first, or pass shapes=")
+        return self._engine.latest.layers
+
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        """The model's outputs, by name."""
+        with self._lock:
+            build, arrays = self._engine.prepare(feeds)
+            return build.run(arrays)
+
+    def inspect(
+        self, feeds: Mapping[str, Any], names: str | Iterable[str] | None = None
+    ) -> dict[str, SimulatedTensor]:
+        """These tensors, or every layer's, with what saturated on the way to each."""
+        with self._lock:
+            build, arrays = self._engine.prepare(feeds)
+            if names is None:
+                wanted = {tensor.name: tensor for tensor in build.every_tensor()}
+            else:
+                wanted = {n: build.find(n) for n in ([names] if isinstance(names, str) else names)}
+            seen: dict[Tensor, SimulatedTensor] = {}
+            build.run(arrays, list(wanted.values()), seen.__setitem__)
+            return {name: seen[tensor] for name, tensor in wanted.items()}
+
+
+def _check_form(graph: Graph, inputs: list[Value]) -> None:
+    for node in graph.ordered():
+        if node.op.startswith("QLinear") or node.op in ("QGemm", "ConvInteger", "MatMulInteger"):
+            raise QoptError(
+                f"the model has the integer operator {node!r}, and qopt simulates the QDQ form",
+                "quantize it statically, with quant_format=QuantFormat.QDQ",
+            )
+    if not any(node.kind in DEQUANTIZERS or node.op == "QuantizeLinear" for node in graph):
+        raise QoptError(
+            "the model is not quantized: it has no QuantizeLinear or DequantizeLinear",
+            "quantize it to a QDQ file first",
+        )
+    for value in inputs:
+        if not is_plain(value.dtype) or 0 in (value.shape or ()):
+            raise QoptError(
+                f"input {value.name!r} is not a tensor of numbers",
+                "begin the model after it with `qopt rewrite --start`",
+            )
+
+
+def _checked(value: Value, feeds: Mapping[str, Any]) -> Array:
+    if value.name not in feeds:
+        raise QoptError(
+            f"there is no data for input {value.name!r}", "give an array for each input"
+        )
+    array, shape, dtype = np.asarray(feeds[value.name]), value.shape, numpy_dtype(value.dtype)
+    if array.shape != shape and shape is not None:
+        sizes = zip(array.shape, shape, strict=False)
+        if array.ndim != len(shape) or any(isinstance(b, int) and a != b for a, b in sizes):
+            raise QoptError(
+                f"input {value.name!r} has shape {list(array.shape)}, not {show_shape(shape)}",
+                "give one input of that shape; `qopt.simulate` runs through many",
+            )
+    if array.dtype != dtype:
+        fits = array.dtype.kind in "biuf"
+        with np.errstate(all="ignore"):
+            fits = fits and (dtype.kind == "f" or np.array_equal(array.astype(dtype), array))
+        if not fits:
+            wanted = dtype_name(value.dtype)
+            raise QoptError(
+                f"input {value.name!r} is {array.dtype}, and does not fit {wanted}",
+                f"give {wanted}",
+            )
+    return array
