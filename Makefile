@@ -41,3 +41,4 @@ $(READY): pyproject.toml $(NATIVE)
 	touch $@
 
 -include kernels.mk
+-include chips.mk

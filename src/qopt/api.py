@@ -4,6 +4,7 @@ import gc
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -25,9 +26,11 @@ from qopt.reports import (
     TargetInfo,
     VerifyReport,
 )
+from qopt.rewriter.edits.cuts import needed_cut
+from qopt.rewriter.engine import Engine
 from qopt.rewriter.job import Job, Request
 from qopt.rewriter.passes import PASSES
-from qopt.rewriter.selection import available_rules
+from qopt.rewriter.selection import available_rules, select
 from qopt.rewriter.selftest import run_examples
 from qopt.rewriter.verify.pair import verify_pair
 from qopt.rulelang.examples import prose
@@ -37,6 +40,7 @@ from qopt.targets.choice import TargetRequest
 from qopt.targets.judge import Judge
 from qopt.targets.survey import survey
 from qopt.targets.target import load_target, shipped_targets
+from qopt.vendors import ask_compiler, name_layers
 
 PathLike = str | os.PathLike[str]
 
@@ -48,11 +52,21 @@ def check(
     sdk: str | None = None,
     soc: str | None = None,
     shapes: Shapes | None = None,
+    compiler: bool = False,
+    har: PathLike | None = None,
 ) -> CheckReport:
     """Say which nodes of the model, as it is, the target would leave off the NPU, and why."""
     with _no_collections():
         graph = load(open_model(model), shapes)
-        return survey(Judge(graph, TargetRequest(target, sdk, soc).resolve(graph)))
+        chosen = TargetRequest(target, sdk, soc).resolve(graph)
+        report = name_layers(survey(Judge(graph, chosen)), graph, chosen, har)
+        if compiler:
+            report = ask_compiler(report, graph, chosen)
+        if report.cpu_nodes and not chosen.cpu_fallback:
+            # Parsers fold shape computations, which would otherwise reach across every cut.
+            Engine(graph, chosen, select(chosen, available_rules(chosen, ()), (), ())).fold()
+            report = replace(report, cut=needed_cut(graph, chosen))
+        return report
 
 
 class RewriteResult:
@@ -109,6 +123,7 @@ def rewrite(
     uint8: bool = False,
     float32: bool = False,
     int32_inputs: bool = False,
+    two_bytes: str | Iterable[str] = (),
     start: str | Iterable[str] = (),
     end: str | Iterable[str] = (),
     cut_tail: bool = False,
@@ -138,12 +153,16 @@ def rewrite(
         uint8=uint8,
         float32=float32,
         int32_inputs=int32_inputs,
+        two_bytes=_listed(two_bytes),
         start=start,
         end=end,
         cut_tail=cut_tail,
     )
     with _no_collections():
-        return RewriteResult(*Job(request).run())
+        job = Job(request)
+        graph, tail, report = job.run()
+        after = name_layers(report.after, graph, job.target, None)
+        return RewriteResult(graph, tail, replace(report, after=after))
 
 
 def verify(

@@ -1,6 +1,6 @@
 """What the public calls answer. `to_dict` gives the object that `--json` prints."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 REPORT_VERSION = 1
@@ -32,11 +32,12 @@ class Attempt:
 class CpuNode:
     name: str
     op: str
-    status: str  # "rejected", or "unknown" for want of a fixed shape
+    status: str  # "rejected", or "unknown" for want of a fixed shape or of evidence; "cut" off
     rule: str | None  # the target's rule that rejects it
     needs: str
     found: str
     tried: list[Attempt]  # by `rewrite`
+    evidence: str = ""  # how well the verdict is known, where the target says so
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +46,28 @@ class Risk:
     message: str
     remedy: str
     nodes: list[str]
+    evidence: str = ""
+    script: list[str] = field(default_factory=list)  # lines for the vendor's tool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cut:
+    """The part of the model that a chip without a CPU fallback runs."""
+
+    start_nodes: list[str]  # empty where it starts at the model's inputs
+    end_nodes: list[str]  # empty where no part is left
+    host_nodes: int
+    host_share: float  # of the multiply-accumulates
+    notes: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompilerVerdict:
+    ok: bool  # it takes every node
+    checked_against: str
+    refused: list[str]
+    disputed: list[str]  # nodes on which it and the target's rules differ
+    error: str | None  # why it gave up on the whole model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +86,9 @@ class CheckReport(_Report):
     free_inputs: dict[str, list[int | str]]  # the inputs that `shapes` should pin
     obstacles: list[str]  # why the SDK cannot read the model at all
     warnings: list[Risk]
+    evidence: dict[str, int] = field(default_factory=dict)  # NPU nodes by how well that is known
+    cut: Cut | None = None
+    compiler: CompilerVerdict | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,6 +18,8 @@ NO = 1
 @click.argument("model")
 @options.target
 @options.shape
+@click.option("--compiler", is_flag=True, help="Ask the vendor's compiler too, where qopt can.")
+@click.option("--har", metavar="PATH", help="Take layer names from the vendor's .har or .hn file.")
 @click.option(
     "--all", "everything", is_flag=True, help="List every node, not a few for each cause."
 )
@@ -74,6 +76,9 @@ def check(as_json: bool, everything: bool, **arguments: Any) -> None:
 @click.option("--uint8", is_flag=True, help="With --fold-preprocessing: take images as bytes.")
 @click.option("--float32", is_flag=True, help="Convert a float16 or float64 model to float32.")
 @click.option("--int32-inputs", is_flag=True, help="Take int32 in place of int64 inputs.")
+@click.option(
+    "--two-bytes", multiple=True, metavar="INPUT", help="Take this 16-bit input as pairs of bytes."
+)
 @click.option("--no-verify", is_flag=True, help="Do not compare the result with the original.")
 @click.option("--strict", is_flag=True, help="Exit with 1 if nodes are left off the NPU.")
 @click.option("--all", "everything", is_flag=True, help="List every change and every node left.")

@@ -5,7 +5,16 @@ from collections import Counter
 from itertools import groupby
 
 from qopt.cli.terminal import counted, say, table
-from qopt.reports import CheckReport, CpuNode, Difference, RewriteReport, RuleUse, VerifyReport
+from qopt.reports import (
+    CheckReport,
+    CompilerVerdict,
+    CpuNode,
+    Cut,
+    Difference,
+    RewriteReport,
+    RuleUse,
+    VerifyReport,
+)
 
 _FEW = 3
 
@@ -15,7 +24,10 @@ def check(report: CheckReport, everything: bool) -> None:
     _findings(report, everything)
     say()
     say(_summary(report), "green" if report.ok else "yellow")
-    if any(node.status == "rejected" for node in report.cpu_nodes) or report.obstacles:
+    _evidence(report)
+    if report.compiler:
+        _compiler(report.compiler, everything)
+    if any(map(_is_refused, report.cpu_nodes)) or report.obstacles:
         say("help: `qopt rewrite` replaces the nodes for which it has a rule")
 
 
@@ -37,6 +49,7 @@ def rewrite(report: RewriteReport, everything: bool) -> None:
         say(f"note: {note}")
     say(f"before: {_summary(report.before)}")
     say(f"after:  {_summary(report.after)}", "green" if report.ok else "yellow")
+    _evidence(report.after)
     verification(report.verification, with_outputs=report.verification.status == "approximate")
 
 
@@ -111,25 +124,91 @@ def _amount(count: int) -> str:
 def _findings(report: CheckReport, everything: bool) -> None:
     causes: dict[tuple[str | None, str, str], list[CpuNode]] = {}
     for node in report.cpu_nodes:
-        if node.status == "rejected":
+        if _is_refused(node):
             causes.setdefault((node.rule, node.op, node.needs), []).append(node)
     for nodes in sorted(causes.values(), key=len, reverse=True):
         _cause(nodes, everything)
-    _unknown([node for node in report.cpu_nodes if node.status == "unknown"], report, everything)
+    others = [node for node in report.cpu_nodes if not _is_refused(node)]
+    _unknown([node for node in others if node.status == "unknown"], report, everything)
+    for rule in dict.fromkeys(node.rule for node in others if node.status == "cut"):
+        nodes = [node for node in others if node.rule == rule]
+        say(f"\nhost[{rule}]: {counted(len(nodes), 'node')} after the cut{_known(nodes[0])}", "red")
+        say(f"  nodes  {_some([repr(node.name) for node in nodes], everything)}")
     for obstacle in report.obstacles:
         say(f"\nunreadable: {obstacle}", "red")
     for risk in report.warnings:
         say(f"\nwarning[{risk.rule}]: {risk.message}", "yellow")
         if risk.nodes:
             say(f"  nodes  {_some(list(map(repr, risk.nodes)), everything)}")
+        if risk.evidence:
+            say(f"  evidence: {risk.evidence}")
         if risk.remedy:
             say(f"  help:  {risk.remedy}")
+        for line in risk.script:
+            say(f"    {line}")
+    if report.cut:
+        _cut(report.cut, any(node.evidence == "unknown" for node in report.cpu_nodes))
+
+
+def _is_refused(node: CpuNode) -> bool:
+    """By a limit, or for want of evidence; not for its shape or its place."""
+    return node.status == "rejected" or node.evidence == "unknown"
+
+
+def _known(node: CpuNode) -> str:
+    return f" (evidence: {node.evidence})" if node.evidence else ""
+
+
+def _evidence(report: CheckReport) -> None:
+    if report.evidence:
+        counts = ", ".join(f"{count:,} {strength}" for strength, count in report.evidence.items())
+        say(f"  evidence for the NPU's nodes: {counts}")
+
+
+def _cut(cut: Cut, doubtful: bool) -> None:
+    if not cut.end_nodes:
+        say("\ncut: the target has no CPU fallback, and no cut leaves it a part to run", "red")
+        return
+    say(
+        f"\ncut: the target has no CPU fallback, so the host must run "
+        f"{counted(cut.host_nodes, 'node')} with {cut.host_share:.1%} of the multiply-accumulates",
+        "yellow",
+    )
+    for role, names in (("start nodes", cut.start_nodes), ("end nodes  ", cut.end_nodes)):
+        if names:
+            say(f"  {role}  {shlex.join(names)}")
+    if doubtful:
+        say("  note:  unknown nodes count as refused here; the vendor's parser may take more")
+    for note in cut.notes:
+        say(f"  note:  {note}")
+    if cut.start_nodes:
+        say("  help:  `qopt rewrite` cuts there, given --start and --end for each of these")
+    else:
+        say("  help:  `qopt rewrite --cut-tail` cuts the model and saves the host's part")
+
+
+def _compiler(verdict: CompilerVerdict, everything: bool) -> None:
+    if verdict.error:
+        say(f"compiler: it gave up on the model: {verdict.error}", "red")
+    elif verdict.ok:
+        say("compiler: it takes the whole model", "green")
+    else:
+        say(f"compiler: it refuses {counted(len(verdict.refused), 'node')}", "red")
+        say(f"  nodes  {_some(list(map(repr, verdict.refused)), everything)}")
+    if verdict.disputed:
+        names = _some(list(map(repr, verdict.disputed)), everything)
+        say(f"  the target's rules say otherwise of {names}")
+    say(f"  checked against {verdict.checked_against}")
 
 
 def _cause(nodes: list[CpuNode], everything: bool) -> None:
     first = nodes[0]
     rule = f"[{first.rule}]" if first.rule else ""
-    say(f"\ncpu{rule}: {counted(len(nodes), f'{first.op} node')}", "red")
+    count = counted(len(nodes), f"{first.op} node")
+    if first.status == "unknown":
+        say(f"\nunknown{rule}: {count} of which nothing is known, counted as refused", "yellow")
+    else:
+        say(f"\ncpu{rule}: {count}{_known(first)}", "red")
     say(f"  needs  {first.needs}")
     found = list(dict.fromkeys(node.found for node in nodes if node.found))
     for text in found if everything else found[:_FEW]:

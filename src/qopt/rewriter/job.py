@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from qopt.data.feeds import Data, Feeds
 from qopt.data.preprocessing import PerInput, preprocessing_for
@@ -13,8 +13,9 @@ from qopt.graph.load import Shapes, load
 from qopt.graph.save import to_model
 from qopt.graph.source import ModelLike, Source, open_model
 from qopt.reports import Change, DroppedRule, RewriteReport, RuleUse, VerifyReport
-from qopt.rewriter.edits import cuts, retype
+from qopt.rewriter.edits import cuts, parsers, retype
 from qopt.rewriter.edits.preprocessing import fold_preprocessing
+from qopt.rewriter.edits.two_bytes import feed_as_two_bytes
 from qopt.rewriter.engine import Engine
 from qopt.rewriter.selection import Selection, available_rules, canonical_names, select
 from qopt.rewriter.sweep import Runaway
@@ -48,6 +49,7 @@ class Request:
     uint8: bool
     float32: bool
     int32_inputs: bool
+    two_bytes: Sequence[str]
     start: Sequence[str]
     end: Sequence[str]
     cut_tail: bool
@@ -74,8 +76,8 @@ class Job:
     def __init__(self, request: Request) -> None:
         self._request = request
         self._graph: Graph | None = self._load()
-        self._target = request.target.resolve(self._graph)
-        self._rules = available_rules(self._target, request.rules)
+        self.target = request.target.resolve(self._graph)
+        self._rules = available_rules(self.target, request.rules)
         self._enable = canonical_names(request.enable, self._rules)
         self._disable = canonical_names(request.disable, self._rules)
         self._dropped: list[DroppedRule] = []
@@ -83,7 +85,7 @@ class Job:
             raise QoptError(f"{name} is both enabled and disabled", "leave out one of the two")
         if "unshare" in self._enable and not request.unshare:
             raise QoptError("unshare needs the name of a node", "give it with --unshare NODE")
-        self._before = survey(Judge(self._graph, self._target))
+        self._before = survey(Judge(self._graph, self.target))
 
     def _load(self) -> Graph:
         return load(open_model(self._request.model), self._request.shapes)
@@ -109,7 +111,7 @@ class Job:
         gc.collect()  # the failed graph holds weights, and refers to itself
 
     def _attempt(self, graph: Graph) -> tuple[Graph, Graph | None, RewriteReport]:
-        request, target = self._request, self._target
+        request, target = self._request, self.target
         selection = select(target, self._rules, self._enable, self._disable)
         reference = (
             Reference(graph, lambda: open_model(request.model, runnable=True))
@@ -119,9 +121,11 @@ class Job:
         edited = self._edit(graph, selection)
         graph, tail = edited.graph, edited.tail
         engine = Engine(graph, target, selection, rewinds=request.verify)
+        parsers.raise_opset(engine.space)
         engine.run(
             cuts.find_nodes(graph, request.unshare if "unshare" not in self._disable else ())
         )
+        parsers.spell_out(engine.space)
         notes = self._notes(engine, selection)
         if "lower_opset" in selection.passes and (
             why := lower_ir_version(graph, target.top_ir_version)
@@ -146,7 +150,7 @@ class Job:
                 if verification.ok:
                     of_whole = Reference(whole, lambda: Source(to_model(whole)))
                     _check_parts(Verifier(of_whole), [graph, tail])
-        after = survey(judge, tried)
+        after = replace(survey(judge, tried), cut=cuts.needed_cut(graph, target))
         report = RewriteReport(
             ok=after.ok,
             before=self._before,
@@ -165,7 +169,7 @@ class Job:
         steps = preprocessing_for(fed, request.mean, request.std, request.swap_rb)
         if request.start or request.end:
             # Shape computations reach across any cut until they are folded.
-            engine = Engine(graph, self._target, selection)
+            engine = Engine(graph, self.target, selection)
             engine.fold()
             edited.steps = engine.space.history.steps()
             edited.graph, edited.tail = cuts.cut(graph, request.start, request.end)
@@ -188,6 +192,11 @@ class Job:
             edited.edits += edits
             raw = {value.name: value for value in edited.graph.inputs if value.name in steps}
             fed, steps = [raw.get(value.name, value) for value in fed], {}
+        if request.two_bytes:
+            edited.edits += feed_as_two_bytes(edited.graph, request.two_bytes, edited.bridges)
+            raw = {v.name: v for v in edited.graph.inputs if v.name in request.two_bytes}
+            fed = [raw.get(value.name, value) for value in fed]
+            steps = {name: step for name, step in steps.items() if name not in raw}
         if request.int32_inputs:
             edited.edits += retype.to_int32_inputs(edited.graph)
         if request.data is not None:

@@ -192,10 +192,10 @@ def _rule(
     pattern = PatternReader(scope).read(tree)
     variables = frozenset(scope.variables)
     body = statements.body(tree, scope)
-    if kind in REWRITE_KINDS and not any(
-        isinstance(p, ast.Return) and p.value for p in ast.walk(tree)
-    ):
-        scope.fail(tree, f"{tree.name} returns nothing", f"return what replaces {pattern.name}")
+    returns = any(isinstance(part, ast.Return) and part.value for part in ast.walk(tree))
+    if kind in (*REWRITE_KINDS, "cut") and not returns:
+        wanted = "the tensors to end at" if kind == "cut" else f"what replaces {pattern.name}"
+        scope.fail(tree, f"{tree.name} returns nothing", f"return {wanted}")
     text = "\n".join(file.lines[tree.decorator_list[0].lineno - 1 : tree.end_lineno])
     return Rule(
         name=tree.name,

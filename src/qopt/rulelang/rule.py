@@ -17,7 +17,7 @@ from qopt.rulelang.patterns import Part, Path, calls, needs_a_node, paths_to_roo
 from qopt.rulelang.values import ANY
 
 REWRITE_KINDS = ("simplify", "legalize", "prefer", "approximate")
-TARGET_KINDS = ("accept", "limit", "warn")
+TARGET_KINDS = ("accept", "limit", "warn", "cut")
 
 
 @dataclass(eq=False)

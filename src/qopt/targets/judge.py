@@ -6,17 +6,19 @@ fixed shape is neither accepted nor rejected.
 """
 
 from collections.abc import Hashable
+from functools import cached_property
 from typing import Literal, NamedTuple
 
-from qopt.graph.core import DEQUANTIZE, QUANTIZE, Graph, Node
+from qopt.graph.core import DEQUANTIZE, QUANTIZE, Graph, Node, Value
 from qopt.graph.dims import Undecided, show_shape
 from qopt.graph.operands import form_of
-from qopt.graph.quantized import leaves_graph, readers_past_pairs
+from qopt.graph.quantized import leaves_graph, readers_past_pairs, under_pairs
 from qopt.rulelang.frame import Frame
 from qopt.rulelang.matcher import Match, Matcher
 from qopt.rulelang.outcomes import FIXED_SHAPE, Declined, Reason
 from qopt.rulelang.rule import Rule, RuleSet
 from qopt.rulelang.values import WEIGHT_READS, Operator
+from qopt.targets.heads import host_part
 from qopt.targets.target import Target
 
 
@@ -24,6 +26,7 @@ class Verdict(NamedTuple):
     status: Literal["accepted", "rejected", "unknown"]
     rule: Rule | None = None
     why: Reason | Declined | None = None
+    about: Node | None = None  # the producer of the tensor that a @warn rule returns
 
     @property
     def reason(self) -> Reason | None:
@@ -78,27 +81,37 @@ class Judge:
         return verdict
 
     def rejects(self, node: Node) -> bool:
-        return self.verdict(node).status == "rejected"
+        """Whether the node needs rewriting. One that a @cut rule leaves to the host does not."""
+        rejected = self.verdict(node).status == "rejected"
+        return rejected and not any(value.name in self._for_host for value in node.results)
+
+    @cached_property
+    def _for_host(self) -> set[str]:
+        # By name, which a rewritten node's results keep.
+        return {v.name for node in host_part(self.graph, self.target) for v in node.results}
 
     def shields(self, node: Node) -> bool:
         """Whether the node is part of a pattern that the target takes as a whole."""
         return self._fused(node) is not None
 
     def warnings(self, subgraphs: list[list[Node]]) -> dict[Rule, list[Node]]:
-        self._subgraphs, found = {}, dict[Rule, list[Node]]()
+        self._subgraphs, found = {}, dict[Rule, dict[Node, None]]()
         for group in subgraphs:
             layers = [node for node in group if node.kind not in (QUANTIZE, DEQUANTIZE)]
             operators = [Operator(frozenset([node.kind])) for node in layers]
             self._subgraphs.update(dict.fromkeys(group, operators))
         for node in self.graph.ordered():
             for rule in self._warnings.rooted_at(node):
-                if self.fires(rule, node):
-                    found.setdefault(rule, []).append(node)
+                for match in self._matcher.matches(rule.pattern, node):
+                    if not match.miss and (met := self._outcome(rule, match)).status == "accepted":
+                        found.setdefault(rule, {})[met.about or node] = None
         self._subgraphs = None
-        return found
+        return {rule: list(nodes) for rule, nodes in found.items()}
 
     def fires(self, rule: Rule, node: Node) -> bool:
-        """Whether the rule does its job at this root: it accepts, warns or, as a limit, rejects."""
+        """Whether the rule does its job at this root: it accepts, warns, cuts or rejects."""
+        if rule.kind == "cut":
+            return host_part(self.graph, self.target).get(node) is rule
         wanted = "rejected" if rule.kind == "limit" else "accepted"
         return any(
             not match.miss
@@ -109,8 +122,9 @@ class Judge:
 
     def _outcome(self, rule: Rule, match: Match) -> Verdict:
         frame = Frame(self.graph, self._chip, subgraphs=self._subgraphs, matched=match.nodes)
+        returned = None
         try:
-            rule.evaluate(match, frame)
+            returned = rule.evaluate(match, frame)
         except Declined as declined:
             return Verdict("rejected", rule, declined.with_traceback(None))
         except Undecided:
@@ -119,6 +133,8 @@ class Judge:
             self._looked_around |= frame.looked_around or len(match.nodes[0].outputs) > 1
         if frame.undecided:
             return Verdict("unknown", rule, Reason(FIXED_SHAPE))
+        if rule.kind == "warn" and isinstance(returned, Value):
+            return Verdict("accepted", rule, about=under_pairs(returned).producer)
         return Verdict("accepted", rule)
 
     def _within_limits(self, node: Node) -> Verdict | None:

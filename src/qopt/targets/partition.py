@@ -12,6 +12,7 @@ import networkx as nx
 
 from qopt.graph.core import DEQUANTIZE, QUANTIZE, Graph, Node
 from qopt.rulelang.outcomes import Reason
+from qopt.targets.heads import host_part
 from qopt.targets.judge import Judge, Verdict
 
 
@@ -20,6 +21,8 @@ class Partition:
         self._graph, self._target = judge.graph, judge.target
         self.nodes = self._graph.ordered()
         self.verdicts = {node: judge.verdict(node) for node in self.nodes}
+        for node, rule in host_part(self._graph, self._target).items():
+            self.verdicts[node] = Verdict("rejected", rule, Reason("a place before the cut"))
         self.subgraphs = self._subgraphs()
         while self._demote():
             self.subgraphs = self._subgraphs()

@@ -1,7 +1,9 @@
 """Sum up a graph's verdicts as the report of `check`."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 
 from qopt.graph.core import DEQUANTIZE, QUANTIZE, Graph, Node
 from qopt.graph.cost import macs
@@ -9,9 +11,13 @@ from qopt.graph.dims import Free
 from qopt.reports import Attempt, CheckReport, CpuNode, Risk, TargetChoice
 from qopt.rulelang.examples import prose
 from qopt.rulelang.outcomes import Reason
+from qopt.rulelang.rule import Rule
+from qopt.targets.defaults import lacks_what_exporters_write
 from qopt.targets.judge import Judge
 from qopt.targets.partition import Partition
 from qopt.targets.target import Target
+
+UNKNOWN = "unknown"
 
 
 def survey(judge: Judge, tried: Mapping[Node, Mapping[str, Reason]] | None = None) -> CheckReport:
@@ -25,6 +31,14 @@ def survey(judge: Judge, tried: Mapping[Node, Mapping[str, Reason]] | None = Non
         obstacles.append(
             f"opset {graph.opset} is above {target.top_opset}, the last that the SDK reads"
         )
+    if graph.opset < target.least_opset:
+        obstacles.append(
+            f"opset {graph.opset} is below {target.least_opset}, the first that the SDK reads"
+        )
+    accepting = Counter(v.rule for v in partition.verdicts.values() if v.status == "accepted")
+    evidence = Counter[str]()
+    for rule, count in accepting.items():
+        evidence[_stated(rule, "Evidence").removesuffix(".")] += count
     return CheckReport(
         ok=not left and not obstacles,
         target=TargetChoice(
@@ -42,7 +56,7 @@ def survey(judge: Judge, tried: Mapping[Node, Mapping[str, Reason]] | None = Non
         macs=total,
         npu_macs=on_npu,
         npu_share=on_npu / total if total else 1 - len(left) / max(len(graph), 1),
-        cpu_nodes=[_cpu_node(node, partition, (tried or {}).get(node, {})) for node in left],
+        cpu_nodes=[_cpu_node(n, partition, target, (tried or {}).get(n, {})) for n in left],
         free_inputs={
             value.name: [str(dim) if isinstance(dim, Free) else dim for dim in value.shape or ()]
             for value in graph.inputs
@@ -50,13 +64,31 @@ def survey(judge: Judge, tried: Mapping[Node, Mapping[str, Reason]] | None = Non
         },
         obstacles=obstacles,
         warnings=[*_whole_model_risks(graph, target, partition), *_node_risks(judge, partition)],
+        evidence={strength: count for strength, count in evidence.most_common() if strength},
     )
 
 
-def _cpu_node(node: Node, partition: Partition, tried: Mapping[str, Reason]) -> CpuNode:
+@lru_cache(maxsize=1024)
+def _stated(rule: Rule | None, label: str) -> str:
+    """The paragraph of a rule's docstring that begins with `label:`."""
+    ending = r"\n\n|\n(?:Source|Evidence|Otherwise|Remedy):|\Z"
+    found = rule and re.search(rf"^{label}:(.*?)(?:{ending})", prose(rule), re.S | re.M)
+    return " ".join(found[1].split()) if found else ""
+
+
+def _cpu_node(
+    node: Node, partition: Partition, target: Target, tried: Mapping[str, Reason]
+) -> CpuNode:
     verdict = partition.verdicts[node]
-    status, rule, reason = verdict.status, verdict.rule, verdict.reason
+    status: str = verdict.status
+    rule, reason, evidence = verdict.rule, verdict.reason, ""
     assert reason is not None
+    if status == "rejected":
+        stated = _stated(rule, "Otherwise") or _stated(rule, "Evidence")
+        evidence = (stated if rule else target.unlisted).removesuffix(".")
+        status = (
+            "cut" if rule and rule.kind == "cut" else UNKNOWN if evidence == UNKNOWN else status
+        )
     return CpuNode(
         name=node.label,
         op=node.kind if node.domain else node.op,
@@ -65,20 +97,18 @@ def _cpu_node(node: Node, partition: Partition, tried: Mapping[str, Reason]) -> 
         needs=reason.needs,
         found=reason.found,
         tried=[Attempt(rule=name, needs=why.needs, found=why.found) for name, why in tried.items()],
+        evidence=evidence,
     )
 
 
 def _node_risks(judge: Judge, partition: Partition) -> Iterator[Risk]:
     for rule, nodes in judge.warnings(partition.subgraphs).items():
-        remedy = re.search(
-            r"^Remedy:(.*?)(?:\n\n|\nSource:|\Z)", prose(rule), re.DOTALL | re.MULTILINE
-        )
-        words = " ".join(remedy[1].split()) if remedy else ""
         yield Risk(
             rule=rule.name,
             message=rule.summary or rule.name,
-            remedy=words,
+            remedy=_stated(rule, "Remedy"),
             nodes=[n.label for n in nodes],
+            evidence=_stated(rule, "Evidence").removesuffix("."),
         )
 
 
@@ -109,6 +139,13 @@ def _whole_model_risks(graph: Graph, target: Target, partition: Partition) -> It
             f"The model has IR version {graph.header.ir_version}; the SDK is only known to read "
             f"{target.top_ir_version}.",
             "`qopt rewrite` lowers it where the model's types allow.",
+        )
+    sparse = (lacks_what_exporters_write(node, graph.opset) for node in graph)
+    if target.explicit_attributes and any(sparse):
+        yield risk(
+            "default_attributes",
+            "Some nodes leave attributes at their defaults, and the SDK needs them written out.",
+            "`qopt rewrite` writes them.",
         )
     if any(value.name in graph.defaults for value in graph.inputs):
         yield risk(

@@ -21,6 +21,7 @@ SETTINGS_FILE = "target.toml"
 _LIMITS: dict[str, Any] = {
     "top_opset": 0,
     "safe_opset": 0,
+    "least_opset": 0,
     "top_ir_version": 0,
     "most_subgraphs": 0,
     "most_nodes": 0,
@@ -28,6 +29,10 @@ _LIMITS: dict[str, Any] = {
     "never_alone": [],
     "keeps_scalars": False,
     "prefer": [],
+    "cpu_fallback": True,
+    "explicit_attributes": False,
+    "unlisted": "",
+    "vendor": "",
 }
 _GENERAL: dict[str, Any] = {
     "format": FORMAT,
@@ -55,6 +60,7 @@ class Target:
     rules: tuple[Rule, ...]
     top_opset: int  # 0 stands for no limit, here and below
     safe_opset: int
+    least_opset: int
     top_ir_version: int
     most_subgraphs: int
     most_nodes: int
@@ -62,6 +68,10 @@ class Target:
     never_alone: list[str]
     keeps_scalars: bool
     prefer: list[str]
+    cpu_fallback: bool  # whether its runtime runs the nodes that the NPU does not take
+    explicit_attributes: bool
+    unlisted: str  # the evidence against an operator that no rule names
+    vendor: str  # the package of qopt.vendors that reads its files or asks its compiler
 
     @property
     def chip(self) -> dict[str, Any]:
@@ -153,7 +163,8 @@ def _check_table(path: Path, prefix: str, table: Any, expected: dict[str, Any]) 
         wanted = type(expected[key])
         if type(value) is not wanted or (wanted is list and any(type(v) is not str for v in value)):
             what = {int: "a whole number", str: "text in quotes", list: "a list of names in quotes"}
-            raise QoptError(f"{path}: {prefix}{key} must be {what.get(wanted, wanted.__name__)}")
+            what |= {bool: "true or false", dict: "a table"}
+            raise QoptError(f"{path}: {prefix}{key} must be {what[wanted]}")
 
 
 def _choose_soc(settings: dict[str, Any], given: str | None) -> str:

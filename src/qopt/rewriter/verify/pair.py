@@ -9,6 +9,7 @@ from qopt.graph.metadata import read_metadata
 from qopt.graph.source import ModelLike, open_model
 from qopt.reports import Difference, VerifyReport
 from qopt.rewriter.edits.preprocessing import recorded_bridges
+from qopt.rewriter.edits.two_bytes import with_recorded_bytes
 from qopt.rewriter.verify.reference import Reference
 from qopt.rewriter.verify.verifier import Verifier
 
@@ -27,7 +28,7 @@ def verify_pair(
     for what, names in (("inputs", _input_names), ("outputs", _output_names)):
         if set(names(first)) != set(names(second)):
             return _different(f"the {what} are {names(first)} and {names(second)}")
-    bridges = recorded_bridges(first, second)
+    bridges = with_recorded_bytes(first, second, recorded_bridges)
     # Where only the second has fixed sizes, the two can only be compared at those.
     fixed = {
         v.name: bridges[v.name].shape if v.name in bridges else v.shape

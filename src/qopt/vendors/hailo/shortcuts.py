@@ -1,0 +1,105 @@
+"""The model script lines against "More than one output is not supported for layer matmul1".
+
+The parser's numbering of layers is not known, so real names come only from its own files.
+"""
+
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from qopt.errors import QoptError
+from qopt.graph.core import Graph
+from qopt.reports import CheckReport, Risk
+from qopt.vendors.hailo.network import Layer, read_layers
+
+RULE = "attention_fan_out"
+_NO_RESHAPES = "allocator_param(automatic_reshapes=disabled)"
+_BARE_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+
+
+def with_shortcuts(
+    report: CheckReport, graph: Graph, har: str | os.PathLike[str] | None
+) -> CheckReport:
+    layers = None if har is None else read_layers(Path(har))
+
+    def completed(risk: Risk) -> Risk:
+        if layers is None:
+            lines = [
+                "# The names in the reports. Yours may differ: --har reads them from your .har.",
+                _shortcut("shortcut1", "matmul1", _parts("softmax1")),
+            ]
+        else:
+            lines = _named_lines(_known_as(graph, risk.nodes), layers, str(har))
+        return replace(risk, script=[*lines, _NO_RESHAPES])
+
+    return replace(
+        report, warnings=[completed(r) if r.rule == RULE else r for r in report.warnings]
+    )
+
+
+def _known_as(graph: Graph, labels: list[str]) -> dict[str, set[str]]:
+    """Each node's names: its own, and those that it had before a rewrite."""
+    sources = {node.label: node.origin.sources for node in graph if node.origin}
+    return {label: {label, *sources.get(label, ())} for label in labels}
+
+
+def _named_lines(nodes: dict[str, set[str]], layers: dict[str, Layer], file: str) -> list[str]:
+    taken = {name.rpartition("/")[2] for name in layers}
+    fresh = (f"shortcut{n}" for n in range(1, len(layers) + len(nodes) + 1))
+    free, lines, missing = (name for name in fresh if name not in taken), [], []
+    for label, names in nodes.items():
+        found = [
+            layer
+            for layer in layers.values()
+            if layer.type == "matmul" and not names.isdisjoint(layer.original_names)
+        ]
+        if len(found) > 1:
+            raise QoptError(
+                f"{len(found)} matmul layers of {file} come from {label!r}",
+                "give the .har of `hailo parser`, from a model whose node names are unique",
+            )
+        readers = _softmax_readers(found[0], layers) if found else []
+        if readers:
+            bare = [_bare(name, file) for name in readers]
+            lines.append(_shortcut(next(free), _bare(found[0].name, file), bare))
+        else:
+            missing.append(label)
+    if not lines:
+        raise QoptError(
+            f"no matmul layer of {file} comes from {missing[0]!r} and feeds a softmax",
+            "give the .har that was parsed from this very model",
+        )
+    return lines + [f"# No such layer in the network: {label!a}" for label in missing]
+
+
+def _softmax_readers(matmul: Layer, layers: dict[str, Layer]) -> list[str]:
+    """The layers that will read the scores, whether or not the softmax is expanded yet."""
+    readers = [layer for layer in layers.values() if matmul.name in layer.inputs]
+    whole = [layer for layer in readers if layer.type == "softmax"]
+    if not whole and not any("softmax" in layer.name.rpartition("/")[2] for layer in readers):
+        return []
+    return [
+        name
+        for layer in readers
+        for name in (_parts(layer.name.rpartition("/")[2]) if layer in whole else [layer.name])
+    ]
+
+
+def _parts(softmax: str) -> list[str]:
+    return [f"reduce_max_{softmax}", f"ew_sub_{softmax}"]
+
+
+def _shortcut(name: str, source: str, readers: list[str]) -> str:
+    return f"{name} = shortcut({source}, [{', '.join(readers)}])"
+
+
+def _bare(name: str, file: str) -> str:
+    """A script has no quoting for layers, so anything else in a name would become a command."""
+    bare = name.rpartition("/")[2]
+    if not _BARE_NAME.fullmatch(bare):
+        raise QoptError(
+            f"{file} has a layer {name!r}, which a model script cannot name",
+            "give the file as Hailo's parser wrote it",
+        )
+    return bare

@@ -1,0 +1,1 @@
+"""Qualcomm: its HTP compiler and emulator, through the public API of onnxruntime-qnn."""

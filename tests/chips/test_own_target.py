@@ -1,0 +1,72 @@
+"""Follow docs/targets.md, with its files and commands, in a folder outside the package."""
+
+import re
+import shlex
+from pathlib import Path
+
+import onnx
+import pytest
+from click.testing import CliRunner
+from oracle import assert_equal, model, ops
+
+import qopt
+from qopt.cli import main
+from qopt.targets import target
+
+PAGE = (Path(__file__).parents[2] / "docs" / "targets.md").read_text()
+MODEL = """(float[1,2,12,12] x) => (y) <float[2,2,3,3] w> {
+    c = Conv(x, w) p = MaxPool<kernel_shape=[7,7], pads=[3,3,3,3]>(c) d = Sub(c, p) y = Tanh(d) }"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("mychip").mkdir()
+    for text, name in re.findall(r"```\w+\n(# (mychip/\S+)\n.*?)```", PAGE, re.DOTALL):
+        Path(name).write_text(text)
+
+
+def append(name, text):
+    path = Path("mychip", name)
+    path.write_text(text + "\n" + (path.read_text() if path.exists() else ""))
+
+
+def test_the_page_leads_to_a_working_target():
+    original = model(MODEL)
+    onnx.save(original, "model.onnx")
+    commands = re.findall(r"^qopt (.*)", PAGE, re.MULTILINE)
+    tested, checked, done = (CliRunner().invoke(main, shlex.split(line)) for line in commands)
+    assert (tested.exit_code, checked.exit_code, done.exit_code) == (0, 1, 0)
+    assert "3 of 4 nodes on the CPU" in checked.stdout
+    assert "warning[coarse_sigmoid]" in done.stdout
+    written = onnx.load("out.onnx")
+    assert (ops(written).count("MaxPool"), {"Sub", "Tanh"} & set(ops(written))) == (3, set())
+    assert written.opset_import[0].version == 17
+    assert_equal(original, written)
+
+
+def test_the_page_lists_every_setting():
+    settings = target._GENERAL | target._LIMITS | target._SOC_ONLY
+    assert [key for key in settings if not re.search(rf"`\[?{key}\b", PAGE)] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("target.toml", 'cpu_fallback = "no"', "true or false"),
+        ("target.toml", 'vendor = "halo"', "did you mean 'hailo'"),
+        ("cut.rules", "@cut\ndef head(y=Tanh(x)):\n    pass", "cut.rules:2: head returns nothing"),
+        ("cut.rules", "@cut\ndef head(y=Tanh(x)):\n    return 3", "cut.rules:2: head returned 3"),
+    ],
+)
+def test_a_mistake_in_the_folder_is_named(name, text, cause):
+    append(name, text)
+    with pytest.raises(qopt.QoptError, match=cause):
+        qopt.check(model(MODEL), "mychip")
+
+
+def test_a_cut_rule_of_ones_own_decides_the_end_nodes():
+    append("target.toml", "cpu_fallback = false")
+    append("cut.rules", "@cut\ndef scores(y=Sigmoid(x)):\n    return x")
+    original = model("(float[1,8] x) => (y) { [last] r = Relu(x) y = Sigmoid(r) }", opset=17)
+    assert qopt.check(original, "mychip").cut.end_nodes == ["last"]
