@@ -2,12 +2,13 @@
 
     python benchmarks/chip_table.py FOLDER hailo|rvc4 [NAME...]
 
-For hailo each model is cut with --cut-tail. For rvc4 Qualcomm's compiler is asked about the
-result, which needs the `qnn` extra. FOLDER/manifest.json pins shapes, as for corpus_table.py.
+For hailo each model is also cut where its report says. For rvc4 Qualcomm's compiler is asked about
+the result, which needs the `qnn` extra. FOLDER/manifest.json pins shapes, as for corpus_table.py.
 """
 
 import argparse
 import json
+import math
 import tempfile
 from pathlib import Path
 
@@ -15,15 +16,19 @@ import qopt
 
 
 def hailo_row(path, shapes):
-    whole = qopt.rewrite(path, "hailo", shapes=shapes).report
-    cut, status = whole.after.cut, whole.verification.status
+    whole = qopt.rewrite(path, "hailo", shapes=shapes)
+    report, cut = whole.report, whole.report.after.cut
+    left = [len(report.before.cpu_nodes), len(report.after.cpu_nodes)]
     if cut is None:
-        return [len(whole.before.cpu_nodes), "whole", "100%", status]
-    if cut.end_nodes:
-        status = qopt.rewrite(
-            path, "hailo", shapes=shapes, cut_tail=True
-        ).report.verification.status
-    return [len(whole.before.cpu_nodes), len(cut.end_nodes), f"{1 - cut.host_share:.1%}", status]
+        return [*left, "none", "100%", report.verification.status]
+    if cut.start_nodes:
+        part = qopt.rewrite(whole.model, start=cut.start_nodes, end=cut.end_nodes).report
+    else:
+        part = qopt.rewrite(path, "hailo", shapes=shapes, cut_tail=True).report
+    status = " and ".join(dict.fromkeys(r.verification.status for r in (report, part)))
+    share = math.floor(1000 * part.after.npu_macs / report.after.macs) / 10
+    where = f"{len(cut.start_nodes)}, {len(cut.end_nodes)}"
+    return [*left, where, f"{share}%" if part.ok else "its part is refused", status]
 
 
 def rvc4_row(path, shapes):
@@ -38,7 +43,10 @@ def rvc4_row(path, shapes):
 
 
 TABLES = {
-    "hailo": (hailo_row, ["Off the chip as exported", "End nodes", "MACs on the chip", "Verified"]),
+    "hailo": (
+        hailo_row,
+        ["Off the chip as exported", "After", "Start, end nodes", "MACs on the chip", "Verified"],
+    ),
     "rvc4": (rvc4_row, ["Refused as exported", "After", "Qualcomm's compiler", "Verified"]),
 }
 

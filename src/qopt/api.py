@@ -26,7 +26,7 @@ from qopt.reports import (
     TargetInfo,
     VerifyReport,
 )
-from qopt.rewriter.edits.cuts import needed_cut
+from qopt.rewriter.edits.chip_part import needed_cut
 from qopt.rewriter.engine import Engine
 from qopt.rewriter.job import Job, Request
 from qopt.rewriter.passes import PASSES

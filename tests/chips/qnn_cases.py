@@ -278,4 +278,21 @@ def quantized():
         yield paired(op, shape=shape, scale=1.5 if op == "MatMul(a, a)" else 0.05)
 
 
-GROUPS = (elementwise, types, ranks, high_ranks, windows, resizes, axes, moves, products, quantized)
+def quantized_weights():
+    def layer(op, kind, scales, zero, axis=0):
+        body = f"a = DequantizeLinear(x, s, z) k = DequantizeLinear<axis={axis}>(w, t, o)"
+        shape, count = "4,2" if op == "MatMul" else "2,2,2,1", "[2]" if "," in scales else ""
+        held = f"float s={{0.05}}, uint8 z={{0}}, {kind}[{shape}] w={{1,2,3,4,5,6,7,8}}"
+        held += f", float{count} t={{{scales}}}, {kind}{count} o={{{zero}}}"
+        body += f" b = {op}(a, k) y = QuantizeLinear(b, s, z)"
+        return case("uint8[1,2,4,4] x", body, held, opset=21)
+
+    for op in ("Conv", "ConvTranspose", "MatMul"):
+        for kind in ("int8", "uint8", "int16", "uint16"):
+            yield layer(op, kind, "0.01", "0")
+        for axis, zero in product((1,) if op == "MatMul" else (0, 1), ("0,0", "2,2")):
+            yield layer(op, "int8", "0.01,0.02", zero, axis)
+
+
+GROUPS = (elementwise, types, ranks, high_ranks, windows, resizes, axes, moves, products)
+GROUPS += (quantized, quantized_weights)

@@ -61,10 +61,14 @@ def runs_on_the_cpu(proto):
 
 
 @cache
+def refusing_rules(text, opset):
+    return {node.rule for node in qopt.check(model(text, opset), "rvc4").cpu_nodes}
+
+
+@cache
 def outcome(text, opset):
     """The rules that refuse the model, and what the compiler makes of it."""
-    proto = model(text, opset)
-    refusing = {node.rule for node in qopt.check(proto, "rvc4").cpu_nodes}
+    proto, refusing = model(text, opset), refusing_rules(text, opset)
     opened = emulated(proto)
     if opened is None:
         return refusing, "refused"
@@ -77,31 +81,42 @@ def test_our_verdict_is_the_compilers(text, opset):
     refusing, found = outcome(text, opset)
     if not refusing:
         assert found == "right"
-    elif not refusing <= WRONG_VALUES:
+    elif refusing <= WRONG_VALUES:
+        # Such a limit covers a whole family, of which some members come out right by chance.
+        assert "wrong" in [outcome(*case)[1] for case in CASES if refusing_rules(*case) & refusing]
+    else:
         assert found == "refused"
 
 
 @pytest.mark.parametrize("rule", sorted(WRONG_VALUES))
 def test_each_limit_beyond_the_compilers_guards_against_wrong_values(rule):
-    assert ({rule}, "wrong") in [outcome(*case) for case in CASES]
+    assert ({rule}, "wrong") in [outcome(*case) for case in CASES if rule in refusing_rules(*case)]
 
 
 def test_each_rule_is_probed_from_its_refusing_side():
     judging = {r.name for r in qopt.list_rules("rvc4") if r.kind in ("accept", "limit")}
-    met = {rule for case in CASES for rule in outcome(*case)[0]}
+    met = {rule for case in CASES for rule in refusing_rules(*case)}
     assert judging - met == {"fused_gelu", "quantization"}  # their parts are refused by others
 
 
-@pytest.mark.parametrize(("text", "opset"), CASES)
-def test_what_rewrite_mends_compiles_and_is_right(text, opset):
+@pytest.mark.parametrize(
+    ("text", "opset"), [c for c in CASES if refusing_rules(*c) and runs_on_the_cpu(model(*c))]
+)
+def test_what_rewrite_makes_is_equal_and_if_accepted_compiles_and_is_right(text, opset):
     original = model(text, opset)
-    if not outcome(text, opset)[0] or not runs_on_the_cpu(original):
-        return
     result = rewritten(original, "rvc4", inputs_for(original))
     if result.report.ok and len(result.model.graph.node):
         opened = emulated(result.model)
         assert opened is not None
         assert computes_rightly(opened, original)
+
+
+@pytest.mark.parametrize(("factor", "warned"), [(60000, False), (1000000, True)])
+def test_a_constant_is_warned_of_where_float16_cuts_it_down(factor, warned):
+    scaled = model(f"(float[2] x) => (y) <float c={{{factor}}}> {{ y = Mul(x, c) }}")
+    (found,) = emulated(scaled).run(None, {"x": np.float32([0.01, 0.02])})
+    assert np.allclose(found, [0.01 * factor, 0.02 * factor], rtol=0.01) != warned
+    assert bool(qopt.check(scaled, "rvc4").warnings) == warned
 
 
 def test_two_byte_warning_states_what_the_emulator_returns():

@@ -70,6 +70,29 @@ def test_a_refused_first_node_gives_start_nodes_that_rewrite_takes():
     assert qopt.rewrite(original, "hailo", start=cut.start_nodes, end=cut.end_nodes).report.ok
 
 
+WEIGHTS = "<float[4,4,1,1] small, float[4,4,3,3] w>"
+BIG = "Conv<pads=[1,1,1,1]>"
+
+
+@pytest.mark.parametrize(
+    ("body", "starts", "ends"),
+    [
+        (f"[a] p = {BIG}(x, w) s = Sin(p) [b] y = Conv(s, small)", [], ["a"]),
+        (f"[a] p = Conv(x, small) s = Sin(p) [b] y = {BIG}(s, w)", ["b"], ["b"]),
+        # The Add reads from the host, so the Relu before it cannot be on the chip.
+        (f"s = Sin(x) [r] r = Relu(s) [j] q = Add(r, s) [b] y = {BIG}(q, w)", ["j"], ["b"]),
+        (f"s = Sin(x) [a] p = {BIG}(s, w) [b] y = Add(p, x)", ["x", "a"], ["b"]),
+    ],
+)
+def test_the_chip_gets_the_part_with_most_of_the_work(body, starts, ends):
+    original = model(f"(float[1,4,6,6] x) => (y) {WEIGHTS} {{ {body} }}", opset=17)
+    cut = qopt.check(original, "hailo").cut
+    assert (cut.start_nodes, cut.end_nodes) == (starts, ends)
+    report = qopt.rewrite(original, "hailo", start=starts, end=ends).report
+    assert (report.ok, report.verification.status) == (True, "equal")
+    assert report.after.macs == round((1 - cut.host_share) * report.before.macs)
+
+
 def test_a_model_of_refused_nodes_has_no_part_for_the_chip():
     cut = qopt.check(model("(float[1,8] x) => (y) { y = Sin(x) }"), "hailo").cut
     assert (cut.end_nodes, cut.host_nodes) == ([], 1)

@@ -74,6 +74,12 @@ def test_names_come_from_the_current_network_of_a_har(tmp_path, mode):
     assert risk(archive(tmp_path / "net.har", members, mode)).script == LINES
 
 
+def test_the_name_of_a_block_stays_in_front_of_its_layers(tmp_path):
+    (tmp_path / "net.hn").write_text(network(PARSED).replace("net/", "net/block0__"))
+    readers = "[block0__reduce_max_softmax3, block0__ew_sub_softmax3]"
+    assert risk(tmp_path / "net.hn").script[0].endswith(f"shortcut(block0__matmul7, {readers})")
+
+
 def test_a_layer_that_the_network_lacks_becomes_one_comment(tmp_path):
     proto = model("""(float[1,2,4,4] x) => (y) {
         [scores] a = MatMul(x, x) p = Softmax(a) b = MatMul(p, x) y = Softmax(b) }""")

@@ -70,3 +70,18 @@ def test_a_cut_rule_of_ones_own_decides_the_end_nodes():
     append("cut.rules", "@cut\ndef scores(y=Sigmoid(x)):\n    return x")
     original = model("(float[1,8] x) => (y) { [last] r = Relu(x) y = Sigmoid(r) }", opset=17)
     assert qopt.check(original, "mychip").cut.end_nodes == ["last"]
+
+
+def test_the_examples_of_a_cut_rule_of_ones_own_are_run():
+    append(
+        "cut.rules",
+        '''@cut
+def scores(y=Sigmoid(x)):
+    """End before a Sigmoid.
+
+    fires: (float[4] x) => (y) { r = Relu(x) y = Sigmoid(r) }
+    declines: (float[4] x) => (y) { y = Relu(x) }
+    """
+    return x''',
+    )
+    assert [result.problem for result in qopt.check_rules("mychip/cut.rules")] == [None, None]

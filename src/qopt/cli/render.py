@@ -1,6 +1,9 @@
 """Reports in words."""
 
 import shlex
+import shutil
+import sys
+import textwrap
 from collections import Counter
 from itertools import groupby
 
@@ -17,6 +20,7 @@ from qopt.reports import (
 )
 
 _FEW = 3
+_WIDEST = 100
 
 
 def check(report: CheckReport, everything: bool) -> None:
@@ -137,17 +141,32 @@ def _findings(report: CheckReport, everything: bool) -> None:
     for obstacle in report.obstacles:
         say(f"\nunreadable: {obstacle}", "red")
     for risk in report.warnings:
-        say(f"\nwarning[{risk.rule}]: {risk.message}", "yellow")
+        say()
+        _paragraph(f"warning[{risk.rule}]: {risk.message}", 2, "yellow")
         if risk.nodes:
             say(f"  nodes  {_some(list(map(repr, risk.nodes)), everything)}")
         if risk.evidence:
             say(f"  evidence: {risk.evidence}")
         if risk.remedy:
-            say(f"  help:  {risk.remedy}")
+            _paragraph(f"  help:  {risk.remedy}", 9)
         for line in risk.script:
             say(f"    {line}")
     if report.cut:
         _cut(report.cut, any(node.evidence == "unknown" for node in report.cpu_nodes))
+
+
+def _paragraph(text: str, indent: int, colour: str | None = None) -> None:
+    """Wrapped in a terminal only, so that a search of a log finds a whole sentence."""
+    if sys.stdout.isatty():
+        width = min(shutil.get_terminal_size().columns, _WIDEST)
+        text = textwrap.fill(
+            text,
+            width,
+            subsequent_indent=" " * indent,
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+    say(text, colour)
 
 
 def _is_refused(node: CpuNode) -> bool:
@@ -169,14 +188,12 @@ def _cut(cut: Cut, doubtful: bool) -> None:
     if not cut.end_nodes:
         say("\ncut: the target has no CPU fallback, and no cut leaves it a part to run", "red")
         return
-    say(
-        f"\ncut: the target has no CPU fallback, so the host must run "
-        f"{counted(cut.host_nodes, 'node')} with {cut.host_share:.1%} of the multiply-accumulates",
-        "yellow",
-    )
+    share = "under 0.1%" if cut.host_share < 0.001 else f"{cut.host_share:.1%}"
+    say("\ncut: the target has no CPU fallback, so its parser needs these nodes", "yellow")
     for role, names in (("start nodes", cut.start_nodes), ("end nodes  ", cut.end_nodes)):
         if names:
             say(f"  {role}  {shlex.join(names)}")
+    say(f"  the host runs the rest, with {share} of the multiply-accumulates")
     if doubtful:
         say("  note:  unknown nodes count as refused here; the vendor's parser may take more")
     for note in cut.notes:
@@ -218,7 +235,10 @@ def _cause(nodes: list[CpuNode], everything: bool) -> None:
     for attempt in (attempt for node in nodes for attempt in node.tried):
         declined.setdefault(attempt.needs, (attempt.found, {}))[1][attempt.rule] = None
     for needs, (instead, rules) in declined.items():
-        say(f"  tried  {', '.join(rules)}: needs {needs}" + (f"; found {instead}" if instead else ""))
+        say(
+            f"  tried  {', '.join(rules)}: needs {needs}"
+            + (f"; found {instead}" if instead else "")
+        )
 
 
 def _unknown(nodes: list[CpuNode], report: CheckReport, everything: bool) -> None:

@@ -14,6 +14,7 @@ from qopt.graph.save import to_model
 from qopt.graph.source import ModelLike, Source, open_model
 from qopt.reports import Change, DroppedRule, RewriteReport, RuleUse, VerifyReport
 from qopt.rewriter.edits import cuts, parsers, retype
+from qopt.rewriter.edits.chip_part import needed_cut
 from qopt.rewriter.edits.preprocessing import fold_preprocessing
 from qopt.rewriter.edits.two_bytes import feed_as_two_bytes
 from qopt.rewriter.engine import Engine
@@ -150,7 +151,7 @@ class Job:
                 if verification.ok:
                     of_whole = Reference(whole, lambda: Source(to_model(whole)))
                     _check_parts(Verifier(of_whole), [graph, tail])
-        after = replace(survey(judge, tried), cut=cuts.needed_cut(graph, target))
+        after = replace(survey(judge, tried), cut=needed_cut(graph, target))
         report = RewriteReport(
             ok=after.ok,
             before=self._before,

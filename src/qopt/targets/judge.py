@@ -111,7 +111,8 @@ class Judge:
     def fires(self, rule: Rule, node: Node) -> bool:
         """Whether the rule does its job at this root: it accepts, warns, cuts or rejects."""
         if rule.kind == "cut":
-            return host_part(self.graph, self.target).get(node) is rule
+            cutting = host_part(self.graph, self.target).get(node)
+            return cutting is not None and cutting.name == rule.name
         wanted = "rejected" if rule.kind == "limit" else "accepted"
         return any(
             not match.miss

@@ -1,13 +1,10 @@
 """Cut a model at named places, or just before what the NPU cannot take."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 from qopt.errors import QoptError, unknown_name
 from qopt.graph.core import DEQUANTIZE, QUANTIZE, Graph, Node, Value
-from qopt.graph.cost import macs
 from qopt.graph.extract import extract
-from qopt.reports import Cut
 from qopt.targets.judge import Judge
 from qopt.targets.partition import Partition
 from qopt.targets.target import Target
@@ -93,34 +90,6 @@ def cut_tail(graph: Graph, target: Target) -> tuple[Graph, Graph | None]:
             raise QoptError("--cut-tail would leave nothing for the NPU", "`qopt check` says why")
         head = extract(graph, [], ends)
     return (graph, None) if head is graph else (head, _tail(graph, ends))
-
-
-def needed_cut(graph: Graph, target: Target) -> Cut | None:
-    """Where a chip without a CPU fallback must start and end, if it cannot take the whole."""
-    if target.cpu_fallback or any(not value.is_fixed for value in graph.inputs):
-        return None
-    try:
-        head = cut_tail(graph, target)[0]
-    except QoptError:
-        head = extract(graph, [], [])
-    partition = Partition(Judge(head, target))
-    taken = [node for node in partition.nodes if partition.on_npu(node)]
-    if len(taken) == len(graph):
-        return None
-    starts, ends = [], [v.producer for v in head.outputs if v.producer in taken and v.producer]
-    if len(taken) < len(head):
-        variables = {node: [v for v in node.reads if not v.is_weight] for node in taken}
-        starts = [n for n in taken if any(v.producer not in variables for v in variables[n])]
-    uses, total = Counter(node.name for node in graph), sum(map(macs, graph))
-    nameless = [node.label for node in starts + ends if not node.name or uses[node.name] > 1]
-    note = f"{', '.join(map(repr, nameless))}: no node name of its own; `qopt rewrite` gives one"
-    return Cut(
-        start_nodes=[node.label for node in starts],
-        end_nodes=[node.label for node in dict.fromkeys(ends)],
-        host_nodes=len(graph) - len(taken),
-        host_share=1 - sum(map(macs, taken)) / total if total else 0.0,
-        notes=[note] if nameless else [],
-    )
 
 
 def _late_cpu_results(graph: Graph, target: Target) -> set[str]:

@@ -87,7 +87,8 @@ def _softmax_readers(matmul: Layer, layers: dict[str, Layer]) -> list[str]:
 
 
 def _parts(softmax: str) -> list[str]:
-    return [f"reduce_max_{softmax}", f"ew_sub_{softmax}"]
+    block, mark, name = softmax.rpartition("__")  # a block's name stays in front
+    return [f"{block}{mark}{part}_{name}" for part in ("reduce_max", "ew_sub")]
 
 
 def _shortcut(name: str, source: str, readers: list[str]) -> str:
