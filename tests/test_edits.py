@@ -195,3 +195,34 @@ def test_int32_inputs_need_no_cast_where_their_readers_take_them():
     feeds = {"ids": np.array([[8, 0, 3, 5]]), "mask": np.array([[1, 1, 0, 1]])}
     narrow = {name: array.astype(np.int32) for name, array in feeds.items()}
     assert_close(run(result.model, narrow), run(original, feeds))
+
+
+def test_tail_takes_a_shared_input_as_the_model_now_does():
+    original = model(
+        "(float[1,3,4,4] x, int64[1] n) => (y) <float[3,3,1,1] w> { f = Cast<to=1>(n) c = Conv(x, w) m = Mul(c, f) a = Add(m, x) g = Cast<to=1>(n) y = Mul(a, g) }"
+    )
+    options = {"mean": MEAN, "std": STD, "fold_preprocessing": True, "int32_inputs": True}
+    result = qopt.rewrite(original, "tidl", end="m", uint8=True, **options)
+    pixels = np.random.default_rng(0).integers(0, 256, (1, 3, 4, 4), np.uint8)
+    available = {"x": pixels, "n": np.int32([3])}
+    available |= run_named(result.model, available)
+    by_hand = ((pixels - MEAN[:, None, None]) / STD[:, None, None]).astype(np.float32)
+    expected = run(original, {"x": by_hand, "n": np.int64([3])})
+    assert_close([run_named(result.tail, available)["y"]], expected)
+
+
+def test_float16_model_is_verified_with_both_edits():
+    original = model("(float16[1,3,4,4] x) => (y) <float16[3,3,1,1] w> { y = Conv(x, w) }")
+    result = qopt.rewrite(original, "tidl", float32=True, fold_preprocessing=True, std=[255])
+    assert result.report.verification.status == "equal"
+
+
+def test_no_part_of_the_input_is_overwritten_by_another_kind_of_file(tmp_path):
+    given = tmp_path / "m.tail.onnx"
+    onnx.save(model(NETWORK), given, save_as_external_data=True, location="data", size_threshold=64)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    result = qopt.rewrite(given, "tidl", end="relu")
+    for name in ("m.onnx", "data"):
+        with pytest.raises(qopt.QoptError, match="destroy part of the input"):
+            result.save(tmp_path / name)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before

@@ -88,9 +88,9 @@ def is_excused(node):
 @pytest.mark.parametrize("rule", EXACT_RULES, ids=lambda rule: rule.name)
 def test_rule_stays_right_when_its_examples_change(rule):
     firings = 0
-    for example in examples(rule):
+    for number, example in enumerate(examples(rule)):
         for seed in range(5 * EFFORT):
-            if model := checked(varied_example(rule, example, seed and example.line + seed)):
+            if model := checked(varied_example(rule, example, seed and 100 * number + seed)):
                 result = settled(model, *CHIPS[seed % len(CHIPS)], enable=rule.name)
                 firings += rule.name in fired(result)
     assert firings

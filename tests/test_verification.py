@@ -76,14 +76,15 @@ def test_rule_that_is_only_right_for_one_batch_is_caught(tmp_path):
 
 
 @pytest.mark.parametrize("jump", ["Floor(m)", "ArgMax<axis=1>(m)", "QuantizeLinear(m, step)"])
-def test_rounding_that_a_later_step_magnifies_is_no_fault(jump):
+def test_rounding_that_a_later_step_magnifies_is_no_fault(tmp_path, jump):
     # Many of these products lie on a step, so the folded factor moves some across it.
     original = model(
         "(float[64,64] x) => (y) <float step={2}, float a={0.1}, float b={10}, float c={1.5}> {"
         f" r = Round(x) p = Mul(r, a) q = Mul(p, c) m = Mul(q, b) y = {jump} }}"
     )
-    done = qopt.rewrite(original, "tidl")
-    assert "merge_scales" in fired(done)
+    rules = rule_file(tmp_path, "y=Mul(Mul(x, a), b)", "Mul(x, a * b)", "simplify", "merged")
+    done = qopt.rewrite(original, "tidl", rules=rules)
+    assert "merged" in fired(done)
     assert (done.report.verification.status, done.report.dropped) == ("equal", [])
 
 
@@ -157,3 +158,44 @@ def test_verify_refuses_other_outputs_and_shapes():
     assert not qopt.verify(original, model("(float[4] x) => (z) { z = Relu(x) }")).ok
     assert not qopt.verify(original, model("(float[5] x) => (y) { y = Relu(x) }")).ok
     assert not qopt.verify(original, model("(float[4] x) => (y) { r = Relu(x) y = Flatten(r) }")).ok
+
+
+def test_verify_says_when_types_differ():
+    a, b = (model(f"(float[4] x) => (y) {{ y = Cast<to={to}>(x) }}") for to in (1, 11))
+    assert "'y' is float32 in the first model and float64" in qopt.verify(a, b).notes[0]
+
+
+def test_mask_does_not_hide_wrong_scores(tmp_path):
+    original = model(
+        "(float[4,4] x) => (y) <float[4,4] m={0,0,0,-1e9,0,0,-1e9,0,0,-1e9,0,0,-1e9,0,0,0}> { y = Add(x, m) }"
+    )
+    rules = rule_file(tmp_path, "y=Add(x, m)", "Add(Mul(x, 0.5), m)")
+    assert qopt.rewrite(original, "tidl", rules=rules).report.dropped
+
+
+def test_halved_scores_are_caught_in_a_single_row(tmp_path):
+    original = model(DETECTOR.replace("1,8,50", "1,8,1").replace("-9", "-3"))
+    rules = rule_file(tmp_path, "y=Concat(a, b, axis=1)", "Concat(a, Mul(b, 0.5), axis=1)")
+    assert qopt.rewrite(original, "tidl", rules=rules).report.dropped
+
+
+def test_rule_that_confuses_two_free_axes_is_caught(tmp_path):
+    original = model("(float[1,H,W] x) => (y) { y = ReduceMean<keepdims=0>(x) }")
+    side = "Cast(Gather(Shape(x), 1), to='float32')"
+    wrong = f"Div(ReduceSum(x, keepdims=0), Mul({side}, {side}))"
+    rules = rule_file(tmp_path, "y=ReduceMean(x, **rest)", wrong)
+    assert qopt.rewrite(original, "tidl", rules=rules, enable="wrong").report.dropped
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "(float[1,4,48,48] x) => (y) <float[4] s, float[4] o={0,0,0,0}> { n = InstanceNormalization(x, s, o) y = GlobalAveragePool(n) }",
+        "(float[1,1,1080,1920] x) => (y) { r = Abs(x) y = GlobalAveragePool(r) }",
+    ],
+)
+def test_long_and_cancelling_sums_are_no_fault(tmp_path, text):
+    report = qopt.rewrite(model(text), "tidl").report
+    assert (report.ok, report.verification.status, report.dropped) == (True, "equal", [])
+    rules = rule_file(tmp_path, "y=GlobalAveragePool(x)", "Add(ReduceMean(x, axes=[2, 3]), 0.02)")
+    assert qopt.rewrite(model(text), "tidl", rules=rules, enable="wrong").report.dropped

@@ -13,7 +13,7 @@ import onnx
 from qopt.data.feeds import Data
 from qopt.data.preprocessing import PerInput
 from qopt.errors import QoptError
-from qopt.files import staging
+from qopt.files import refuse_to_replace, staging
 from qopt.graph.core import Graph
 from qopt.graph.load import Shapes, load
 from qopt.graph.save import save, to_model
@@ -72,8 +72,11 @@ def check(
 class RewriteResult:
     """What `rewrite` gives. `save` writes the models without building `model` or `tail`."""
 
-    def __init__(self, graph: Graph, tail: Graph | None, report: RewriteReport) -> None:
+    def __init__(
+        self, graph: Graph, tail: Graph | None, report: RewriteReport, sources: list[Path]
+    ) -> None:
         self._graph = graph
+        self._sources = sources
         self._tail = tail
         self.report = report
 
@@ -89,12 +92,14 @@ class RewriteResult:
     def save(self, path: PathLike, tail: PathLike | None = None) -> list[Path]:
         """Write the model as it was verified, and any tail (by default as NAME.tail.onnx)."""
         files = {Path(path): self._graph}
+        refuse_to_replace(Path(path), self._sources[1:])
         if self._tail is not None:
             beside = Path(tail) if tail else Path(path).with_name(f"{Path(path).stem}.tail.onnx")
             if beside.resolve() == Path(path).resolve():
                 raise QoptError(
                     "the model and its tail would be one file", "give the tail another name"
                 )
+            refuse_to_replace(beside, self._sources)
             files[beside] = self._tail
         with _no_collections(), staging() as stage:
             for file, graph in files.items():
@@ -162,7 +167,7 @@ def rewrite(
         job = Job(request)
         graph, tail, report = job.run()
         after = name_layers(report.after, graph, job.target, None)
-        return RewriteResult(graph, tail, replace(report, after=after))
+        return RewriteResult(graph, tail, replace(report, after=after), job.sources)
 
 
 def verify(

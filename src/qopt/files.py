@@ -51,6 +51,11 @@ def check_writable(path: Path) -> None:
         raise QoptError(f"cannot write {path}: no folder {path.parent}", "create the folder first")
 
 
+def refuse_to_replace(path: Path, inputs: Iterable[Path]) -> None:
+    if path.exists() and any(other.exists() and path.samefile(other) for other in inputs):
+        raise QoptError(f"writing {path} would destroy part of the input", "choose another name")
+
+
 class Staging:
     """Files written beside their destinations, to be renamed into place together."""
 

@@ -98,6 +98,8 @@ def rewrite(
     Example:
       qopt rewrite in.onnx out.onnx --target tidl --shape images=1,3,640,640
     """
+    if tail and not (arguments["end"] or arguments["cut_tail"]):
+        raise qopt.QoptError("--tail names a file, but nothing is cut", "add --end or --cut-tail")
     for path in filter(None, (out, tail)):
         check_writable(Path(path))
     progress(f"rewriting {arguments['model']}" + ("" if no_verify else " and verifying it"))

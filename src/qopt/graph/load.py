@@ -128,8 +128,16 @@ def _pin(graph: Graph, shapes: Shapes) -> dict[Free, int]:
         inputs[name].shape = new
     # Inputs that share a named dimension share its size.
     for value in inputs.values():
-        value.shape = _with_sizes(value.shape, sizes)
+        value.shape = _told_apart(value.name, _with_sizes(value.shape, sizes))
     return sizes
+
+
+def _told_apart(name: str, shape: Shape | None) -> Shape | None:
+    """Some exporters give all free axes one name, and no runtime holds them to one size."""
+    return shape and tuple(
+        Free.anonymous(f"{name}:{axis}") if isinstance(dim, Free) and shape.count(dim) > 1 else dim
+        for axis, dim in enumerate(shape)
+    )
 
 
 def _with_sizes(shape: Shape | None, sizes: dict[Free, int]) -> Shape | None:

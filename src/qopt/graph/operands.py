@@ -137,7 +137,10 @@ def _window(operands: Operands, node: Node, opset: int) -> None:
     if node.kind == "ConvTranspose":
         operands.fill("output_padding", [0] * rank)
     if values.get("output_shape") is not None:
-        values["pads"] = [UNRESOLVED_PAD] * 2 * rank
+        pads = _padding_to_output_shape(values, node)
+        values["pads"] = pads or [UNRESOLVED_PAD] * 2 * rank
+        if pads:
+            values.update(output_shape=None, auto_pad="NOTSET")
     elif values.get("auto_pad") == "VALID":
         values.update(auto_pad="NOTSET", pads=[0] * 2 * rank)
     elif values.get("auto_pad", "NOTSET") != "NOTSET":
@@ -169,6 +172,23 @@ def _same_padding(values: dict[str, Any], node: Node) -> list[int] | None:
         if total < -1:
             return None
         totals.append(max(total, 0))
+    return _halves(values, totals)
+
+
+def _padding_to_output_shape(values: dict[str, Any], node: Node) -> list[int] | None:
+    """What a ConvTranspose crops to give its `output_shape`, if that is all that it does."""
+    shape, wanted = _shape(node.inputs[0]), values["output_shape"]
+    if shape is None or not is_fixed(shape[2:]) or len(wanted) != len(shape) - 2:
+        return None
+    parts = (values[name] for name in ("kernel_shape", "strides", "dilations", "output_padding"))
+    totals = [
+        (size - 1) * step + (kernel - 1) * dilation + 1 + extra - goal
+        for size, goal, kernel, step, dilation, extra in zip(shape[2:], wanted, *parts, strict=True)
+    ]
+    return _halves(values, totals) if min(totals) >= 0 else None
+
+
+def _halves(values: dict[str, Any], totals: list[int]) -> list[int]:
     small, large = [total // 2 for total in totals], [total - total // 2 for total in totals]
     return small + large if values["auto_pad"] == "SAME_UPPER" else large + small
 

@@ -9,8 +9,8 @@ from qopt.graph.core import Graph, Node
 from qopt.graph.dims import Undecided
 from qopt.graph.fold import CONTROL_FLOW
 from qopt.graph.operands import read
-from qopt.graph.protos import FLOATS, attribute_values, bodies, node_proto
-from qopt.graph.runtime import has_kernel
+from qopt.graph.protos import FLOATS, attribute_values, bodies, node_proto, write_type
+from qopt.graph.runtime import IR_VERSION, RunError, Session, has_kernel
 from qopt.graph.schemas import SOFTMAXES, schema_defaults, schema_of
 from qopt.graph.shapes import infer
 from qopt.graph.spelling import Unbuildable
@@ -52,6 +52,8 @@ def respelled(graph: Graph, node: Node, old: int, new: int) -> Node:
         result = replace(
             node, attributes=tuple(a.SerializeToString() for a in proto.attribute), memo={}
         )
+        if not _loads(result, new) and _loads(node, old):
+            raise Unbuildable(f"opset {old} for the types in its body")
     elif after and _fits(proto, old, new) and not isinstance(infer(node, new), str):
         result = node
     else:
@@ -60,6 +62,22 @@ def respelled(graph: Graph, node: Node, old: int, new: int) -> Node:
     if not result.captures and not has_kernel(result, new) and has_kernel(node, old):
         raise Unbuildable(f"an onnxruntime kernel for this {node.op} in opset {new}")
     return result
+
+
+def _loads(node: Node, opset: int) -> bool:
+    """Whether onnxruntime takes a node with bodies, whose inner types only it checks."""
+    model = onnx.ModelProto(ir_version=IR_VERSION)
+    model.opset_import.add(version=opset)
+    node_proto(node, model.graph.node.add())
+    for value in dict.fromkeys(node.reads):
+        write_type(value, model.graph.input.add(name=value.name).type, lambda dim: dim.name)
+    for value in node.results:
+        model.graph.output.add(name=value.name)
+    try:
+        Session(model.SerializeToString(), threads=1)
+    except RunError:
+        return False
+    return True
 
 
 def _is_same(node: Node, old: int, new: int) -> bool:

@@ -14,7 +14,7 @@ from qopt.graph.core import Array, Node
 from qopt.graph.protos import is_plain
 
 _FATAL_ONLY = 4
-_IR_VERSION = 10
+IR_VERSION = 10
 # In float32, with int64 indices, onnxruntime runs every operator that a rule would build.
 _ALWAYS_RUNS = onnx.TensorProto.FLOAT
 
@@ -66,7 +66,7 @@ def _node_session(
     op: str, attributes: tuple[bytes, ...], dtypes: tuple[int, ...], results: int, opset: int
 ) -> Session | None:
     """One session serves every node of this form, whatever its shapes."""
-    model = onnx.ModelProto(ir_version=_IR_VERSION)
+    model = onnx.ModelProto(ir_version=IR_VERSION)
     model.opset_import.add(version=opset)
     node = model.graph.node.add(op_type=op)
     for data in attributes:

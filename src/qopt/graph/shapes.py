@@ -36,6 +36,9 @@ def infer(node: Node, opset: int) -> list[Facts] | str:
         not value.dtype and value.other_type is None for value in node.reads
     ):
         return nothing
+    if node.kind == "GroupNormalization" and opset < 21 and node.reads:
+        # ONNX has withdrawn this version, which onnxruntime still runs.
+        return [Facts(node.reads[0].dtype, node.reads[0].shape, None, None)] * len(node.results)
     shaped_by_floats = node.kind in _SHAPED_BY_FLOATS
     inputs = [
         _input(f"<{i}>", v, shaped_by_floats) if v else None for i, v in enumerate(node.inputs)
@@ -249,6 +252,8 @@ def _resized(node: Node, dims: Any, opset: int) -> Any:
         known = known_data(sizes)
         return dims if known is None or known.shape != (len(source),) else known.tolist()
     if dims is None or not isinstance(scales, list) or operands.values["roi"] is not None:
+        return dims
+    if np.shape(scales) != (len(source),):
         return dims
     return [
         size * int(scale) if isinstance(size, Free) and scale.is_integer() else dim

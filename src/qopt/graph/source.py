@@ -33,6 +33,15 @@ class Source:
     model: onnx.ModelProto
     folder: Path | None = None
     contents: Array | None = None  # of the file, if the model's weights were left in there
+    path: Path | None = None
+
+    def files(self) -> list[Path]:
+        """The model's own file, then those of its external data."""
+        if self.path is None:
+            return []
+        entries = (e for tensor in self.model.graph.initializer for e in tensor.external_data)
+        names = {entry.value for entry in entries if entry.key == "location"} - {IN_THIS_FILE}
+        return [self.path, *(self.path.parent / name for name in sorted(names))]
 
 
 def open_model(given: ModelLike, runnable: bool = False) -> Source:
@@ -42,6 +51,7 @@ def open_model(given: ModelLike, runnable: bool = False) -> Source:
     elif isinstance(given, str | os.PathLike):
         path = Path(given)
         source, name = _read(path, runnable), str(path)
+        source.path = path.absolute()
     else:
         raise QoptError(
             f"a model cannot be a {type(given).__name__}", "pass a path or an onnx.ModelProto"

@@ -36,10 +36,12 @@ class Engine:
         protected = selection.forced + selection.prefer
         self._fold = Sweep(space, passes=folding)
         self._tidy = Sweep(space, selection.simplify, folding + merging, protected=protected)
-        self.forced = Sweep(space, selection.forced, forced=True)
+        self.forced = Sweep(space, selection.forced, forced=True, protected=selection.forced)
         self._prefer = Sweep(space, selection.prefer, protected=selection.forced, tidy=self._fold)
         self._expands = "expand_definition" in selection.passes
-        self.legalizer = Legalizer(space, selection.legalize, self._tidy, self._expands)
+        self.legalizer = Legalizer(
+            space, selection.legalize, self._tidy, self.forced, self._expands
+        )
 
     def _enabled(self, **candidates: passes.NodePass) -> list[passes.NodePass]:
         return [apply for name, apply in candidates.items() if name in self._selection.passes]

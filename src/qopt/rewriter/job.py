@@ -1,11 +1,11 @@
 """One whole rewrite: load, edit, run the engine, verify, and start again without a wrong rule."""
 
 import gc
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from qopt.data.feeds import Data, Feeds
-from qopt.data.preprocessing import PerInput, preprocessing_for
+from qopt.data.preprocessing import PerInput, Preprocessing, preprocessing_for
 from qopt.errors import QoptError
 from qopt.graph.core import Graph
 from qopt.graph.cost import macs
@@ -76,7 +76,9 @@ class _Retry(Exception):
 class Job:
     def __init__(self, request: Request) -> None:
         self._request = request
-        self._graph: Graph | None = self._load()
+        source = open_model(request.model)
+        self.sources = source.files()
+        self._graph: Graph | None = load(source, request.shapes)
         self.target = request.target.resolve(self._graph)
         self._rules = available_rules(self.target, request.rules)
         self._enable = canonical_names(request.enable, self._rules)
@@ -88,12 +90,10 @@ class Job:
             raise QoptError("unshare needs the name of a node", "give it with --unshare NODE")
         self._before = survey(Judge(self._graph, self.target))
 
-    def _load(self) -> Graph:
-        return load(open_model(self._request.model), self._request.shapes)
-
     def run(self) -> tuple[Graph, Graph | None, RewriteReport]:
         while True:
-            graph, self._graph = self._graph or self._load(), None
+            graph = self._graph or load(open_model(self._request.model), self._request.shapes)
+            self._graph = None
             try:
                 return self._attempt(graph)
             except _Retry as retry:
@@ -180,30 +180,46 @@ class Job:
             ):
                 if names:
                     edited.edits.append(f"the model {role} at {', '.join(v.name for v in values)}")
-        if request.float32:
-            edited.edits += retype.to_float32(edited.graph)
-            if edited.tail:
-                retype.to_float32(edited.tail)
-        if request.fold_preprocessing:
-            if not steps.keys() & {value.name for value in edited.graph.inputs}:
-                raise QoptError("the model has no image input", "leave out --fold-preprocessing")
-            edits, edited.bridges = fold_preprocessing(
-                edited.graph, steps, request.nhwc, request.uint8
-            )
-            edited.edits += edits
-            raw = {value.name: value for value in edited.graph.inputs if value.name in steps}
-            fed, steps = [raw.get(value.name, value) for value in fed], {}
-        if request.two_bytes:
-            edited.edits += feed_as_two_bytes(edited.graph, request.two_bytes, edited.bridges)
-            raw = {v.name: v for v in edited.graph.inputs if v.name in request.two_bytes}
+        names = {value.name for value in edited.graph.inputs}
+        if request.fold_preprocessing and not steps.keys() & names:
+            raise QoptError("the model has no image input", "leave out --fold-preprocessing")
+        own = {name: step for name, step in steps.items() if name in names}
+        edits, edited.bridges = self._edit_inputs(edited.graph, names, own, request.two_bytes)
+        edited.edits += edits
+        if edited.tail is not None:
+            # The host feeds both parts the same arrays.
+            shared = [v.name for v in edited.tail.inputs if v.name in request.two_bytes]
+            self._edit_inputs(edited.tail, names, own, shared)
+        if request.data is not None:
+            raw = {
+                value.name: value
+                for value in edited.graph.inputs
+                if value.name in request.two_bytes
+                or (request.fold_preprocessing and value.name in steps)
+            }
             fed = [raw.get(value.name, value) for value in fed]
             steps = {name: step for name, step in steps.items() if name not in raw}
-        if request.int32_inputs:
-            edited.edits += retype.to_int32_inputs(edited.graph)
-        if request.data is not None:
             edited.data = Feeds(request.data, fed, graph.defaults, steps)
-        edited.graph.journal.clear()
         return edited
+
+    def _edit_inputs(
+        self,
+        graph: Graph,
+        names: Collection[str],
+        steps: Mapping[str, Preprocessing],
+        two_bytes: Sequence[str],
+    ) -> tuple[list[str], dict[str, Bridge]]:
+        request, bridges = self._request, dict[str, Bridge]()
+        edits = retype.to_float32(graph) if request.float32 else []
+        if request.fold_preprocessing:
+            folded, bridges = fold_preprocessing(graph, steps, request.nhwc, request.uint8)
+            edits += folded
+        if two_bytes:
+            edits += feed_as_two_bytes(graph, two_bytes, bridges)
+        if request.int32_inputs:
+            edits += retype.to_int32_inputs(graph, names)
+        graph.journal.clear()
+        return edits, bridges
 
     def _verify(
         self, engine: Engine, selection: Selection, reference: Reference, edited: _Edited
@@ -219,8 +235,7 @@ class Job:
                 DroppedRule(rule=step.rule, reason=f"at {step.node!r} {_describe(report)}")
             )
         if edited.tail is not None and report.ok:
-            # Any input that the tail shares with the model is still the original's.
-            _check_parts(Verifier(reference), [edited.tail])
+            _check_parts(Verifier(reference, edited.data, edited.bridges), [edited.tail])
         return report
 
     def _notes(self, engine: Engine, selection: Selection) -> list[str]:

@@ -32,11 +32,14 @@ class _Candidate(NamedTuple):
 
 
 class Legalizer:
-    def __init__(self, space: Workspace, rules: Sequence[Rule], tidy: Sweep, expands: bool) -> None:
+    def __init__(
+        self, space: Workspace, rules: Sequence[Rule], tidy: Sweep, forced: Sweep, expands: bool
+    ) -> None:
         self.space = space
         self.tried: dict[Node, dict[str, Reason]] = {}  # why each rule left a node as it is
         self._rules = RuleSet(rules)
         self._tidy = tidy
+        self._forced = forced
         self._expands = expands
         self._matcher = Matcher(space.graph)
         self._trials = 0
@@ -153,6 +156,8 @@ class Legalizer:
             pending = [new for new in space.added(mark) if space.judge.rejects(new)]
         if node in space.graph and space.judge.rejects(node):
             return self._blame(node)
+        if self._forced.undoes([node], mark):
+            return Reason("a result that keeps what --enable asked for")
         return None if space.keeps_legality(mark) else Reason("its neighbours to stay accepted")
 
     def _mend(self, node: Node, above: tuple[Hashable, ...], mark: int) -> bool:

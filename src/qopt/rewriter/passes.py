@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
+from qopt.errors import QoptError
 from qopt.graph.bodies import Inlined, branch_of, definition_of
 from qopt.graph.core import DEQUANTIZE, QUANTIZE, Node, Value
-from qopt.graph.fold import MOST_GROWTH, folded, is_foldable, is_pure
+from qopt.graph.fold import MOST_GROWTH, folded, is_foldable, is_pure, is_random
 from qopt.graph.opsets import respelled
 from qopt.graph.origin import Origin
 from qopt.graph.protos import is_plain, numpy_dtype
@@ -204,6 +205,8 @@ def unshare(space: Workspace, nodes: Iterable[Node]) -> None:
     graph = space.graph
     # Readers first, so that a chain of named nodes is copied whole.
     for node in sorted(nodes, key=lambda node: node.order, reverse=True):
+        if is_random(node):
+            raise QoptError(f"{node!r} is random, so its copies would differ", "do not unshare it")
         readers = sorted(set(graph.consumers(node)), key=lambda reader: reader.order)
         # The original stays with whoever knows its results by name, or else the first reader.
         movable = [reader for reader in readers if not set(reader.captures) & set(node.results)]

@@ -119,7 +119,7 @@ class Sweep:
             return False
         if self._tidy and not self._forced:
             self._tidy.run(space.added(mark))
-        if not self._forced and (self._undoes(match, mark) or not space.keeps_legality(mark)):
+        if not self._forced and (self.undoes(match.nodes, mark) or not space.keeps_legality(mark)):
             space.graph.undo(mark)
             return False
         # Our own simplifications may rightly pass a node down a long chain; the budget bounds them.
@@ -130,9 +130,9 @@ class Sweep:
             self._generations.update(dict.fromkeys(space.added(mark), (*earlier, rule.name)))
         return True
 
-    def _undoes(self, match: Match, mark: int) -> bool:
-        """Whether a preferred rule that made the matched nodes would now have to fire again."""
-        names = {name for node in match.nodes if node.origin for name in node.origin.rules}
+    def undoes(self, gone: Iterable[Node], mark: int) -> bool:
+        """Whether a protected rule that made these nodes would now have to fire again."""
+        names = {name for node in gone if node.origin for name in node.origin.rules}
         space = self.space
         for rule in (self._protected[name] for name in sorted(names & self._protected.keys())):
             for node in space.added(mark):

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 import re
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from qopt.graph.core import Array, Graph, Value
+from qopt.graph.core import QUANTIZE, Array, Graph, Value
 from qopt.graph.cost import elements
 from qopt.graph.dims import Free, Undecided, product, show_shape
 from qopt.graph.protos import FLOATS, dtype_name, is_plain
@@ -19,6 +20,8 @@ from qopt.rulelang.outcomes import Declined, Reason
 
 MOST_ITEMS = 1 << 20
 MOST_ELEMENTS = 1 << 28
+_NEAREST = 16  # a residual stream would otherwise be walked to its end for every match
+_MIXES_ELEMENTS = re.compile("Conv|MatMul|Gemm|Einsum|Pool|Reduce|Norm|Softmax|Arg|TopK|Shape|Size")
 
 
 @dataclass(frozen=True)
@@ -194,6 +197,17 @@ def _maker(tensor: Value) -> Operator | None:
     return Operator(frozenset([node.kind])) if node else None
 
 
+def _downstream(tensor: Value, graph: Graph) -> list[Value]:
+    found = {tensor: None}
+    pending = deque(found)
+    while pending and len(found) <= _NEAREST:
+        for reader in readers_past_pairs(graph, pending.popleft()):
+            if reader.kind != QUANTIZE and not _MIXES_ELEMENTS.search(reader.kind):
+                pending.extend(value for value in reader.results if value not in found)
+                found.update(dict.fromkeys(reader.results))
+    return list(found)[1:]
+
+
 # Attributes of a tensor. Numbers, lists and arrays have them too, as constants would.
 ATTRIBUTES: dict[str, Callable[[Value, Graph], Any]] = {
     "shape": lambda t, _: _shape(t),
@@ -209,10 +223,11 @@ ATTRIBUTES: dict[str, Callable[[Value, Graph], Any]] = {
     "op": lambda t, _: _maker(t),
     "inputs": lambda t, _: node.reads if (node := under_pairs(t).producer) else [],
     "readers": lambda t, g: [Operator(frozenset([n.kind])) for n in readers_past_pairs(g, t)],
+    "downstream": _downstream,
     "quantized": lambda t, g: dtype_name(code) if (code := integer_type(g, t)) else None,
 }
 SUBGRAPH = "subgraph"  # one more, which only @warn rules can ask for
-ABOUT_NEIGHBOURS = ("is_input", "is_output", "op", "inputs", "readers", "quantized")
+ABOUT_NEIGHBOURS = ("is_input", "is_output", "op", "inputs", "readers", "downstream", "quantized")
 
 
 def attribute(subject: Any, name: str, graph: Graph) -> Any:

@@ -1,5 +1,7 @@
 """Change the types in which a model computes and is fed."""
 
+from collections.abc import Collection
+
 import numpy as np
 import onnx
 
@@ -45,6 +47,8 @@ def _single(name: str, array: Array) -> Array:
         result = array.astype(np.float32)
     if (np.isinf(result) & ~np.isinf(array)).any():
         raise QoptError(f"the constant {name!r} is too large for float32", "leave out --float32")
+    if array.any() and not result.any():
+        raise QoptError(f"the constant {name!r} is too small for float32", "leave out --float32")
     return result
 
 
@@ -80,11 +84,11 @@ def replace_input(graph: Graph, old: Value, new: Value, restored: Value, builder
     graph.inputs = tuple(new if value is old else value for value in graph.inputs)
 
 
-def to_int32_inputs(graph: Graph) -> list[str]:
+def to_int32_inputs(graph: Graph, names: Collection[str]) -> list[str]:
     """Rules remove the Cast back to int64 wherever its readers take int32."""
     edits = []
     for old in graph.inputs:
-        if old.dtype == _INT64 and old.name not in graph.defaults:
+        if old.dtype == _INT64 and old.name in names and old.name not in graph.defaults:
             new, builder = Value(old.name, _INT32, old.shape), Builder(graph, old.name)
             replace_input(graph, old, new, builder.one("Cast", new, to="int64"), builder)
             edits.append(f"input {old.name!r} now takes int32")

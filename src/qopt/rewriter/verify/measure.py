@@ -12,7 +12,9 @@ _FEWEST_IN_CHANNEL = 4  # fewer elements say too little about a channel's scale
 # share of the tensor's peak, but never so far that an error of _MOST_HIDDEN of it passes.
 _FLOOR = 0.02
 _MOST_HIDDEN = 0.01
+_SHORT_FLOOR = 0.05  # the same for a channel with fewer elements, in float32
 _DENORMAL = 1e-30
+_MASKED = -5e3  # attention masks use -10,000 and below
 
 
 def difference(name: str, expected: Any, actual: Any, tolerance: float) -> Difference:
@@ -45,7 +47,7 @@ def difference(name: str, expected: Any, actual: Any, tolerance: float) -> Diffe
         return beyond_measure("NaN or infinity in place of a number")
     with np.errstate(over="ignore"):
         gap = np.abs(actual - expected)
-        share = gap / _scales(np.abs(expected), tolerance)
+        share = gap / _scales_beside_masks(expected, tolerance)
     at = np.unravel_index(np.argmax(share), share.shape)
     detail = f"{actual[at]:.7g} for {expected[at]:.7g} at {[int(index) for index in at]}"
     if not np.isfinite(share[at]):
@@ -53,16 +55,30 @@ def difference(name: str, expected: Any, actual: Any, tolerance: float) -> Diffe
     return Difference(tensor=name, error=float(share[at]), max_abs=float(gap.max()), detail=detail)
 
 
+def _scales_beside_masks(expected: Array, tolerance: float) -> Array:
+    """A mask's huge negative numbers would hide any error in the scores between them."""
+    size = np.abs(expected)
+    if expected.min() <= _MASKED:
+        masked = expected <= _MASKED
+        rest = np.where(masked, 0, size)
+        if 0 < rest.max() < size[masked].min() / 10:
+            return np.where(masked, size, _scales(rest, tolerance))
+    return _scales(size, tolerance)
+
+
 def _scales(size: Array, tolerance: float) -> Array:
     """For each element, the least peak among the slices that it lies in, whatever the layout."""
     peak = size.max()
     scale = np.full((1,) * size.ndim, peak)
     for axis, count in enumerate(size.shape):
-        if count > 1 and size.size // count >= _FEWEST_IN_CHANNEL:
-            others = tuple(other for other in range(size.ndim) if other != axis)
-            own = size.max(others, keepdims=True)
+        if count == 1:
+            continue
+        own = size.max(tuple(other for other in range(size.ndim) if other != axis), keepdims=True)
+        if size.size // count >= _FEWEST_IN_CHANNEL:
             raised = np.minimum(peak * _FLOOR, own * max(_MOST_HIDDEN / tolerance, 4))
             scale = np.minimum(scale, np.where(own == 0, peak * _FLOOR, np.maximum(own, raised)))
+        elif tolerance < _MOST_HIDDEN:
+            scale = np.minimum(scale, np.maximum(own, peak * _SHORT_FLOOR))
     return np.maximum(scale, _DENORMAL)  # type: ignore[no-any-return]
 
 
@@ -79,6 +95,15 @@ def _of_collections(name: str, expected: Any, actual: Any, tolerance: float) -> 
 
 def severity(found: Difference) -> float:
     return np.inf if found.error is None else found.error
+
+
+def rounding_of_sum(terms: Array, result: Array, is_mean: bool) -> float:
+    """What summing in another order, or from terms rounded otherwise, may change."""
+    sizes = np.abs(terms[np.isfinite(terms) & (terms > _MASKED)])
+    count = max(terms.size / max(result.size, 1), 1)
+    steps = 4 * np.finfo(terms.dtype).eps + 4 * np.finfo(np.float32).eps * np.sqrt(count)
+    total = float(sizes.max(initial=0)) if is_mean else float(sizes.sum(dtype=np.float64))
+    return float(steps) * total / (1 if is_mean else max(result.size, 1))
 
 
 def near_ranking_ties(

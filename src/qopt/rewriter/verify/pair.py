@@ -1,11 +1,14 @@
 """Compare two models that a user names, whatever wrote the second."""
 
+from dataclasses import replace
+
 from qopt.data.feeds import Data, Feeds
 from qopt.data.preprocessing import PerInput, preprocessing_for
 from qopt.errors import QoptError
 from qopt.graph.core import Graph
 from qopt.graph.load import Shapes, load
 from qopt.graph.metadata import read_metadata
+from qopt.graph.protos import dtype_name
 from qopt.graph.source import ModelLike, open_model
 from qopt.reports import Difference, VerifyReport
 from qopt.rewriter.edits.preprocessing import recorded_bridges
@@ -50,7 +53,18 @@ def verify_pair(
     reference = Reference(first, lambda: first_source)
     # Other tools reuse a name for a tensor that means something else; qopt never does.
     trusts_names = bool(read_metadata(second.header))
-    return Verifier(reference, feeds, bridges).verify(second, second_source, trusts_names)
+    report = Verifier(reference, feeds, bridges).verify(second, second_source, trusts_names)
+    return replace(report, notes=[*report.notes, *_changed_types(first, second)])
+
+
+def _changed_types(first: Graph, second: Graph) -> list[str]:
+    before = {value.name: value.dtype for value in (*first.inputs, *first.outputs)}
+    return [
+        f"{value.name!r} is {dtype_name(was)} in the first model and {dtype_name(value.dtype)} "
+        "in the second; only its values were compared"
+        for value in dict.fromkeys((*second.inputs, *second.outputs))
+        if (was := before.get(value.name)) and value.dtype and was != value.dtype
+    ]
 
 
 def _input_names(graph: Graph) -> list[str]:

@@ -13,7 +13,7 @@ from qopt.graph.cost import elements
 from qopt.graph.dims import Shape
 from qopt.graph.fold import is_random
 from qopt.graph.operands import read
-from qopt.graph.protos import FLOATS, dtype_name, is_plain
+from qopt.graph.protos import FLOATS, dtype_name, is_plain, numpy_dtype
 from qopt.graph.runtime import RunError, Session
 from qopt.graph.source import Source
 from qopt.rewriter.verify.measure import near_ranking_ties, near_rounding_ties
@@ -34,6 +34,8 @@ _JUMPS = frozenset(
     {"ArgMax", "ArgMin", "Ceil", "DynamicQuantizeLinear", "Floor", "Hardmax", "Mod", "Round"}
     | {"Sign", "ThresholdedRelu", "TopK", "Shrink"}
 )
+_LONG_SUMS = ("AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceSum")
+_SUMS_OF_FEW = ("Add", "Sub", "Conv", "Gemm", "MatMul")
 
 
 class Ties(NamedTuple):
@@ -49,6 +51,7 @@ class Tensor(NamedTuple):
     follows_jump: bool
     is_random: bool
     ties: Ties | None
+    terms: tuple[str, ...]  # the tensors whose elements it sums, where those may cancel
 
 
 class Bridge(NamedTuple):
@@ -92,7 +95,12 @@ class Reference:
                 if is_plain(value.dtype) or value.is_output:
                     ties = _ties(graph, node) if value is node.results[-1] else None
                     entry = Tensor(
-                        elements(value), place_of(graph, node), value in jumped, random, ties
+                        elements(value),
+                        place_of(graph, node),
+                        value in jumped,
+                        random,
+                        ties,
+                        _terms(node),
                     )
                     self.tensors[value.name] = entry
 
@@ -104,6 +112,10 @@ class Reference:
 
         def run(feeds: Feeds) -> Sample:
             given = {k: bridges[k].to_original(v) if k in bridges else v for k, v in feeds.items()}
+            for spec in self.specs:
+                # A bridge gives the type that an earlier edit has left.
+                if spec.name in bridges:
+                    given[spec.name] = given[spec.name].astype(numpy_dtype(spec.dtype))
             return Sample(feeds, session.run(given))
 
         if data is None:
@@ -136,6 +148,13 @@ class Reference:
         return Session(data, source.folder)
 
 
+def _terms(node: Node) -> tuple[str, ...]:
+    floats = [v for v in node.reads if v.dtype in FLOATS and is_plain(v.dtype) and not v.is_weight]
+    # onnxruntime keeps float32 between float16 nodes, so a stage fed in float16 is coarser.
+    coarse = node.kind in _SUMS_OF_FEW and any(dtype_name(v.dtype) == "float16" for v in floats)
+    return tuple(value.name for value in floats) if coarse or node.kind in _LONG_SUMS else ()
+
+
 def _ties(graph: Graph, node: Node) -> Ties | None:
     if node.kind in ("ArgMax", "ArgMin", "TopK") and (operands := read(node, graph.opset)):
         return Ties(node.reads[0].name, partial(near_ranking_ties, operands.values["axis"]))
@@ -148,9 +167,9 @@ def _random_samples(specs: list[InputSpec], run: Callable[[Feeds], Sample]) -> I
     failure: Exception = NoSample()
     spare, given = None, False
     for turn, spread in enumerate(SPREADS):
-        for batch, size in size_choices(specs, turn):
+        for sizes in size_choices(specs, turn):
             try:
-                sample = run(draw(specs, turn, batch, size))
+                sample = run(draw(specs, turn, sizes))
             except RunError as error:
                 failure = failure if isinstance(failure, RunError) else error
                 continue

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from qopt.graph.protos import attribute_values, dtype_name, is_plain, numpy_dtyp
 SPREADS = ("normal", "positive", "wide")
 _WIDE = 8  # far enough out to reach a Relu6's bound or a sigmoid's tail
 _SIZES = (64, 96, 32, 48, 128, 224, 256, 16, 8, 4, 3, 2, 1)
+_SIZE_STEP = 32  # the stride of most image networks
 _MOST_ELEMENTS = 1 << 29
 _PASSES_INDICES = ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Slice")
 
@@ -47,27 +49,32 @@ def _rows_indexed(graph: Graph, value: Value) -> int:
     return min((rows for rows in limits if isinstance(rows, int)), default=0)
 
 
-def size_choices(specs: Sequence[InputSpec], turn: int) -> Iterator[tuple[int, int]]:
-    """A batch and a size for the other free axes, in the order in which to try them."""
-    free = {
-        min(axis, 1) for s in specs for axis, d in enumerate(s.shape or ()) if isinstance(d, Free)
-    }
-    # A rewrite that took a free dimension for a number only shows at a second size.
-    batches = (2, 1) if turn == 1 and 0 in free else (1, 2, 64) if 0 in free else (1,)
-    sizes = (*_SIZES[turn:], *_SIZES[:turn]) if 1 in free else (1,)
-    return ((batch, size) for batch in batches for size in sizes)
+def size_choices(specs: Sequence[InputSpec], turn: int) -> Iterator[dict[Free, int]]:
+    """Sizes for the free axes, in the order in which to try them."""
+    is_batch: dict[Free, bool] = {}
+    for spec in specs:
+        for axis, dim in enumerate(spec.shape or ()):
+            if isinstance(dim, Free):
+                is_batch.setdefault(dim, axis == 0)
+    others = [dim for dim, first in is_batch.items() if not first]
+    # A rewrite that took a free dimension for a number only shows at a second size,
+    # and one that confused two only where they differ.
+    batches = (1,) if len(others) == len(is_batch) else (2, 1) if turn == 1 else (1, 2, 64)
+    sizes = (*_SIZES[turn:], *_SIZES[:turn]) if others else (1,)
+    for batch, size, apart in product(batches, sizes, (1, 0) if len(others) > 1 else (0,)):
+        step = apart * min(size, _SIZE_STEP)
+        yield dict.fromkeys(is_batch, batch) | {
+            dim: size + step * (index % 4) for index, dim in enumerate(others)
+        }
 
 
-def draw(specs: Sequence[InputSpec], turn: int, batch: int, size: int) -> dict[str, Array]:
-    random, sizes, feeds = np.random.default_rng(turn), dict[Free, int](), {}
+def draw(specs: Sequence[InputSpec], turn: int, sizes: dict[Free, int]) -> dict[str, Array]:
+    random, feeds = np.random.default_rng(turn), {}
     for spec in specs:
         if spec.shape is None or not is_plain(spec.dtype):
             lacks = "no shape" if is_plain(spec.dtype) else f"the type {dtype_name(spec.dtype)}"
             raise NoSample(f"input {spec.name!r} has {lacks}")
-        shape = [
-            sizes.setdefault(dim, size if axis else batch) if isinstance(dim, Free) else dim
-            for axis, dim in enumerate(spec.shape)
-        ]
+        shape = [sizes[dim] if isinstance(dim, Free) else dim for dim in spec.shape]
         if math.prod(shape) > _MOST_ELEMENTS:
             raise NoSample(f"input {spec.name!r} would have {math.prod(shape):,} elements")
         feeds[spec.name] = np.asarray(

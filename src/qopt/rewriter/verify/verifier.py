@@ -9,6 +9,7 @@ shows in the very tensor where it arises.
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +24,7 @@ from qopt.graph.runtime import RunError, Session
 from qopt.graph.save import needs_external_data, save, to_model
 from qopt.graph.source import Source, open_model
 from qopt.reports import Difference, VerifyReport
-from qopt.rewriter.verify.measure import difference, severity
+from qopt.rewriter.verify.measure import difference, rounding_of_sum, severity
 from qopt.rewriter.verify.reference import Bridge, Feeds, Reference, Sample, place_of
 from qopt.rewriter.verify.samples import NoSample
 
@@ -72,7 +73,8 @@ class Verifier:
         """Without `trusts_names`, an inner tensor is shared only if its place is the same too."""
         reference, probes = self.reference, self._probes(graph, trusts_names)
         tied = [t.ties.source for n in probes if (t := reference.tensors.get(n)) and t.ties]
-        wanted = [*probes, *tied, *(value.name for value in graph.inputs)]
+        terms = [term for n in probes if (t := reference.tensors.get(n)) for term in t.terms]
+        wanted = [*probes, *tied, *terms, *(value.name for value in graph.inputs)]
         try:
             samples = reference.samples(wanted, self.data, self.bridges)
             if source is not None:
@@ -215,6 +217,11 @@ class _Trial:
             source, explain = tensor.ties
             if source in known and explain(known[source], known[name], actual, tolerance):
                 return Difference(tensor=name, error=0.0, max_abs=0.0, detail="near ties")
+        if tensor and found.max_abs and severity(found) > tolerance:
+            terms = [known[term] for term in tensor.terms if term in known]
+            is_mean = tensor.place[0] != "ReduceSum"
+            if found.max_abs <= sum(rounding_of_sum(t, known[name], is_mean) for t in terms):
+                return replace(found, error=0.0, detail="rounding in a sum")
         return found
 
     def _can_be_fed(self, value: Value) -> bool:
