@@ -42,3 +42,4 @@ $(READY): pyproject.toml $(NATIVE)
 
 -include kernels.mk
 -include chips.mk
+-include sim.mk

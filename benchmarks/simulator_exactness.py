@@ -12,8 +12,9 @@ from simulator_models import CALIBRATION_IMAGES, arguments, feeds, quantized, se
 
 import qopt
 
-IMAGES = 4
+IMAGES = 2
 EXACT_ON_AVX2 = "session.x64quantprecision"
+INT8_KERNELS = "session.qdqisint8allowed"  # or else it leaves int8 with two readers in float
 MODELS = (
     "resnet18 efficientnet_lite0 shufflenet_v2 lraspp rtmpose_s ppocr_cls ppocr_det ppocr_rec "
     "yolo11n yoloe_11s_seg"
@@ -56,32 +57,30 @@ def by_layer(path, item: dict) -> str:
     return f"{dict(+wrong) or 0} of {sum(a.size for a in expected):,} in {len(expected)} layers"
 
 
-def end_to_end(path, items: list[dict], entry: str = EXACT_ON_AVX2) -> str:
-    simulator, oracle = qopt.Simulator(path), session(path, 1, entry)
-    pairs = [
-        pair
-        for item in items
-        for pair in zip(simulator.run(item).values(), oracle.run(None, item), strict=True)
-    ]
-    return (
-        f"{sum(np.count_nonzero(a != b) for a, b in pairs):,} of {sum(a.size for a, _ in pairs):,}"
-    )
+def end_to_end(found: list[np.ndarray], oracle, items: list[dict]) -> str:
+    expected = [array for item in items for array in oracle.run(None, item)]
+    wrong = sum(np.count_nonzero(a != b) for a, b in zip(found, expected, strict=True))
+    levels = len(np.unique(expected[0]))  # one level would make the comparison empty
+    return f"{wrong:,} of {sum(a.size for a in found):,} ({levels} levels)"
 
 
 def main() -> None:
     given = arguments(__doc__, MODELS)
     for name in given.models:
         items = list(feeds(given, name, CALIBRATION_IMAGES, IMAGES))
-        unsigned, signed = (quantized(given, name, kind) for kind in ("uint8", "int8"))
         print(name)
-        print("  uint8, layer by layer:", by_layer(unsigned, items[0]))
-        print("  uint8, end to end:", end_to_end(unsigned, items))
-        print("  int8, end to end, partly in float:", end_to_end(signed, items))
-        print(
-            "  int8, end to end, int8 kernels:",
-            end_to_end(signed, items, "session.qdqisint8allowed"),
-            flush=True,
-        )
+        for kind, entry in (("uint8", EXACT_ON_AVX2), ("int8", INT8_KERNELS)):
+            path = quantized(given, name, kind)
+            simulator = qopt.Simulator(path)
+            found = [array for item in items for array in simulator.run(item).values()]
+            if kind == "uint8":
+                print("  uint8, layer by layer:", by_layer(path, items[0]))
+            result = end_to_end(found, session(path, 1, entry), items)
+            print(f"  {kind}, end to end:", result, flush=True)
+            if not result.startswith("0 "):
+                # Float layers that onnxruntime turns channels last add up in another order.
+                oracle = session(path, 1, entry, keep_layout=True)
+                print(f"  {kind}, without its change of layout:", end_to_end(found, oracle, items))
 
 
 if __name__ == "__main__":

@@ -57,15 +57,19 @@ def quantized(given: argparse.Namespace, name: str, activations: str) -> Path:
     source, model = given.cache / "float.onnx", onnx.load(given.corpus / f"{name}.onnx")
     old = model.opset_import[0].version < 13
     onnx.save(onnx.version_converter.convert_version(model, 13) if old else model, source)
-    if not model.graph.initializer:  # the quantizer does not take weights in Constant nodes
-        quantization.quant_pre_process(source, source, skip_symbolic_shape=True)
+    # Without this step it skips weights in Constant nodes, and quantizes the sizes of Pads.
+    quantization.quant_pre_process(source, source, skip_symbolic_shape=True)
     options = {"per_channel": True, "activation_type": TYPES[activations]}
     quantization.quantize_static(source, path, Reader(), **options)
     return path
 
 
-def session(model: Path | bytes, threads: int, *entries: str) -> onnxruntime.InferenceSession:
+def session(
+    model: Path | bytes, threads: int, *entries: str, keep_layout: bool = False
+) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
+    if keep_layout:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     options.log_severity_level, options.intra_op_num_threads = 3, threads
     for entry in entries:
         options.add_session_config_entry(entry, "1")

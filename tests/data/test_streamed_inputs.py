@@ -255,6 +255,17 @@ def test_a_bad_file_is_named(name, make, message):
         list(feeds(PHOTO, name))
 
 
+def test_folders_whose_frames_are_out_of_step_are_refused():
+    for frame in (1, 2, 4):
+        grey(f"rgb/{frame}.png", frame), grey(f"named/depth_{frame}.png", frame)
+    for frame in (1, 3, 4):
+        grey(f"depth/{frame}.png", frame)
+    inputs = f"{PHOTO}, float[1,1,4,6] d"
+    with pytest.raises(QoptError, match=r"rgb/2\.png for 'x'.*depth/3\.png for 'd'"):
+        feeds(inputs, {"x": "rgb", "d": "depth"})
+    assert firsts(feeds(inputs, {"x": "rgb", "d": "named"}), "d") == [1, 2, 4]
+
+
 def test_unequal_amounts_stop_the_run_before_it_starts():
     with pytest.raises(QoptError, match="3 for 'x', 2 for 'n'"):
         feeds("float[1] x, float[1] n", {"x": np.ones(3), "n": np.ones(2)})

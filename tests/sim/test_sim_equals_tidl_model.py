@@ -1,6 +1,7 @@
 """The `tidl` profile against a big-integer model of its formulas. No device was at hand."""
 
 import numpy as np
+import oracle
 import pytest
 from onnx import numpy_helper
 from qdq import float_run, forms, quantize
@@ -106,6 +107,22 @@ def test_small_and_large_biases(soc, on_b, factor):
     notes = qopt.Simulator(q.model, "tidl", soc=soc).layers[1].notes
     squeezed = factor > (1e6 if on_b else 1)
     assert any("the bias costs the weights" in note for note in notes) == squeezed
+
+
+@pytest.mark.parametrize(("factor", "kept"), [(1.9, 1), (100.5, 100)])
+def test_a_bias_that_loses_to_its_truncated_factor_is_noted(factor, kept):
+    """With Sx = 1 and Sw = 128, a bias b has the factor b, and should give y = b."""
+    model = oracle.model(
+        f"""(int8[1,1,1,1] x) => (float y) <float s = {{1}}, int8 o = {{0}},
+      int8[1,1,1,1] w = {{1}}, float[1] b = {{{factor}}}, float t = {{{factor / 127}}}>
+      {{ a = DequantizeLinear(x, s, o)  v = DequantizeLinear(w, s, o)  c = Conv(a, v, b)
+         q = QuantizeLinear(c, t, o)  y = DequantizeLinear(q, t, o) }}""",
+        opset=13,
+    )
+    simulator = qopt.Simulator(model, "tidl", soc="TDA4VM")
+    y = simulator.run({"x": np.zeros((1, 1, 1, 1), np.int8)})["y"]
+    assert y.item() == pytest.approx(kept, rel=0.02)
+    assert any("too small" in note for note in simulator.layers[-1].notes) == (kept == 1)
 
 
 def test_a_wide_input_starves_a_sigmoid_on_path_a():

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tracemalloc
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -206,3 +207,20 @@ def test_neither_inputs_nor_results_are_held(tmp_path, save):
 def test_only_simulating_loads_the_kernels():
     code = "import sys, qopt, qopt.cli; qopt.rewrite; print('qopt.kernels' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+
+
+def test_images_without_their_mean_and_std_are_pointed_out(inputs):
+    Image.new("RGB", (6, 4), (0, 90, 200)).save("a.png")
+    assert "67% of the values for 'x' lie outside" in simulate("--data", "a.png").stderr
+    assert not simulate("--data", "a.png", "--mean", "128", "--std", "128").stderr
+
+
+def test_the_report_names_a_firmware_that_was_spelled_out(inputs):
+    words = "--data", "x.npy", "--arithmetic", "tidl", "--sdk", "11_00_06_00"
+    assert "(SDK 11.0.6, AM68A)" in simulate(*words).stdout
+
+
+def test_progress_in_a_log_does_not_count_the_lowering(inputs, monkeypatch):
+    clock = SimpleNamespace(monotonic=iter([100, 130, 131]).__next__)
+    monkeypatch.setattr(sys.modules["qopt.cli.simulate"], "time", clock)
+    assert simulate("--data", "x.npy").stderr == "simulated 2 of 3, 0:30 left\n"

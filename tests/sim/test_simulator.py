@@ -355,3 +355,56 @@ def test_an_index_out_of_range_is_named():
     simulator = qopt.Simulator(oracle.model(HAND_WRITTEN["an embedding"], opset=13))
     with pytest.raises(qopt.QoptError, match="index 3, and has 3 entries"):
         simulator.run({"x": [0, 1, 3, -3, 0]})
+
+
+def test_a_slice_whose_bounds_numpy_reads_otherwise():
+    """ONNX moves a start before the first element onto it; NumPy would give nothing."""
+    bounds = ", ".join([ints("s", -9), ints("e", -99), ints("ax", 1), ints("st", -1)])
+    q = quantize(f"(float[2,4] x) => (float y) <{bounds}> {{ y = Slice(x, s, e, ax, st) }}")
+    assert_same(qopt.Simulator(q.model).run(q.feeds), float_run(q.model, q.feeds))
+
+
+def test_activations_with_a_scale_for_each_channel_are_named_as_the_cause():
+    """As NNCF writes them before a depthwise convolution."""
+    model = oracle.model(
+        """(float[1,2,3,3] x) => (float y) <float[2] s = {0.1, 0.02}, int8[2] o = {0, 0},
+      int8[2,1,1,1] e = {3, -5}, float t = {0.5}>
+      { q = QuantizeLinear(x, s, o)  a = DequantizeLinear(q, s, o)  w = DequantizeLinear(e, t)
+        y = Conv<group = 2>(a, w) }""",
+        opset=13,
+    )
+    simulator, feeds = qopt.Simulator(model, "tidl"), oracle.feeds_for(model)
+    assert_same(simulator.run(feeds), float_run(model, feeds))
+    assert "only its first scale" in simulator.layers[0].notes[-1]
+    assert simulator.layers[-1].notes == ["its input is not 8 or 16 bits with one scale"]
+
+
+@pytest.mark.parametrize(
+    ("arithmetic", "op", "options", "remark"),
+    [
+        ("onnx", "Conv", {}, None),
+        ("onnx", "Conv", {"dtype": np.int16}, "runs 16 bits in float"),
+        ("onnx", "Conv", {"weight_type": np.int16}, "runs 16 bits in float"),
+        ("onnx", "ConvTranspose", {}, "runs it in float"),
+        ("tflite", "Conv", {"weight_type": np.uint8}, None),
+        ("tflite", "Conv", {"dtype": np.int16, "symmetric": True}, None),
+        ("tflite", "Conv", {"dtype": np.int16}, "a zero point at 16 bits"),
+        (
+            "tflite",
+            "Conv",
+            {"dtype": np.int8, "symmetric": True, "types": {"y": np.int16}},
+            "width",
+        ),
+        ("tflite", "Conv", {"weight_type": np.int16}, "symmetric 8-bit"),
+    ],
+)
+def test_exactness_is_not_claimed_beyond_what_was_compared(arithmetic, op, options, remark):
+    text = f"(float[1,4,6,6] x) => (float y) <float[4,4,1,1] w> {{ y = {op}(x, w) }}"
+    notes = qopt.Simulator(quantize(text, **options).model, arithmetic).layers[-1].notes
+    assert [remark in note for note in notes] == ([True] if remark else [])
+
+
+def test_a_free_size_that_the_model_cannot_take_is_named():
+    q = quantize("(float[1,T] x) => (float y) <float[3,5] w> { y = MatMul(x, w) }")
+    with pytest.raises(qopt.QoptError, match=r"(?s)'x' of shape \[1, 4\].*--shape"):
+        qopt.Simulator(q.model).run({"x": np.zeros((1, 4))})

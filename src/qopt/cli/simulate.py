@@ -75,13 +75,13 @@ class _Progress:
 
     def __init__(self) -> None:
         self._redraws = sys.stderr.isatty()
-        self._first: float | None = None
-        self._shown = time.monotonic()
+        self._first = self._shown = 0.0
 
     def __call__(self, done: int, total: int | None) -> None:
         now = time.monotonic()
-        self._first = self._first or now
-        if done < 2 or now - self._shown < (0.2 if self._redraws else 5):
+        if done == 1:  # the time before it went into lowering the model
+            self._first = self._shown = now
+        if now - self._shown < (0.2 if self._redraws else 5):
             return
         self._shown, text = now, f"simulated {done:,}"
         if total:
@@ -97,14 +97,16 @@ class _Progress:
 def _summary(report: SimulateReport) -> None:
     chip = f" (SDK {report.sdk}, {report.soc})" if report.soc else ""
     say(f"ran {counted(report.inputs, 'input')} in {report.arithmetic} arithmetic{chip}")
-    say(f"  bit-exact with {report.exact_with}")
     floats = [layer for layer in report.layers if layer.form in _NOT_INTEGER]
+    remarks = any(note not in _PATHS for layer in report.layers for note in layer.notes)
+    say(f"  {'unless noted below, ' if remarks else ''}bit-exact with {report.exact_with}")
     paths = Counter(note for layer in report.layers for note in layer.notes if note in _PATHS)
     split = "".join(f"; {paths[path]} on {path}" for path in _PATHS if paths)
     whole = counted(len(report.layers), "layer")
     say(f"  {len(report.layers) - len(floats):,} of {whole} in integers{split}")
     _grouped("in float", floats, "yellow")
-    _grouped("in integers, with a remark", [la for la in report.layers if la not in floats], None)
+    integers = [layer for layer in report.layers if layer.form not in _NOT_INTEGER]
+    _grouped("in integers, with a remark", integers, None)
 
 
 def _grouped(title: str, layers: list[SimulatedLayer], colour: str | None) -> None:
@@ -140,7 +142,9 @@ def _measurements(report: SimulateReport) -> None:
 
 def _losses(measured: Measurement) -> tuple[str, str]:
     count = measured.saturated_low + measured.saturated_high
-    saturated = f"{count:,} ({count / measured.values:.2%})" if count else ""
+    share = count / measured.values
+    shown = "<0.01%" if share < 1e-4 else f"{share:.2%}"
+    saturated = f"{count:,} ({shown})" if count else ""
     if measured.headroom is None:
         return saturated, ""
-    return saturated, f"{measured.headroom:.1f} bits" + (", overflowed" * (measured.headroom < 0))
+    return saturated, "overflowed" if measured.headroom < 0 else f"{measured.headroom:.1f} bits"

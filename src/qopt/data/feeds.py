@@ -15,7 +15,7 @@ import numpy as np
 
 from qopt.data.arrays import Sizes, StoredArray, archive_keys
 from qopt.data.images import ImageReader
-from qopt.data.listing import IMAGES, find_files, kind_of
+from qopt.data.listing import IMAGES, check_paired, find_files, kind_of
 from qopt.data.preprocessing import Preprocessing
 from qopt.errors import QoptError, unknown_name
 from qopt.graph.core import Array, Value
@@ -141,12 +141,15 @@ class Feeds:
 
     def _open(self, given: Mapping[Any, Any], where: str, splits: bool) -> dict[str, _Stream]:
         parts: dict[str, list[_Part]] = {}
+        folders: dict[str, list[Path]] = {}
         for name, source in given.items():
             if name is not None and not _is_path(source, self._input(name)):
                 parts[name] = [_in_memory(source, self._input(name), where, splits)]
                 continue
             for value, files in self._find(name, Path(source)):
                 self.files.setdefault(value.name, []).extend(files)
+                if os.path.isdir(source):
+                    folders[value.name] = files
                 parts[value.name] = [self._in_file(file, value, splits) for file in files]
         for name in self._needed:
             if name not in parts:
@@ -158,6 +161,7 @@ class Feeds:
                 f"the inputs have different amounts of data: {', '.join(counts)}",
                 "give as many of each; they are paired in the order of their names",
             )
+        check_paired(folders)
         for name, stream in streams.items():
             if stream.repeats:
                 self._note(f"the last batch is filled with {stream.repeats} more of its last row")

@@ -14,6 +14,7 @@ from qopt.files import Staging, check_writable, staging
 from qopt.graph.load import Shapes
 from qopt.graph.source import ModelLike
 from qopt.sim.archive import Archive
+from qopt.sim.input_ranges import InputRanges
 from qopt.sim.network import Tensor
 from qopt.sim.reports import Measurement, SimulatedTensor, SimulateReport
 from qopt.sim.simulator import Engine
@@ -95,6 +96,7 @@ def _refuse_overwriting(output: Path, sources: Iterable[PathLike]) -> None:
 class _Run:
     def __init__(self, engine: Engine, names: list[str], every_layer: bool) -> None:
         self._engine, self._names, self._every_layer = engine, names, every_layer
+        self._ranges = InputRanges()
         self._measured: dict[str, Measurement] = {}
         self.archive: Archive | None = None
         self.trace: Trace | None = None
@@ -102,6 +104,7 @@ class _Run:
 
     def feed(self, item: dict[str, np.ndarray]) -> None:
         build, arrays = self._engine.prepare(item)
+        self._ranges.add(build.network, arrays)
         asked = {name: build.find(name) for name in self._names}
         trace = None if self.count else self.trace
         every = set(build.every_tensor()) if self._every_layer or trace else set()
@@ -161,7 +164,7 @@ class _Run:
             layers=build.layers,
             measurements=list(self._measured.values()),
             files=[os.fspath(path) for path in (output, trace) if path is not None],
-            notes=[*feeds.notes, *filter(None, [arithmetic.caveat])],
+            notes=[*feeds.notes, *self._ranges.notes, *filter(None, [arithmetic.caveat])],
         )
         if self.trace is not None:
             header = {"arithmetic": report.arithmetic, "sdk": report.sdk, "soc": report.soc}

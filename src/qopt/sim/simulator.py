@@ -67,13 +67,23 @@ class Engine:
         key = tuple(array.shape for array in arrays)
         build = self._builds.pop(key, None)
         if build is None:
-            assert self._source is not None
-            graph = load(self._source, dict(zip(names, key, strict=True)))
+            graph = self._pinned(dict(zip(names, key, strict=True)))
             build = Build(graph, self.arithmetic, self._threads)
         self._builds[key] = self.latest = build
         if len(self._builds) > _BUILDS_KEPT:
             del self._builds[next(iter(self._builds))]
         return build, arrays
+
+    def _pinned(self, shapes: dict[str, tuple[int, ...]]) -> Graph:
+        assert self._source is not None
+        try:
+            return load(self._source, shapes)
+        except QoptError as error:
+            given = ", ".join(f"{name!r} of shape {list(shape)}" for name, shape in shapes.items())
+            raise QoptError(
+                f"the model cannot run on {given}: {error.message}",
+                "give data of a size that it takes; images keep their own unless --shape sets one",
+            ) from None
 
 
 class Simulator:

@@ -60,8 +60,9 @@ def _saturated(
     """What a Relu or a Clip cuts is meant to go, and a range that starts at 0 acts as a Relu."""
     below, above = coding.real(low - 0.5), coding.real(high + 0.5)
     under = over = 0
-    if layer.bounds[0] < below and low != coding.zero_point:
-        under = int(np.count_nonzero((codes == low) & (exact < below)))
-    if layer.bounds[1] > above:
-        over = int(np.count_nonzero((codes == high) & (exact > above)))
+    with np.errstate(over="ignore"):  # a mask's range can end beyond float32
+        if layer.bounds[0] < below and low != coding.zero_point:
+            under = int(np.count_nonzero((codes == low) & (exact < below)))
+        if layer.bounds[1] > above:
+            over = int(np.count_nonzero((codes == high) & (exact > above)))
     return under, over

@@ -29,6 +29,13 @@ _HANDLERS: dict[str, Callable[[Lowering, Layer], str]] = {
 
 
 def lower(lowering: Lowering, layer: Layer) -> str:
+    form = _lower(lowering, layer)
+    if remark := lowering.profile.remark(layer, form):
+        layer.note(remark)
+    return form
+
+
+def _lower(lowering: Lowering, layer: Layer) -> str:
     handler = movement.move if layer.moves else _HANDLERS.get(layer.kind, _unknown)
     try:
         return handler(lowering, layer)
@@ -45,8 +52,8 @@ def _unknown(lowering: Lowering, layer: Layer) -> str:
     network = lowering.network
     if layer.ops[0].endswith("uantizeLinear"):
         raise NoIntegerForm("only one scale on 8 or 16 bits makes an integer tensor")
-    if not any(map(network.coding, layer.inputs)):
-        raise NoIntegerForm("its input is not quantized")
+    if layer.inputs and not any(map(network.coding, layer.inputs)):
+        raise lowering.uncoded(layer.inputs[0])
     if network.is_elementwise(layer.nodes[0]) and layer.output.coding is None:
         raise NoIntegerForm("its result is not quantized")
     raise NoIntegerForm("no integer form of it is known")

@@ -10,6 +10,7 @@ from qopt.errors import QoptError
 from qopt.graph.core import Array, Value
 from qopt.graph.protos import FLOATS, numpy_dtype
 from qopt.sim.coding import Coding, all_codes, look_up
+from qopt.sim.constants import DEQUANTIZERS
 from qopt.sim.floats import FloatNodes
 from qopt.sim.network import Layer, Network, Tensor, fixed_shape
 from qopt.sim.profiles.base import NoIntegerForm, Profile
@@ -47,14 +48,19 @@ class Lowering:
     def codes(self, value: Value) -> Codes:
         """An operand of an integer layer."""
         if self.network.coding(value) is None:
-            if value in self.network.constants.quantized:
-                raise NoIntegerForm("its constant is not 8 or 16 bits with one scale")
-            what = "constant" if value in self.network.constants else "input"
-            raise NoIntegerForm(f"its {what} is not quantized")
+            raise self.uncoded(value)
         if value in self.network.constants:
             return Codes(*self.profile.constant(self.network.constants.quantized[value]))
         tensor = self.network.tensors[value]
         return Codes(self.views[tensor], self.codings[tensor])
+
+    def uncoded(self, value: Value) -> NoIntegerForm:
+        """Why an operand has no coding."""
+        what = "constant" if value in self.network.constants else "input"
+        dequantized = value.producer is not None and value.producer.kind in DEQUANTIZERS
+        if dequantized or value in self.network.constants.quantized:
+            return NoIntegerForm(f"its {what} is not 8 or 16 bits with one scale")
+        return NoIntegerForm(f"its {what} is not quantized")
 
     def coded_result(self, layer: Layer) -> Tensor:
         if layer.output.coding is None:

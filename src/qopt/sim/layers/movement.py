@@ -39,6 +39,8 @@ def move(lowering: Lowering, layer: Layer) -> str:
         results = _split(layer, view)
     else:
         results = [_MOVES[layer.kind](lowering, layer, view)]
+    if [result.shape for result in results] != [tensor.shape for tensor in layer.outputs]:
+        raise NoIntegerForm("NumPy and ONNX read its bounds differently")
     for tensor, result in zip(layer.outputs, results, strict=True):
         if coding is None:
             lowering.define_plain(tensor, result)

@@ -185,7 +185,7 @@ def _emit(
             sums = lowering.cast(sums, np.dtype(np.int32))
 
     if not isinstance(store, Store):
-        layer.note("no quantizer follows, so its integer sums become floats")
+        layer.note("no quantizer follows with a single scale, so its integer sums become floats")
         reals = steps.map(partial(_scale, store.steps), sums, np.float32, order)
         lowering.define_plain(tensor, lowering.cast(reals, numpy_dtype(tensor.value.dtype)))
         return "sums"

@@ -56,5 +56,5 @@ def _chip(sdk: str | None, soc: str | None) -> Chip:
     target = load_target(Tidl.name, sdk, soc)
     numbers = [int(part) for part in re.findall(r"\d+", str(sdk or ""))]
     if len(numbers) < 3:
-        numbers = [*map(int, target.sdk.split(".")), _NEWEST_PATCH]
-    return Chip(target.sdk, target.soc, tuple(numbers[:3]))
+        return Chip(target.sdk, target.soc, (*map(int, target.sdk.split(".")), _NEWEST_PATCH))
+    return Chip(f"{target.sdk}.{numbers[2]}", target.soc, tuple(numbers[:3]))

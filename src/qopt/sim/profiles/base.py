@@ -128,6 +128,20 @@ class Profile(ABC):
     def __init__(self, network: Network) -> None:
         self.network = network
 
+    @abstractmethod
+    def remark(self, layer: Layer, form: str) -> str | None:
+        """Why a layer that ran in this form may differ from the real runtime's, if it may."""
+
+    def stated(self, layer: Layer) -> list[Coding]:
+        """The file's codings of the tensors that a layer reads and writes."""
+        tensors = [*(self.network.tensors[value] for value in layer.inputs), *layer.outputs]
+        return [tensor.coding for tensor in tensors if tensor.coding]
+
+    def stated_constants(self, layer: Layer) -> list[Quantized]:
+        """Its weights or constant operands, without a bias."""
+        quantized = self.network.constants.quantized
+        return [quantized[value] for value in layer.nodes[0].reads[:2] if value in quantized]
+
     # Codings
 
     @abstractmethod

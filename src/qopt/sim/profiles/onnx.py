@@ -40,6 +40,16 @@ class Onnx(Profile):
     name = "onnx"
     exact_with = "onnxruntime's integer operators on x86-64"
 
+    def remark(self, layer: Layer, form: str) -> str | None:
+        if form != "integer":
+            return None
+        wide = any(constant.codes.itemsize == 2 for constant in self.stated_constants(layer))
+        if wide or any(coding.bits == 16 for coding in self.stated(layer)):
+            return "onnxruntime runs 16 bits in float; this is its 8-bit formula, widened"
+        if layer.kind == "ConvTranspose":
+            return "onnxruntime runs it in float; this is the formula of its convolution"
+        return None
+
     def coding(self, tensor: Tensor) -> Coding:
         assert tensor.coding is not None
         return _held(tensor.coding)

@@ -15,7 +15,7 @@ from qopt.graph.core import Array
 from qopt.kernels import Multiplier, Requantize, Term
 from qopt.sim.coding import Coding, all_codes, round_away
 from qopt.sim.constants import Quantized
-from qopt.sim.network import Layer, Tensor
+from qopt.sim.network import ARITHMETIC, Layer, Tensor
 from qopt.sim.profiles import fixed_point
 from qopt.sim.profiles.base import (
     Bilinear,
@@ -35,6 +35,7 @@ from qopt.sim.profiles.base import (
 from qopt.sim.program import Kernel
 
 _INT8, _INT16 = np.dtype(np.int8), np.dtype(np.int16)
+_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _BELOW_HALF = np.nextafter(np.float32(0.5), np.float32(0))
 _BLOCK = 1 << 15  # floats that stay in the cache over several passes
 
@@ -42,6 +43,19 @@ _BLOCK = 1 << 15  # floats that stay in the cache over several passes
 class Tflite(Profile):
     name = "tflite"
     exact_with = "LiteRT's reference kernels"
+
+    def remark(self, layer: Layer, form: str) -> str | None:
+        if form != "integer":
+            return None
+        codings, lacking = [coding.with_sign(True) for coding in self.stated(layer)], ""
+        weights = self.stated_constants(layer) if layer.kind in _PRODUCTS else []
+        if any(coding.bits == 16 and coding.zero_point for coding in codings):
+            lacking = "a zero point at 16 bits"
+        elif len({c.bits for c in codings}) > 1 and layer.kind in _PRODUCTS + ARITHMETIC:
+            lacking = "a change of width"
+        elif not all(map(_is_symmetric_int8, weights)):
+            lacking = "weights other than symmetric 8-bit ones"
+        return f"not checked against LiteRT with {lacking}" if lacking else None
 
     def coding(self, tensor: Tensor) -> Coding:
         assert tensor.coding is not None
@@ -165,6 +179,11 @@ class Tflite(Profile):
             raise NoIntegerForm(f"LiteRT has no {mode} resize")
         rows, columns = (_taps(a, b, mode) for a, b in zip(old, new, strict=True))
         return Bilinear(rows, columns, lambda sums: (sums + 2**19 - (sums < 0)) >> 20)
+
+
+def _is_symmetric_int8(weights: Quantized) -> bool:
+    middle = 128 if weights.codes.dtype.kind == "u" else 0
+    return weights.codes.itemsize == 1 and bool((weights.zero_point == middle).all())
 
 
 def _integer_rule(bits: int) -> Callable[[ArrayLike], Multiplier]:

@@ -1,4 +1,4 @@
-"""TIDL's arithmetic, as docs/arithmetic.md states it. No device has confirmed it.
+"""TIDL's arithmetic, as docs/profiles.md states it. No device has confirmed it.
 
 TIDL takes only ranges from a QDQ file, and derives scales and integer weights again. Its scale S
 is a float32 and the reciprocal of ONNX's: real = (code - z) / S. rs(v, n) is a shift that rounds
@@ -17,7 +17,7 @@ from qopt import kernels
 from qopt.graph.core import Array
 from qopt.kernels import Multiplier, Requantize, Term
 from qopt.sim.coding import Coding, all_codes, code_type, round_away
-from qopt.sim.constants import Quantized
+from qopt.sim.constants import QUANTIZERS, Quantized
 from qopt.sim.network import Layer, Network, Tensor
 from qopt.sim.profiles.base import (
     Bilinear,
@@ -45,6 +45,7 @@ _NEVER_NEGATIVE = ("Sigmoid", "HardSigmoid", "Softmax")
 _KEEPING_SIGN = ("AveragePool", "GlobalAveragePool", "Concat")
 _USEFUL_INPUT = {"Sigmoid": 6.0, "Tanh": 4.0, "HardSigmoid": 3.0}
 _HEADROOM = 1.25
+_NOTICEABLE = 0.05
 _MAX_SHIFT = {8: 40, 16: 64}
 _BIAS_BITS = {8: 30, 16: 53}
 
@@ -80,14 +81,17 @@ def _rounded(values: Array, bits: int) -> Array:
 
 class Tidl(Profile):
     name = "tidl"
-    exact_with = (
-        "the formulas in qopt's docs/arithmetic.md; no TI device or tool has confirmed them"
-    )
+    exact_with = "the formulas in qopt's docs/profiles.md, which no TI device or tool has confirmed"
     folds_across_pairs = True
 
     def __init__(self, network: Network, chip: Chip) -> None:
         super().__init__(network)
         self._chip, self._paths = chip, Paths(network, chip)
+
+    def remark(self, layer: Layer, form: str) -> str | None:
+        if form == "float" and layer.kind in QUANTIZERS:
+            return "TIDL would read only its first scale and zero point, as 8 bits"
+        return None
 
     # Ranges and scales
 
@@ -194,6 +198,9 @@ class Tidl(Profile):
             n, y = self._shift(layer, _f32(sx * sw), 1.0 if is_conv else _HEADROOM)
         if is_conv:
             whole_bias = _split_bias(bias, _f32(sx * sw), b, x.signed)
+            wanted = bias_peak * sx * sw
+            if np.abs(whole_bias).max() < (1 - _NOTICEABLE) * wanted - 1:
+                layer.note(f"a truncated factor leaves its bias over {_NOTICEABLE:.0%} too small")
         else:
             whole_bias = fitted_bias(round_away(bias * sx * sw), layer, 4 * b)
             if bias_peak:
@@ -318,6 +325,9 @@ class Tidl(Profile):
     def average_pool(self, layer: Layer, x: Coding, window: Window) -> tuple[Kernel, Coding]:
         """y = rs(sum * floor(2^Q / count), n). Padding counts at the top and the left only."""
         self._on_b(layer)
+        counted = (*window.padding[:2], 0, 0)
+        if counted != tuple(window.counted or (0, 0, 0, 0)):
+            layer.note("unlike ONNX, TIDL counts the padding at the top and the left only")
         (height, width), stride = window.kernel, tuple(window.stride)
         q = 8 if x.bits == 8 and height == width in (2, 3) and stride == (2, 2) else 12
         n, y = self._shift(layer, _s(x) * 2**q)
@@ -327,7 +337,7 @@ class Tidl(Profile):
             dtype=x.dtype,
             stride=stride,
             padding=window.padding,
-            counted_padding=(*window.padding[:2], 0, 0),
+            counted_padding=counted,
             output=self._output(layer, Multiplier("half_up", factors, n), y),
         )
         return pool, y

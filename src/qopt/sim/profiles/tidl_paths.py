@@ -1,6 +1,6 @@
 """Which of TIDL's layers run on path B (multiplier and shift), and which tensors get a zero point.
 
-The rest run on path A (shift only). docs/arithmetic.md has the table and its sources.
+The rest run on path A (shift only). docs/profiles.md has the table.
 """
 
 import math
