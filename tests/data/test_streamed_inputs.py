@@ -1,5 +1,8 @@
 """Inputs from folders, arrays and lists, as people keep them."""
 
+import os
+import subprocess
+import sys
 import unicodedata
 from pathlib import Path
 
@@ -203,6 +206,16 @@ def test_a_list_file_as_people_write_it(encoding):
     ]
     Path("d/list.TXT").write_bytes("\r\n".join(lines).encode(encoding))
     assert firsts(feeds(PHOTO, "d/list.TXT")) == [1, 0, 2, 3, 0]
+
+
+def test_a_list_file_in_an_ascii_locale():
+    grey("\u00e9.png", 1)
+    Path("a.txt").write_text("\u00e9.png", "utf-8")
+    code = "import qopt.data.listing as m; print(m.find_files(m.Path('a.txt'), ['x'], []))"
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    assert ".png" in subprocess.check_output(
+        [sys.executable, "-c", code], env=ascii_only, text=True
+    )
 
 
 def test_a_list_file_with_several_inputs():

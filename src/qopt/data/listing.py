@@ -137,6 +137,7 @@ def _listed_file(entry: str, folder: Path, where: str) -> Path:
 def _existing(text: str, folder: Path) -> Path | None:
     """As written, or as it would be without its quotes, its backslashes or macOS's accents."""
     plain = text.strip("\"'\u201c\u201d\u2018\u2019").strip().replace("\\", "/")
-    spellings = text, plain, *(unicodedata.normalize(form, plain) for form in ("NFC", "NFD"))
+    spellings = [text, plain, *(unicodedata.normalize(form, plain) for form in ("NFC", "NFD"))]
+    spellings.append(os.fsdecode(plain.encode()))  # names are UTF-8 whatever the locale says
     paths = (base / os.path.expanduser(name) for base in (folder, Path()) for name in spellings)
     return next((path for path in paths if os.path.isfile(path)), None)
