@@ -157,9 +157,10 @@ def test_command_reports_a_compiler_that_gives_up(tmp_path):
     assert (done.exit_code, "compiler: it gave up on the model" in done.stdout) == (1, True)
 
 
-def test_command_survives_a_crash_of_the_compiler(tmp_path):
-    text = """(float[1,2,3,4] x) => (y) <int64[5] s={1,1,3,2,2}> {
-        a = ArgMax<axis=1>(x) y = Reshape(a, s) }"""
+@pytest.mark.parametrize("indices", ["a = ArgMax<axis=2>(x)", "v, a = TopK(x, k)"])
+def test_command_survives_a_crash_of_the_compiler(tmp_path, indices):
+    text = f"""(float[12,4,2] x) => (y) <int64[5] s={{2,2,3,4,1}}, int64[1] k={{1}}> {{
+        {indices} y = Reshape(a, s) }}"""
     report = json.loads(check_with_compiler(tmp_path, text, "--json").stdout)
     assert "crashed" in report["compiler"]["error"]
     assert [node["op"] for node in report["cpu_nodes"]] == ["Reshape"]

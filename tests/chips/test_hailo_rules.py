@@ -57,6 +57,18 @@ def test_the_remedy_for_max_can_lose_digits_and_so_must_be_asked_for():
     assert ops(rewritten(original, "hailo", enable="max_by_relu").model) == ["Sub", "Relu", "Add"]
 
 
+def test_an_attention_whose_keys_are_transposed_as_a_stack_comes_out_whole():
+    original = model("""(float[1,6,8] x) => (y)
+        <int64[4] heads={1,6,2,4}, int64[3] stack={2,6,4}, int64[4] back={1,2,4,6},
+         float[8,8] w, float[8,8] u> {
+        a = MatMul(x, w) b = Reshape(a, heads) q = Transpose<perm=[0,2,1,3]>(b)
+        c = MatMul(x, u) d = Reshape(c, heads) k = Transpose<perm=[0,2,1,3]>(d)
+        s = Reshape(k, stack) t = Transpose<perm=[0,2,1]>(s) keys = Reshape(t, back)
+        m = MatMul(q, keys) p = Softmax(m) y = MatMul(p, q) }""")
+    report = rewritten(original, "hailo").report
+    assert (report.before.ok, report.after.ok) == (False, True)
+
+
 def test_floor_goes_to_the_host():
     original = model("(float[1,8] x) => (y) { r = Relu(x) y = Floor(r) }")
     result = qopt.rewrite(original, "hailo", cut_tail=True)

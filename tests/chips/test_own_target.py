@@ -65,6 +65,12 @@ def test_a_mistake_in_the_folder_is_named(name, text, cause):
         qopt.check(model(MODEL), "mychip")
 
 
+def test_a_quoted_format_is_not_taken_for_a_later_one():
+    Path("mychip/target.toml").write_text('format = "1"')
+    with pytest.raises(qopt.QoptError, match="format must be a whole number"):
+        qopt.check(model(MODEL), "mychip")
+
+
 def test_a_cut_rule_of_ones_own_decides_the_end_nodes():
     append("target.toml", "cpu_fallback = false")
     append("cut.rules", "@cut\ndef scores(y=Sigmoid(x)):\n    return x")

@@ -139,7 +139,7 @@ def _settings(path: Path) -> dict[str, Any]:
         settings = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise QoptError(f"{path}: {error}", "mend that line") from None
-    if settings.get("format", FORMAT) != FORMAT:
+    if type(settings.get("format")) is int and settings["format"] != FORMAT:
         raise QoptError(f"{path}: this qopt reads format {FORMAT} only", "upgrade qopt")
     _check_table(path, "", settings, _GENERAL | _LIMITS)
     settings = _GENERAL | _LIMITS | settings

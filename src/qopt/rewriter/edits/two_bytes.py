@@ -41,7 +41,7 @@ def feed_as_two_bytes(graph: Graph, names: Sequence[str], bridges: dict[str, Bri
         bridges[name] = _bridge(old, new, bridges.get(name))
         recorded[name] = {"axis": axis, "dtype": old.dtype}
         edits.append(
-            f"input {name!r} now takes two bytes a pixel, the low one first, "
+            f"input {name!r} now takes 0 to 65,535 in two bytes a pixel, the low one first, "
             f"as uint8{show_shape(new.shape)}"
         )
     update_metadata(graph.header, two_bytes=recorded)
