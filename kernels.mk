@@ -3,8 +3,9 @@ REBUILD_AND_TEST := bash tests/kernels/rebuild_and_test.sh
 
 .PHONY: test-litert test-avx512 test-neon test-sanitizers test-clang test-no-compiler bench kernel-tools
 
+# By name, pip takes the extra from the installed package and does not build it again.
 kernel-tools: $(READY)
-	$(BIN)/python -m pip --disable-pip-version-check --quiet install Cython -e '.[peers]'
+	$(PIP) install Cython 'qopt-npu[peers]'
 
 # Without the peers, `make test` skips these.
 test-litert: kernel-tools

@@ -30,12 +30,12 @@ INLINE void stage_words(const char *const *pixel, size_t size, size_t depth, int
         memcpy(words, joined, sizeof joined);
         return;
     }
-#ifdef HAS_AVX2_PRIMITIVES
-    if (depth == 2) {
-        vi32 pairs[2];
-        interleave(pixel[0], pixel[1], pairs);
-        store(words, pairs[0] ^ flip);
-        store(words + LANES, pairs[1] ^ flip);
+#ifdef INTERLEAVED_DEPTH
+    if (depth == INTERLEAVED_DEPTH) {
+        vi32 joined[2];
+        interleave(pixel, joined);
+        store(words, joined[0] ^ flip);
+        store(words + LANES, joined[1] ^ flip);
         return;
     }
 #endif
@@ -178,7 +178,7 @@ static int depthwise(const struct qopt_call *call, size_t part, size_t parts)
                         offsets[step++] = tap_slot * row_bytes + word * word_bytes;
                 }
                 struct block to = block_of(call, memory[2], out_row * y->width, y->width, channel);
-                multiply_and_store(plan, &p, weights, &to);
+                multiply_and_store(plan, &p, weights, 0, &to);
             }
         }
     }

@@ -24,7 +24,7 @@ INLINE void multiply_interleaved(const struct product *p, size_t first, size_t r
         const vi32 w[2] = {load(weights), load(weights + LANES)};
         UNROLLED for (size_t i = 0; i < rows; i++) {
             vi32 pairs[2];
-            interleave(start[i] + now[0], start[i] + now[1], pairs);
+            interleave((const char *[]){start[i] + now[0], start[i] + now[1]}, pairs);
             UNROLLED for (size_t j = 0; j < 2; j++)
                 sum[i][j] = dot_pairs(sum[i][j], pairs[j], w[j]);
         }

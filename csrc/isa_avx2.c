@@ -12,7 +12,8 @@
 #define LANES 8
 #define TILE_ROWS 6
 #define QUADS QOPT_FOLDED_QUADS
-#define HAS_AVX2_PRIMITIVES /* dot_pairs_broadcast, dot_folded, magnitudes and interleave */
+#define HAS_AVX2_PRIMITIVES /* dot_pairs_broadcast, dot_folded and magnitudes */
+#define INTERLEAVED_DEPTH 2
 #include "vector.h"
 
 /* A tile needs all 16 registers. Given intrinsics, or the choice of its temporaries, a compiler
@@ -71,11 +72,10 @@ INLINE void dot_folded(vi32 sum[6], const int32_t *magnitudes, const int32_t *si
 
 INLINE vi8 magnitudes(vi8 v) { return (vi8)_mm256_abs_epi8((__m256i)v); }
 
-/* A panel of words, each with a byte of `first` and one of `second` as its two int16. */
-INLINE void interleave(const void *first, const void *second, vi32 words[2])
+INLINE void interleave(const char *const *pixel, vi32 words[2])
 {
-    const __m256i a = _mm256_broadcastsi128_si256(_mm_loadu_si128(first));
-    const __m256i b = _mm256_broadcastsi128_si256(_mm_loadu_si128(second));
+    const __m256i a = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)pixel[0]));
+    const __m256i b = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)pixel[1]));
     const vi16 widen = (vi16){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} | INT16_MIN;
     words[0] = (vi32)_mm256_shuffle_epi8(_mm256_unpacklo_epi8(a, b), (__m256i)widen);
     words[1] = (vi32)_mm256_shuffle_epi8(_mm256_unpackhi_epi8(a, b), (__m256i)widen);

@@ -21,6 +21,7 @@
 #define LANES 16
 #define TILE_ROWS 8
 #define QUADS QOPT_UNSIGNED_QUADS
+#define INTERLEAVED_DEPTH 4
 #include "vector.h"
 
 INLINE vi32 dot_pairs(vi32 sum, vi32 x, vi32 w)
@@ -62,6 +63,23 @@ INLINE vi32 clamp(vi32 v, vi32 low, vi32 high)
 INLINE vi32 load_bytes(const void *from)
 {
     return (vi32)_mm512_cvtepu8_epi32(_mm_loadu_si128(from));
+}
+
+INLINE __m512i load_two_panels(const void *first, const void *second)
+{
+    return _mm512_inserti64x4(_mm512_castsi256_si512(_mm256_loadu_si256(first)),
+                              _mm256_loadu_si256(second), 1);
+}
+
+/* Each 128 bits take the same four channels of every pixel, and transpose them. */
+INLINE void interleave(const char *const *pixel, vi32 words[2])
+{
+    const __m512i a = load_two_panels(pixel[0], pixel[1]), b = load_two_panels(pixel[2], pixel[3]);
+    const vi32 channels = {0, 8, 16, 24, 1, 9, 17, 25, 2, 10, 18, 26, 3, 11, 19, 27};
+    const vi32 transpose = (channels >> 3) * 0x01010101 + 0x0C080400;
+    UNROLLED for (int j = 0; j < 2; j++)
+        words[j] = (vi32)_mm512_shuffle_epi8(
+            _mm512_permutex2var_epi32(a, (__m512i)(channels + 4 * j), b), (__m512i)transpose);
 }
 
 INLINE vi8 pack_bytes(const vi32 v[4], int zero, int low, int high)

@@ -170,69 +170,107 @@ INLINE vi32 scale(const struct lane_multiplier *m, enum qopt_rule rule, vi32 a, 
     }
 }
 
-#define BATCH_ROWS 4
-
-/* Stores `rows` rows of bytes: 1, 2 or BATCH_ROWS. A result takes some forty cycles from load
- * to store, more than a processor's scheduler can bridge, so the float32 rule takes each of its
- * steps for the whole batch before the next. */
-INLINE void store_bytes(const struct qopt_requantization *rq, enum qopt_rule rule,
-                        const struct lane_multiplier m[2], const struct block *b, size_t rows)
+/* Stores up to four vectors' worth of bytes as `rows` rows of `vectors` each. */
+INLINE void store_codes(vi8 codes, size_t rows, size_t vectors, char *y, size_t y_stride)
 {
-#define EACH_VECTOR UNROLLED for (size_t i = 0; i < 2 * rows; i++)
-    const int32_t *sums = b->sums;
-    vi32 v[2 * BATCH_ROWS];
-    EACH_VECTOR v[i] = load(sums + i / 2 * b->pitch + i % 2 * LANES);
+    typedef int8_t quarter_vector __attribute__((vector_size(LANES)));
+    union {
+        vi8 whole;
+        quarter_vector quarter[4];
+    } parts = {codes};
+    if (vectors == 2)
+        store_halves(y, y + (rows > 1) * y_stride, codes);
+    else if (rows == 4 && y_stride == LANES)
+        store(y, (vi32)codes);
+    else
+        UNROLLED for (size_t r = 0; r < rows; r++) {
+            const quarter_vector row = parts.quarter[r];
+            memcpy(y + r * y_stride, &row, sizeof row);
+        }
+}
+
+/* What a panel's store needs, as copies that the stores cannot alias. */
+struct panel_store {
+    struct lane_multiplier m[2];
+    int32_t lowest, zero, low, high;
+};
+
+INLINE struct panel_store prepare_store(const struct qopt_requantization *rq, enum qopt_rule rule,
+                                        int large, size_t channel)
+{
+    const struct qopt_multiplier *m = &rq->multiplier;
+    struct panel_store s = {
+        {load_multiplier(m, rule, channel), load_multiplier(m, rule, channel + LANES * m->step)},
+        rq->type.lowest, rq->zero_point, rq->low, rq->high};
+    s.m[0].large = s.m[1].large = large;
+    return s;
+}
+
+/* Stores `rows` rows of `vectors` sums as bytes. v is overwritten up to a multiple of four.
+ * A result takes some forty cycles from load to store, more than a processor's scheduler can
+ * bridge, so the float32 rule takes each of its steps for the whole batch before the next. */
+INLINE void store_bytes(const struct panel_store *s, enum qopt_rule rule, vi32 *v, size_t rows,
+                        size_t vectors, char *y, size_t y_stride)
+{
+#define EACH_VECTOR UNROLLED for (size_t i = 0; i < rows * vectors; i++)
     if (rule == QOPT_FLOAT32) {
         EACH_VECTOR v[i] = in_order((vi32)to_float(v[i]));
-        EACH_VECTOR v[i] = in_order((vi32)((vf32)v[i] * m[i % 2].real));
-        EACH_VECTOR v[i] = in_order(m->large ? round_even((vf32)v[i]) : round_int32((vf32)v[i]));
+        EACH_VECTOR v[i] = in_order((vi32)((vf32)v[i] * s->m[i % vectors].real));
+        EACH_VECTOR v[i] = in_order((s->m->large ? round_even : round_int32)((vf32)v[i]));
     } else {
-        EACH_VECTOR v[i] = scale(&m[i % 2], rule, v[i], rq->zero_point);
+        EACH_VECTOR v[i] = scale(&s->m[i % vectors], rule, v[i], s->zero);
     }
 #undef EACH_VECTOR
-    if (rows == 1)
-        v[2] = v[0], v[3] = v[1];
+    UNROLLED for (size_t i = rows * vectors; i < round_up(rows * vectors, 4); i++)
+        v[i] = v[i - vectors];
     /* Bytes are packed as int8; flipping the top bit adds the 128 back for uint8. */
-    const int32_t middle = rq->type.lowest + 128;
-    vi8 codes[BATCH_ROWS / 2];
-    UNROLLED for (size_t r = 0; r < rows; r += 2)
-        codes[r / 2] =
-            pack_bytes(v + 2 * r, rq->zero_point - middle, rq->low - middle, rq->high - middle);
-    UNROLLED for (size_t r = 0; r < rows; r += 2)
-        store_halves(b->y + r * b->y_stride, b->y + (r + (rows > 1)) * b->y_stride,
-                     codes[r / 2] ^ (int8_t)middle);
+    const int32_t middle = s->lowest + 128;
+    const size_t together = 4 / vectors;
+    UNROLLED for (size_t r = 0; r < rows; r += together)
+        v[r / together] =
+            (vi32)pack_bytes(v + r * vectors, s->zero - middle, s->low - middle, s->high - middle);
+    UNROLLED for (size_t r = 0; r < rows; r += together)
+        store_codes((vi8)v[r / together] ^ (int8_t)middle, smaller(rows - r, together), vectors,
+                    y + r * y_stride, y_stride);
+}
+
+#define BATCH_ROWS 4
+
+/* Takes `rows` rows at a time off the block, while it has as many. */
+INLINE void store_batches(const struct panel_store *s, enum qopt_rule rule, size_t rows,
+                          struct block *b)
+{
+    for (; b->rows >= rows; b->rows -= rows, b->y += rows * b->y_stride) {
+        const int32_t *sums = b->sums;
+        vi32 v[2 * BATCH_ROWS];
+        UNROLLED for (size_t i = 0; i < 2 * rows; i++)
+            v[i] = load(sums + i / 2 * b->pitch + i % 2 * LANES);
+        store_bytes(s, rule, v, rows, 2, b->y, b->y_stride);
+        b->sums = sums + rows * b->pitch;
+    }
 }
 
 /* Writes whole panels. */
-INLINE void store_panels_by(const struct qopt_requantization *given, enum qopt_rule rule, int large,
+INLINE void store_panels_by(const struct qopt_requantization *rq, enum qopt_rule rule, int large,
                             const struct block *block)
 {
-    /* Copies, which the stores cannot alias. */
-    const struct qopt_requantization rq = {.type = given->type, .zero_point = given->zero_point,
-                                           .low = given->low, .high = given->high};
     struct block b = *block;
-    struct lane_multiplier m[2] = {
-        load_multiplier(&given->multiplier, rule, b.channel),
-        load_multiplier(&given->multiplier, rule, b.channel + LANES * given->multiplier.step),
-    };
-    m[0].large = m[1].large = large;
-    if (rq.type.size == 2) {
+    const struct panel_store s = prepare_store(rq, rule, large, b.channel);
+    if (rq->type.size == 2) {
+        const int32_t *sums = b.sums;
         typedef int16_t half_vector __attribute__((vector_size(VECTOR_BYTES / 2)));
-        const int32_t *sums = b.sums, zero = rq.zero_point;
         for (size_t r = 0; r < b.rows; r++, sums += b.pitch, b.y += b.y_stride)
             UNROLLED for (size_t j = 0; j < 2; j++) {
-                vi32 v = scale(&m[j], rule, load(sums + j * LANES), zero);
-                v = clamp(v, splat(rq.low - zero), splat(rq.high - zero)) + zero;
+                vi32 v = scale(&s.m[j], rule, load(sums + j * LANES), s.zero);
+                v = clamp(v, splat(s.low - s.zero), splat(s.high - s.zero)) + s.zero;
                 half_vector codes = __builtin_convertvector(v, half_vector);
                 memcpy(b.y + j * sizeof codes, &codes, sizeof codes);
             }
         return;
     }
-    UNROLLED for (size_t rows = BATCH_ROWS; rows; rows /= 2)
-        for (; b.rows >= rows; b.rows -= rows, b.y += rows * b.y_stride) {
-            store_bytes(&rq, rule, m, &b, rows);
-            b.sums = (const int32_t *)b.sums + rows * b.pitch;
-        }
+    store_batches(&s, rule, BATCH_ROWS, &b);
+    store_batches(&s, rule, 2, &b);
+    store_batches(&s, rule, 1, &b);
 }
 
 NOINLINE void store_any_panels(const struct qopt_requantization *rq, const struct block *b)
@@ -245,9 +283,14 @@ NOINLINE void store_usual_panels(const struct qopt_requantization *rq, const str
     store_panels_by(rq, QOPT_FLOAT32, 0, b);
 }
 
+INLINE int is_usual(const struct qopt_multiplier *m)
+{
+    return m->rule == QOPT_FLOAT32 && !m->large;
+}
+
 INLINE void store_panels(const struct qopt_requantization *rq, const struct block *b)
 {
-    if (rq->multiplier.rule == QOPT_FLOAT32 && !rq->multiplier.large)
+    if (is_usual(&rq->multiplier))
         store_usual_panels(rq, b);
     else
         store_any_panels(rq, b);

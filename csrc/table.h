@@ -1,7 +1,7 @@
 /* Activation tables: 8 or 16 bits in, 8 or 16 bits out. x may be y. */
 
-#define LOOK_UP(from, to)                                                         \
-    for (; i < count; i++)                                                        \
+#define LOOK_UP(from, to, end) \
+    for (; i < (end); i++)     \
         ((to *)y)[i] = ((const to *)entries)[((const from *)x)[i]]
 
 static void apply_table(const struct qopt_table *table, const void *x, void *y, size_t count)
@@ -9,14 +9,16 @@ static void apply_table(const struct qopt_table *table, const void *x, void *y, 
     const void *entries = table->entries;
     size_t i = 0;
     if (table->input_size == 1 && table->output_size == 1) {
-        i = look_up_vectors(entries, x, y, count);
-        LOOK_UP(uint8_t, uint8_t);
+        /* NumPy's arrays begin inside a cache line, where vectors would straddle two. */
+        LOOK_UP(uint8_t, uint8_t, count < 4096 ? 0 : -(uintptr_t)y % 64);
+        i += look_up_vectors(entries, (const uint8_t *)x + i, (uint8_t *)y + i, count - i);
+        LOOK_UP(uint8_t, uint8_t, count);
     } else if (table->input_size == 1) {
-        LOOK_UP(uint8_t, uint16_t);
+        LOOK_UP(uint8_t, uint16_t, count);
     } else if (table->output_size == 1) {
-        LOOK_UP(uint16_t, uint8_t);
+        LOOK_UP(uint16_t, uint8_t, count);
     } else {
-        LOOK_UP(uint16_t, uint16_t);
+        LOOK_UP(uint16_t, uint16_t, count);
     }
 }
 

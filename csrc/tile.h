@@ -12,6 +12,7 @@ enum access {
     THREES,       /* scattered, and 3 divides steps, as under most windows */
     RUNS_OF_FOUR, /* offsets[4n + k] = offsets[4n] + 4k, and 4 divides steps */
     PER_CHANNEL,
+    HALF_PANEL, /* scattered, and only for j < LANES */
 };
 
 struct product {
@@ -39,9 +40,19 @@ INLINE size_t early(size_t index)
     return index;
 }
 
+/* Where a tile goes: into `sums`, or if `fused`, from its registers to bytes by the usual rule. */
+struct destination {
+    int fused;
+    int32_t *sums;
+    struct panel_store store;
+    char *y;
+    size_t y_stride;
+};
+
 INLINE void multiply_tile(const struct product *p, size_t first, size_t rows, size_t depth,
-                          enum access access, struct lookahead *ahead, int32_t *sums)
+                          enum access access, struct lookahead *ahead, const struct destination *to)
 {
+    const size_t vectors = access == HALF_PANEL ? 1 : 2;
     const size_t run = access == RUNS_OF_FOUR ? 4 : access == THREES ? 3 : 1;
     const char *start[TILE_ROWS];
     vi32 sum[TILE_ROWS][2];
@@ -72,7 +83,7 @@ INLINE void multiply_tile(const struct product *p, size_t first, size_t rows, si
                     continue;
                 }
 #endif
-                UNROLLED for (size_t j = 0; j < 2; j++) {
+                UNROLLED for (size_t j = 0; j < vectors; j++) {
                     vi32 x =
                         access == PER_CHANNEL ? load(word + j * VECTOR_BYTES) : load_splat(word);
                     sum[i][j] = (depth == 2 ? dot_pairs : dot_quads)(sum[i][j], x, w[j]);
@@ -80,32 +91,42 @@ INLINE void multiply_tile(const struct product *p, size_t first, size_t rows, si
             }
         }
     } while ((offset += run) < end);
-    UNROLLED for (size_t i = 0; i < rows; i++) {
-        store(sums + (first + i) * PANEL, sum[i][0]);
-        store(sums + (first + i) * PANEL + LANES, sum[i][1]);
+    if (to->fused) {
+        vi32 v[2 * TILE_ROWS];
+        UNROLLED for (size_t i = 0; i < rows * vectors; i++)
+            v[i] = sum[i / vectors][i % vectors];
+        store_bytes(&to->store, QOPT_FLOAT32, v, rows, vectors, to->y + first * to->y_stride,
+                    to->y_stride);
+        return;
     }
+    UNROLLED for (size_t i = 0; i < rows; i++)
+        UNROLLED for (size_t j = 0; j < vectors; j++)
+            store(to->sums + (first + i) * PANEL + j * LANES, sum[i][j]);
 }
 
-INLINE void multiply_tiles(struct product p, size_t depth, enum access access, int32_t *sums)
+INLINE void multiply_tiles(struct product p, size_t depth, enum access access,
+                           const struct destination *to)
 {
     struct lookahead ahead = {(uintptr_t)(p.weights + p.steps * PANEL),
                               2 * 4 * PANEL / (unsigned)divide_up(p.rows, TILE_ROWS)};
     size_t done = 0;
     for (; done + TILE_ROWS <= p.rows; done += TILE_ROWS)
-        multiply_tile(&p, done, TILE_ROWS, depth, access, &ahead, sums);
-    UNROLLED for (size_t rows = 4; rows; rows /= 2)
-        if (rows < TILE_ROWS && done + rows <= p.rows) {
-            multiply_tile(&p, done, rows, depth, access, &ahead, sums);
+        multiply_tile(&p, done, TILE_ROWS, depth, access, &ahead, to);
+    /* A dot product of bytes has a long latency, which a tile of one row cannot hide. */
+    const size_t rest = p.rows - done;
+    UNROLLED for (size_t rows = TILE_ROWS - 1; rows; rows--)
+        if (depth == 4 ? rest == rows : (rows & (rows - 1)) == 0 && rest & rows) {
+            multiply_tile(&p, done, rows, depth, access, &ahead, to);
             done += rows;
         }
 }
 
 /* A function for each form of the loop: in one large function, compilers spill its sums. */
-#define DEFINE_LOOP(name, depth, access)                             \
-    NOINLINE void name(const struct product *p, int32_t *sums)       \
-    {                                                                \
-        if (depth == 2 || HAS_DOT_QUADS)                             \
-            multiply_tiles(*p, depth, access, sums);                 \
+#define DEFINE_LOOP(name, depth, access)                                            \
+    NOINLINE void name(const struct product *p, int32_t *sums)                      \
+    {                                                                               \
+        if (depth == 2 || HAS_DOT_QUADS)                                            \
+            multiply_tiles(*p, depth, access, &(struct destination){.sums = sums}); \
     }
 DEFINE_LOOP(scattered_pairs, 2, SCATTERED)
 DEFINE_LOOP(threes_of_pairs, 2, THREES)
@@ -114,6 +135,21 @@ DEFINE_LOOP(channel_pairs, 2, PER_CHANNEL)
 DEFINE_LOOP(scattered_quads, 4, SCATTERED)
 DEFINE_LOOP(runs_of_quads, 4, RUNS_OF_FOUR)
 DEFINE_LOOP(channel_quads, 4, PER_CHANNEL)
+DEFINE_LOOP(half_quads, 4, HALF_PANEL)
+
+#define DEFINE_FUSED_LOOP(name, access)                                                   \
+    NOINLINE void name(const struct product *p, const struct qopt_requantization *rq,     \
+                       const struct block *b)                                             \
+    {                                                                                     \
+        const struct destination to = {                                                   \
+            1, NULL, prepare_store(rq, QOPT_FLOAT32, 0, b->channel), b->y, b->y_stride};  \
+        if (HAS_DOT_QUADS)                                                                \
+            multiply_tiles(*p, 4, access, &to);                                           \
+    }
+DEFINE_FUSED_LOOP(fused_scattered, SCATTERED)
+DEFINE_FUSED_LOOP(fused_runs, RUNS_OF_FOUR)
+DEFINE_FUSED_LOOP(fused_channels, PER_CHANNEL)
+DEFINE_FUSED_LOOP(fused_half, HALF_PANEL)
 
 INLINE void multiply_rows(const struct product *p, int32_t *sums)
 {
@@ -124,7 +160,28 @@ INLINE void multiply_rows(const struct product *p, int32_t *sums)
     else if (p->depth == 2)
         (p->steps % 3 ? scattered_pairs : threes_of_pairs)(p, sums);
     else
-        scattered_quads(p, sums);
+        (p->access == HALF_PANEL ? half_quads : scattered_quads)(p, sums);
+}
+
+/* Whether a layer's sums are int32 from byte dot products. CPUs with those have 32 registers. */
+INLINE int is_narrow_quads(const struct qopt_product *plan)
+{
+    return HAS_DOT_QUADS && plan->depth == 4 && !plan->wide;
+}
+
+/* With few steps, a trip through memory would cost as much as the products. 0 if it must be. */
+INLINE int multiply_fused(const struct qopt_plan *plan, const struct product *p,
+                          const struct block *to)
+{
+    const struct qopt_requantization *rq = &plan->output;
+    if (!is_narrow_quads(&plan->product) || !is_usual(&rq->multiplier) || rq->type.size != 1 ||
+        rq->table.entries || to->columns != (p->access == HALF_PANEL ? LANES : PANEL))
+        return 0;
+    (p->access == RUNS_OF_FOUR  ? fused_runs
+     : p->access == PER_CHANNEL ? fused_channels
+     : p->access == HALF_PANEL  ? fused_half
+                                : fused_scattered)(p, rq, to);
+    return 1;
 }
 
 static const int32_t zero_panel[PANEL];
@@ -159,13 +216,16 @@ static void multiply_wide(const struct qopt_product *plan, struct product p, con
         }
 }
 
-/* Multiplies rows by a packed panel and stores them. `to->sums` has room for sums_bytes(). */
+/* Multiplies rows by a packed panel, from its step `skipped` on, and stores them.
+ * `to->sums` has room for sums_bytes(). */
 INLINE void multiply_and_store(const struct qopt_plan *plan, struct product *p,
-                               const int32_t *panel, struct block *to)
+                               const int32_t *panel, size_t skipped, struct block *to)
 {
     int32_t *sums = (int32_t *)to->sums;
-    p->weights = panel + BIAS_WORDS;
+    p->weights = panel + BIAS_WORDS + skipped * PANEL;
     p->initial = plan->product.wide ? zero_panel : panel;
+    if (multiply_fused(plan, p, to))
+        return;
     if (plan->product.wide) {
         to->sums = sums + p->rows * PANEL;
         multiply_wide(&plan->product, *p, panel, sums, (int64_t *)to->sums);

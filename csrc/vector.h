@@ -53,6 +53,11 @@ INLINE vi32 clamp(vi32 v, vi32 low, vi32 high);
 /* LANES unsigned bytes, widened. */
 INLINE vi32 load_bytes(const void *from);
 
+#ifdef INTERLEAVED_DEPTH
+/* Optional. A panel of words, each with a byte from each of so many pixels, widened to fill it. */
+INLINE void interleave(const char *const *pixel, vi32 words[2]);
+#endif
+
 /* clamp(v + zero, low, high) for four vectors, in order. The three scalars fit int8. */
 INLINE vi8 pack_bytes(const vi32 v[4], int zero, int low, int high);
 

@@ -13,6 +13,7 @@ from kernel_data import (
     pair,
     pick,
     run_in_slices,
+    scales,
     zero_point,
 )
 
@@ -160,6 +161,35 @@ def test_extreme_sums_neither_saturate_nor_wrap(backend, rng, dtype, weight_type
         check(rng, x, weights, zero_point=zero)
 
 
+@pytest.mark.parametrize("dtype", BYTES)
+@pytest.mark.parametrize("outputs", [4, 16, 36, 48])
+def test_float32_store_at_each_tile_size(backend, rng, dtype, outputs):
+    """This rule is stored straight from the registers, for whole and half panels."""
+    for rows, (inputs, groups) in itertools.product(range(1, 18), [(3, 1), (16, 1), (1, outputs)]):
+        x = codes(rng, (1, 2, rows, inputs * groups), dtype)
+        weights, bias = codes(rng, (outputs, 2, 1, inputs), np.int8), codes(rng, outputs, np.int16)
+        ratio = scales(rng, 2**-8, pick(rng, [1, outputs]))
+        zero, info = zero_point(rng, dtype), np.iinfo(dtype)
+        sums = exact_model.convolve(x, weights, bias, groups=groups).astype(np.float32)
+        bounds = info.min + 3, info.max - 5
+        expected = np.clip(np.rint(sums * ratio) + zero, *bounds).astype(dtype)
+        output = Requantize(Multiplier("float32", ratio), dtype, zero, bounds=bounds)
+        layer = Convolution(weights, bias, dtype=dtype, groups=groups, output=output)
+        assert_same(layer(x), expected)
+        assert_same(run_in_slices(layer, x), expected)
+
+
+@pytest.mark.parametrize("zero", [0, 128])
+def test_windows_over_padding_that_adds_nothing(backend, rng, zero):
+    """Each back end stages one of these zero points as 0, and may then skip kernel rows."""
+    for _ in range(12):
+        size, kernel, window = random_window(rng, 4)
+        inputs, groups = pick(rng, [48, 65]), pick(rng, [1, 2])
+        x = codes(rng, (2, *size, groups * inputs), np.uint8)
+        weights = codes(rng, (groups * pick(rng, [3, 33]), *kernel, inputs), np.int8)
+        check(rng, x, weights, zero_point=zero, groups=groups, **window)
+
+
 def test_winograd_inputs_at_their_largest(backend, rng):
     """Signs that drive each transformed code to its extreme."""
     rows = np.array([[1, 0, -1, 0, 1, 0], [0, -1, -1, 1, 1, 0], [0, 1, 0, -1, 0, 1]])
@@ -218,8 +248,8 @@ def test_every_pattern_of_signs_at_full_size(backend, rng, dtype):
 def test_the_checks_above_reach_every_method(backend, rng):
     x, weights = codes(rng, (1, 6, 6, 8), np.uint8), symmetric(codes(rng, (8, 3, 3, 8), np.int8))
     winograd = {("convolution", 0), ("winograd", 2), ("winograd", 4)}
-    expected = {"numba": set(), "portable": winograd, "avx2": winograd | {("folded", 0)}}
-    assert check(rng, x, weights) == expected.get(backend, {("convolution", 0)})
+    expected = {"numba": set(), "neon": {("convolution", 0)}, "avx2": winograd | {("folded", 0)}}
+    assert check(rng, x, weights) == expected.get(backend, winograd)
     x, weights = codes(rng, (1, 6, 6, 32), np.uint8), codes(rng, (32, 3, 3, 1), np.int8)
     expected = {"numba": set(), "avx2": {("depthwise", 0), ("interleaved", 0)}}
     assert check(rng, x, weights, groups=32) == expected.get(backend, {("depthwise", 0)})

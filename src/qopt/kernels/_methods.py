@@ -60,6 +60,9 @@ _FETCH_COST = 2
 # Of a folded product beside a widened one, and of folding one code.
 _FOLDED_SHARE = 0.8
 _FOLD_COST = 6
+# Of a byte product beside one of int16. Not fitted: it is a half by the count of instructions, and
+# a little less for the padding that is skipped and the fused store.
+_QUAD_SHARE = 0.45
 # Depthwise, in products of a staged pair: staging one, starting a row, and an unstaged pair.
 _STAGE_PAIR_COST = 4
 _ROW_COST = 70
@@ -77,12 +80,15 @@ def method_costs(
         costs = _depthwise_costs(isa, window, shape, narrow)
         if costs:
             return costs
-    # The other methods make up for the lack of a byte dot product.
-    if isa.has_dot_product or not narrow:
+    # Winograd multiplies int16, which takes NEON four instructions where bytes take one.
+    if isa.quads == "signed" or not narrow:
         return {Method("convolution"): 0}
     runs, terms = _run_shape(window, groups, inputs)
     columns = _round_up(outputs // groups, isa.panel)
-    costs = {Method("convolution"): _cost(runs, _round_up(terms, 2), columns, pixels)}
+    depth = _depth(isa, product, int(weights.values.min()), int(weights.values.max()))
+    costs = {Method("convolution"): _cost(runs, _round_up(terms, depth), columns, pixels)}
+    if depth == 4:
+        costs[Method("convolution")] *= _QUAD_SHARE
     can_fold = isa.quads == "folded" and groups == 1 and window.dilation[1] == 1
     if can_fold and int(np.abs(weights.values).max()) <= 127:  # int8 has no 128
         codes = _round_up(runs * terms, 16)
@@ -138,14 +144,19 @@ def _is_exact(winograd: _Winograd, weights: Weights) -> bool:
     )
 
 
+def _depth(isa: InstructionSet, product: Product, least: int, most: int) -> int:
+    """How many codes the direct product takes at a time, for weights from `least` to `most`."""
+    bytes_only = product.dtype.itemsize == 1 and least >= -128 and most <= 127
+    return 4 if isa.has_dot_product and bytes_only else 2
+
+
 def product_fields(
-    isa: InstructionSet, product: Product, least: int, most: int, *, folded: bool = False
+    isa: InstructionSet, product: Product, least: int, most: int, kernel: str = "convolution"
 ) -> dict[str, int]:
     """The number format for weights from `least` to `most`."""
     low, high = limits(product.dtype)
     wide = product.accumulator == INT64
-    bytes_only = product.dtype.itemsize == 1 and least >= -128 and most <= 127
-    depth = 4 if folded or (isa.has_dot_product and bytes_only) else 2
+    depth = {"folded": 4, "winograd": 2}.get(kernel) or _depth(isa, product, least, most)
     centred = product.dtype.itemsize == 2 or (depth == 4 and isa.quads != "unsigned")
     origin = (low + high + 1) // 2 if centred else low
     largest = max(-least, most, 1)
@@ -178,9 +189,7 @@ def pack_runs(isa: InstructionSet, fields: dict[str, int], runs: Array, bias: Ar
 
 def pack_weights(isa: InstructionSet, method: Method, product: Product, weights: Weights) -> Packed:
     values, groups = weights.values, product.groups
-    fields = product_fields(
-        isa, product, int(values.min()), int(values.max()), folded=method.kernel == "folded"
-    )
+    fields = product_fields(isa, product, int(values.min()), int(values.max()), method.kernel)
     bias = weights.bias - fields["padding"] * values.sum(axis=(1, 2, 3), dtype=INT64)
     if method.kernel == "depthwise":
         channels = np.arange(len(values))
