@@ -3,9 +3,11 @@ REBUILD_AND_TEST := bash tests/kernels/rebuild_and_test.sh
 
 .PHONY: test-litert test-avx512 test-neon test-sanitizers test-clang test-no-compiler bench kernel-tools
 
-# By name, pip takes the extra from the installed package and does not build it again.
+# Asked for '.[peers]', pip would build the extension again.
+LIST_PEERS := import tomllib; \
+	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["peers"])
 kernel-tools: $(READY)
-	$(PIP) install Cython 'qopt-npu[peers]'
+	$(PIP) install Cython $$($(BIN)/python -c '$(LIST_PEERS)')
 
 # Without the peers, `make test` skips these.
 test-litert: kernel-tools
