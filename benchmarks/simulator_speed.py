@@ -13,7 +13,7 @@ from simulator_models import CALIBRATION_IMAGES, arguments, feeds, quantized, se
 import qopt
 from qopt import kernels
 
-ROUNDS, RUNS = 3, 3
+ROUNDS, RUNS = 5, 3
 PROFILES = {
     "onnx": {},
     "tflite": {"arithmetic": "tflite"},
