@@ -8,12 +8,11 @@ from collections import Counter
 
 import numpy as np
 import onnx
-from simulator_models import CALIBRATION_IMAGES, arguments, feeds, quantized, session
+from simulator_models import CALIBRATION_IMAGES, EXACT_ON_AVX2, arguments, feeds, quantized, session
 
 import qopt
 
 IMAGES = 2
-EXACT_ON_AVX2 = "session.x64quantprecision"
 INT8_KERNELS = "session.qdqisint8allowed"  # or else it leaves int8 with two readers in float
 MODELS = (
     "resnet18 efficientnet_lite0 shufflenet_v2 lraspp rtmpose_s ppocr_cls ppocr_det ppocr_rec "

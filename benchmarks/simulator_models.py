@@ -20,6 +20,7 @@ from onnxruntime import quantization
 from PIL import Image
 
 CALIBRATION_IMAGES = 4
+EXACT_ON_AVX2 = "session.x64quantprecision"
 TYPES = {"uint8": quantization.QuantType.QUInt8, "int8": quantization.QuantType.QInt8}
 
 

@@ -109,6 +109,21 @@ def test_a_file_from_onnxruntimes_quantizer(tmp_path):
     assert_same(qopt.Simulator(tmp_path / "q.onnx").run(feeds), expected)
 
 
+@needs_fma
+@pytest.mark.parametrize("name", ["conv", "conv1d", "gemm"])
+def test_sums_wrap_around_biases_at_the_ends_of_int32(name):
+    """onnxruntime's quantizer gives such biases to channels whose weights are nearly 0."""
+    q = quantize(INTEGER_OPERATORS[name])
+    (bias,) = (t for t in q.model.graph.initializer if t.name == "b/codes")
+    codes = q.constants["b"][0].copy()
+    codes[[1, 4]] = 2**31 - 1, -(2**31)
+    bias.CopyFrom(onnx.numpy_helper.from_array(codes, bias.name))
+    simulator, expected = qopt.Simulator(q.model), fused_run(q.model, q.feeds)
+    assert len(np.unique(expected["y"][:, 1])) == 2
+    assert_same(simulator.run(q.feeds), expected)
+    np.testing.assert_array_equal(simulator.inspect(q.feeds)["y"].dequantized(), expected["y"])
+
+
 def test_int8_and_uint8_files_of_the_same_values_agree():
     signed, unsigned = (quantize(NETWORK, t, **NETWORK_LAYOUT) for t in (np.int8, np.uint8))
     a, b = (qopt.Simulator(q.model).inspect(q.feeds) for q in (signed, unsigned))

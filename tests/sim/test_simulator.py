@@ -291,7 +291,10 @@ def test_headroom_and_an_accumulator_that_overflows(bias, wraps):
          g = Gemm(a, v, c)  y = QuantizeLinear(g, t, o) }}""",
         opset=13,
     )
-    y = qopt.Simulator(model).inspect({"x": np.uint8([[2, 10]])})["g"]
+    simulator, feeds = qopt.Simulator(model), {"x": np.uint8([[2, 10]])}
+    y = simulator.inspect(feeds)["g"]
+    for _ in range(2):  # the second run skips the kernels' checks
+        assert simulator.run(feeds)["y"].item() == (-50 if wraps else 70)
     assert y.headroom == pytest.approx(31 - math.log2(bias + 401))
     assert (y.headroom < 0, y.data.item()) == (wraps, -50 if wraps else 70)
 

@@ -1,6 +1,7 @@
 """What all operators share: checks on each call, and a kernel prepared once per input shape."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -93,3 +94,13 @@ class Binary(Operator):
         check_array(a, self._a_dtypes, "the first input")
         check_array(b, self._b_dtypes, "the second input")
         return self._run(a, b, out, threads)
+
+
+def without_checks(call: partial[Any]) -> Callable[[], Any]:
+    """A call with `out` and `threads` that has succeeded once, to repeat on the same arrays."""
+    op, out = call.func, call.keywords["out"]
+    if not isinstance(op, Operator) or type(op).__call__ not in (Unary.__call__, Binary.__call__):
+        return call
+    x, other, *_ = *call.args, None
+    kernel = op._for_shapes(tuple(array.shape for array in call.args))[1]
+    return partial(kernel, x, other, out, call.keywords["threads"]) if out.size else call

@@ -17,6 +17,7 @@ from numpy.typing import DTypeLike
 
 from qopt import kernels
 from qopt.graph.core import Array
+from qopt.kernels._operator import without_checks
 from qopt.sim.coding import all_codes, look_up
 
 Kernel = Callable[..., Any]  # (*inputs, out=, threads=)
@@ -176,21 +177,24 @@ class Assembler:
             outs = list(map(moved, step.outs))
             out = outs[0] if len(outs) == 1 else outs
             calls.append(partial(step.kernel, *map(moved, step.inputs), out=out, threads=threads))
-        return Program(list(map(moved, inputs)), calls, list(map(moved, outputs)), size)
+        return Program(list(map(moved, inputs)), calls, list(map(moved, outputs)))
 
 
 @dataclass
 class Program:
+    """Its arrays never move, so the kernels check them on the first run only."""
+
     inputs: list[Array]
-    calls: Sequence[Callable[[], Any]]
+    calls: list[partial[Any]]
     outputs: list[Array]
-    arena_bytes: int
+    _repeats: list[Callable[[], Any]] | None = None
 
     def run(self, arrays: Sequence[Array]) -> list[Array]:
         for view, array in zip(self.inputs, arrays, strict=True):
             view[...] = array
-        for call in self.calls:
+        for call in self._repeats or self.calls:
             call()
+        self._repeats = self._repeats or list(map(without_checks, self.calls))
         return [view.copy() for view in self.outputs]
 
 

@@ -149,7 +149,7 @@ class _FloatStore(NamedTuple):
 
 def _with_weights(
     lowering: Lowering, layer: Layer, operator: Build, x: Coding, weights: Weights
-) -> tuple[Build, Store | _FloatStore]:
+) -> tuple[partial[Any], Store | _FloatStore]:
     store: Store | _FloatStore
     if layer.output.coding is None:
         steps = np.float32(weights.gain) * np.float32(x.scale) * weights.scale
@@ -159,13 +159,13 @@ def _with_weights(
     else:
         codes, zero, bias, store = lowering.profile.product(layer, x, weights)
     zeros = {"zero_point": x.zero_point, "weight_zero_point": zero}
-    return partial(operator, codes, bias, dtype=x.dtype, **zeros), store
+    return partial(operator, codes, bias=bias, dtype=x.dtype, **zeros), store
 
 
 def _emit(
     lowering: Lowering,
     layer: Layer,
-    build: Build,
+    build: partial[Any],
     inputs: Sequence[Array],
     store: Store | _FloatStore,
     order: Order,
@@ -175,14 +175,24 @@ def _emit(
     steps, tensor, bits = lowering.steps, layer.output, store.accumulator_bits
     kernel = build(output=store.requantize if isinstance(store, Store) else None)
     wraps = 8 * kernel.accumulator_dtype.itemsize > bits
+
+    def summed(operator: Any) -> Array:
+        view = steps.new(tensor.shape, operator.accumulator_dtype, order)
+        steps.emit(operator, inputs, stored(view))
+        return view
+
     if wraps or tensor in lowering.watched or not isinstance(store, Store):
-        sums = steps.new(tensor.shape, kernel.accumulator_dtype, order)
-        steps.emit(build(output=None) if isinstance(store, Store) else kernel, inputs, stored(sums))
+        sums = summed(build(output=None) if isinstance(store, Store) else kernel)
         real = partial(_unrounded, store, order[-1]) if isinstance(store, Store) else np.asarray
         lowering.exact[tensor] = Exact(sums, real, bits)
-        if wraps:
-            layer.note(f"some inputs could overflow its {bits}-bit accumulator, which then wraps")
-            sums = lowering.cast(sums, np.dtype(np.int32))
+    if wraps:
+        layer.note(f"some inputs could overflow its {bits}-bit accumulator, which then wraps")
+        # The cause is nearly always the bias, and without it the faster 32-bit kernels serve.
+        bias = build.keywords.get("bias")
+        if bias is not None and tensor not in lowering.watched:
+            sums = lowering.cast(summed(build(bias=0, output=None)), np.dtype(np.int32))
+            sums = steps.map(partial(_add_wrapping, bias.astype(np.int32)), sums, np.int32, order)
+        sums = lowering.cast(sums, np.dtype(np.int32))
 
     if not isinstance(store, Store):
         layer.note("no quantizer follows with a single scale, so its integer sums become floats")
@@ -196,6 +206,10 @@ def _emit(
         steps.emit(kernel, inputs, stored(out), with_table=lambda t: build(output=then(output, t)))
     lowering.define(tensor, out, store.coding, bounded=True)
     return "integer"
+
+
+def _add_wrapping(bias: Array, sums: Array, *, out: Array, threads: int) -> None:
+    np.add(sums, bias, out=out)
 
 
 def _scale(steps: Array, sums: Array, *, out: Array, threads: int) -> None:
