@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         rewrite,
         verify,
     )
+    from qopt.quant.api import QuantizeReport, QuantizeResult, quantize
     from qopt.reports import CheckReport, RewriteReport, VerifyReport
     from qopt.sim.api import SimulateReport, Simulator, simulate
 
@@ -28,6 +29,8 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 __all__ = [
     "CheckReport",
     "QoptError",
+    "QuantizeReport",
+    "QuantizeResult",
     "RewriteReport",
     "RewriteResult",
     "SimulateReport",
@@ -37,6 +40,7 @@ __all__ = [
     "check_rules",
     "list_rules",
     "list_targets",
+    "quantize",
     "rewrite",
     "simulate",
     "verify",
@@ -47,6 +51,8 @@ def __getattr__(name: str) -> Any:
     # Loading onnx takes longer than all of `qopt --help`.
     if name in ("SimulateReport", "Simulator", "simulate"):  # only these load the kernels
         return getattr(importlib.import_module("qopt.sim.api"), name)
+    if name in ("QuantizeReport", "QuantizeResult", "quantize"):
+        return getattr(importlib.import_module("qopt.quant.api"), name)
     if name in __all__:
         return getattr(importlib.import_module("qopt.api"), name)
     if name == "__version__":

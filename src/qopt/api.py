@@ -1,9 +1,7 @@
 """The public calls. Each command of the `qopt` program is one of them, with the same options."""
 
-import gc
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -28,7 +26,7 @@ from qopt.reports import (
 )
 from qopt.rewriter.edits.chip_part import needed_cut
 from qopt.rewriter.engine import Engine
-from qopt.rewriter.job import Job, Request
+from qopt.rewriter.job import Job, Request, no_collections
 from qopt.rewriter.passes import PASSES
 from qopt.rewriter.selection import available_rules, select
 from qopt.rewriter.selftest import run_examples
@@ -56,7 +54,7 @@ def check(
     har: PathLike | None = None,
 ) -> CheckReport:
     """Say which nodes of the model, as it is, the target would leave off the NPU, and why."""
-    with _no_collections():
+    with no_collections():
         graph = load(open_model(model), shapes)
         chosen = TargetRequest(target, sdk, soc).resolve(graph)
         report = name_layers(survey(Judge(graph, chosen)), graph, chosen, har)
@@ -101,7 +99,7 @@ class RewriteResult:
                 )
             refuse_to_replace(beside, self._sources)
             files[beside] = self._tail
-        with _no_collections(), staging() as stage:
+        with no_collections(), staging() as stage:
             for file, graph in files.items():
                 save(graph, file, stage)
         return list(files)
@@ -163,7 +161,7 @@ def rewrite(
         end=end,
         cut_tail=cut_tail,
     )
-    with _no_collections():
+    with no_collections():
         job = Job(request)
         graph, tail, report = job.run()
         after = name_layers(report.after, graph, job.target, None)
@@ -241,15 +239,3 @@ def list_targets() -> list[TargetInfo]:
 def _listed(given: PathLike | Iterable[PathLike]) -> list[str]:
     several = [given] if isinstance(given, str | os.PathLike) else given
     return [os.fspath(item) for item in several]
-
-
-@contextmanager
-def _no_collections() -> Iterator[None]:
-    """Each collection walks the whole graph and frees nothing, which makes time superlinear."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

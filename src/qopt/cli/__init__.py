@@ -7,6 +7,7 @@ import click
 from qopt.cli.bench import bench
 from qopt.cli.catalog import rules, targets
 from qopt.cli.models import check, rewrite, verify
+from qopt.cli.quantize import quantize
 from qopt.cli.simulate import simulate
 from qopt.cli.terminal import say
 from qopt.errors import QoptError
@@ -32,7 +33,7 @@ class _Program(click.Group):
 
 @click.group(
     cls=_Program,
-    commands=[check, rewrite, verify, simulate, rules, targets, bench],
+    commands=[check, rewrite, verify, quantize, simulate, rules, targets, bench],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="qopt-npu")

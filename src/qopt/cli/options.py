@@ -79,6 +79,34 @@ def _resize(_: Any, __: Any, given: tuple[str, ...]) -> Any:
     return _per_input("resize", given, str)
 
 
+def _ranges(_: Any, __: Any, given: tuple[str, ...]) -> dict[str, tuple[float, float]]:
+    ranges = {}
+    for text in given:
+        name, _, span = text.rpartition("=")
+        try:
+            low, high = map(float, _parts(span, ":,"))
+        except ValueError:
+            name = ""
+        if not name:
+            raise QoptError(f"cannot read --range {text!r}", "write it as NAME=0:255")
+        ranges[name] = low, high
+    return ranges
+
+
+def _precision(_: Any, __: Any, given: tuple[str, ...]) -> dict[str, str]:
+    """The one without a name has the empty one."""
+    return {name: kind for name, _, kind in (text.rpartition("=") for text in given)}
+
+
+def _share(_: Any, option: click.Parameter, text: str | None) -> float | None:
+    try:
+        return None if text is None else float(text.rstrip("% ")) / (100 if "%" in text else 1)
+    except ValueError:
+        raise QoptError(
+            f"cannot read {option.opts[0]} {text!r}", "write it as 0.2 or 20%"
+        ) from None
+
+
 def names(_: Any, __: Any, given: tuple[str, ...]) -> list[str]:
     return [name for text in given for name in _parts(text, ",")]
 
@@ -138,14 +166,54 @@ def _source(purpose: str, required: bool) -> Decorator[Any]:
 
 
 data = _together(_source("Verify on these inputs, not random ones", required=False), _pixels)
-required_data = _together(
-    _source("The inputs", required=True),
+_resizing = click.option(
+    "--resize",
+    multiple=True,
+    callback=_resize,
+    metavar="[NAME=]HOW",
+    help="stretch (the default), crop[:SHARE] or letterbox[:GREY].",
+)
+required_data = _together(_source("The inputs", required=True), _pixels, _resizing)
+calibration = _together(
+    _source("The calibration inputs", required=False),
     _pixels,
+    _resizing,
     click.option(
-        "--resize",
+        "--range",
+        "ranges",
         multiple=True,
-        callback=_resize,
-        metavar="[NAME=]HOW",
-        help="stretch (the default), crop[:SHARE] or letterbox[:GREY].",
+        callback=_ranges,
+        metavar="NAME=LO:HI",
+        help="Stands in for an input that has no data; the result is only a trial.",
+    ),
+    click.option(
+        "--effort",
+        default="fast",
+        metavar="E",
+        help="fast (the default); best, which also fits the weights to the data; or plain.",
+    ),
+    click.option(
+        "--method",
+        metavar="M",
+        help="How ranges are chosen: error (the default), percentile or minmax.",
+    ),
+    click.option(
+        "--precision",
+        multiple=True,
+        callback=_precision,
+        metavar="[NAME=]P",
+        help="int8, int16 or fp16: for all, one tensor, or what one input alone feeds.",
+    ),
+    click.option(
+        "--max-16bit",
+        callback=_share,
+        metavar="SHARE",
+        help="Widen the tensors that gain most, within this share of the work and of the tensors.",
+    ),
+    click.option(
+        "--min-sqnr",
+        type=float,
+        metavar="DB",
+        help="Widen few tensors, until every output has this SQNR.",
     ),
 )

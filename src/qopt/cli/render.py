@@ -24,10 +24,10 @@ _WIDEST = 100
 
 
 def check(report: CheckReport, everything: bool) -> None:
-    _target(report)
+    target(report)
     _findings(report, everything)
     say()
-    say(_summary(report), "green" if report.ok else "yellow")
+    say(summary(report), "green" if report.ok else "yellow")
     _evidence(report)
     if report.compiler:
         _compiler(report.compiler, everything)
@@ -36,7 +36,7 @@ def check(report: CheckReport, everything: bool) -> None:
 
 
 def rewrite(report: RewriteReport, everything: bool) -> None:
-    _target(report.after)
+    target(report.after)
     for edit in report.edits:
         say(f"edit: {edit}")
     say()
@@ -51,8 +51,8 @@ def rewrite(report: RewriteReport, everything: bool) -> None:
     say()
     for note in report.notes:
         say(f"note: {note}")
-    say(f"before: {_summary(report.before)}")
-    say(f"after:  {_summary(report.after)}", "green" if report.ok else "yellow")
+    say(f"before: {summary(report.before)}")
+    say(f"after:  {summary(report.after)}", "green" if report.ok else "yellow")
     _evidence(report.after)
     verification(report.verification, with_outputs=report.verification.status == "approximate")
 
@@ -95,27 +95,27 @@ def _error(found: Difference) -> str:
     return f"off by at most {found.max_abs:.2g}, and {found.error:.2g} of a channel's scale"
 
 
-def _target(report: CheckReport) -> None:
-    target = report.target
+def target(report: CheckReport) -> None:
+    chosen = report.target
     parts = [
-        f"{label}{value}{' (assumed)' if key in target.assumed else ''}"
-        for key, label, value in (("sdk", "SDK ", target.sdk), ("soc", "", target.soc))
+        f"{label}{value}{' (assumed)' if key in chosen.assumed else ''}"
+        for key, label, value in (("sdk", "SDK ", chosen.sdk), ("soc", "", chosen.soc))
         if value
     ]
-    say("target: " + ", ".join([target.name, *parts]))
-    say(f"  judged by {target.basis}")
+    say("target: " + ", ".join([chosen.name, *parts]))
+    say(f"  judged by {chosen.basis}")
 
 
-def _summary(report: CheckReport) -> str:
+def summary(report: CheckReport) -> str:
     left = report.nodes - report.npu_nodes
     where = f"{left:,} of {counted(report.nodes, 'node')} on the CPU"
     where = where if left else f"all {counted(report.nodes, 'node')} on the NPU"
-    summary = f"{where}, {counted(report.subgraphs, 'subgraph')}"
+    text = f"{where}, {counted(report.subgraphs, 'subgraph')}"
     if not report.macs or report.free_inputs:
-        return summary
+        return text
     # Rounding must not turn "nearly all" into 100%.
     share = min(report.npu_share, 0.999) if report.npu_macs < report.macs else 1
-    return f"{summary}, {share:.1%} of {_amount(report.macs)} multiply-accumulates on the NPU"
+    return f"{text}, {share:.1%} of {_amount(report.macs)} multiply-accumulates on the NPU"
 
 
 def _amount(count: int) -> str:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import sys
-import time
 from collections import Counter, defaultdict
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
 
 import qopt
 from qopt.cli import options
+from qopt.cli.progress import Progress
 from qopt.cli.terminal import counted, say, say_json, table
 
 if TYPE_CHECKING:
@@ -51,11 +51,8 @@ def simulate(as_json: bool, **arguments: Any) -> None:
     Example:
       qopt simulate qdq.onnx --data photos/ --mean imagenet --std imagenet --output out.npz
     """
-    progress = _Progress()
-    try:
-        report = qopt.simulate(progress=progress, **arguments)
-    finally:
-        progress.clear()
+    with Progress() as progress:
+        report = qopt.simulate(progress=partial(progress, "simulated"), **arguments)
     for note in report.notes:
         say(f"note: {note}", "yellow", err=True)
     if as_json:
@@ -68,30 +65,6 @@ def simulate(as_json: bool, **arguments: Any) -> None:
         say(f"wrote {arguments['output']}")
     if arguments["trace"] is not None:
         say(f"wrote the trace of the first input to {arguments['trace']}")
-
-
-class _Progress:
-    """One line that is redrawn on a terminal, and a line now and then in a log."""
-
-    def __init__(self) -> None:
-        self._redraws = sys.stderr.isatty()
-        self._first = self._shown = 0.0
-
-    def __call__(self, done: int, total: int | None) -> None:
-        now = time.monotonic()
-        if done == 1:  # the time before it went into lowering the model
-            self._first = self._shown = now
-        if now - self._shown < (0.2 if self._redraws else 5):
-            return
-        self._shown, text = now, f"simulated {done:,}"
-        if total:
-            left = round((now - self._first) / (done - 1) * (total - done))
-            text += f" of {total:,}, {left // 60}:{left % 60:02} left"
-        click.echo(f"\r{text}\x1b[K" if self._redraws else text, err=True, nl=not self._redraws)
-
-    def clear(self) -> None:
-        if self._redraws:
-            click.echo("\r\x1b[K", err=True, nl=False)
 
 
 def _summary(report: SimulateReport) -> None:

@@ -123,6 +123,11 @@ class Feeds:
                 )
         return notes
 
+    @property
+    def prepared(self) -> list[str]:
+        """The inputs that have been given images."""
+        return list(self._readers)
+
     def _note(self, text: str) -> None:
         if text not in self._notes:
             self._notes.append(text)

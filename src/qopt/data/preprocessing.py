@@ -43,6 +43,9 @@ class Fit:
             )
         return Fit(mode, amount)
 
+    def __str__(self) -> str:
+        return self.mode if self.mode == "stretch" else f"{self.mode}:{self.amount:g}"
+
 
 @dataclass(frozen=True)
 class Preprocessing:
@@ -136,6 +139,9 @@ def feeding_steps(
                 f"input {name!r} has its preprocessing folded in, and would get it twice",
                 "leave out --mean, --std and --swap-rb",
             )
+        if not folded and name in steps:
+            told = mean is not None or std is not None or swap_rb
+            steps[name] = _remembered(name, entry, steps[name] if told else None)
     names = [value.name for value in inputs]
     if resize is not None:
         everywhere = dict.fromkeys(steps or names, resize)
@@ -144,6 +150,19 @@ def feeding_steps(
                 raise unknown_name("input", name, names)
             steps[name] = replace(steps.get(name, Preprocessing()), fit=Fit.parse(str(text)))
     return steps
+
+
+def _remembered(name: str, entry: Any, told: Preprocessing | None) -> Preprocessing:
+    """What `quantize` was given, unless the caller says otherwise."""
+    try:
+        fit = Fit.parse(entry["resize"])
+        numbers = _numbers("mean", entry["mean"]), _numbers("std", entry["std"])
+        return replace(told or Preprocessing(*numbers, bool(entry["swap_rb"])), fit=fit)
+    except (QoptError, KeyError, TypeError):
+        raise QoptError(
+            f"the model's record of the preprocessing of {name!r} is damaged",
+            "start again from the exported model",
+        ) from None
 
 
 def _numbers(option: str, given: Numbers) -> tuple[float, ...]:

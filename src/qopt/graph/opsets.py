@@ -34,6 +34,19 @@ _VALUES_SINCE = {
 _FLOAT_FLOOR_MOD = 28
 
 
+def move_to_opset(graph: Graph, opset: int) -> None:
+    """Respell every node, or none."""
+    converted = {}
+    for node in graph.ordered():
+        try:
+            converted[node] = respelled(graph, node, graph.opset, opset)
+        except Unbuildable as problem:
+            raise Unbuildable(f"{node!r} needs {problem}") from None
+    for node, new in converted.items():
+        graph.assign(node, op=new.op, inputs=new.inputs, attributes=new.attributes)
+    graph.assign(graph, opset=opset)
+
+
 def respelled(graph: Graph, node: Node, old: int, new: int) -> Node:
     """The node as opset `new` writes it: itself where nothing differs."""
     before, after = schema_of(node.op, old), schema_of(node.op, new)

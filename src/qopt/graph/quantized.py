@@ -1,6 +1,11 @@
 """See the float graph under a model's QuantizeLinear and DequantizeLinear pairs."""
 
+import onnx
+
 from qopt.graph.core import DEQUANTIZE, QUANTIZE, Graph, Node, Value
+
+WIDE_CODES = (onnx.TensorProto.INT16, onnx.TensorProto.UINT16)
+WIDE_OPSET = 21  # the first in which pairs may have those
 
 
 def dequantizer(value: Value) -> Node | None:

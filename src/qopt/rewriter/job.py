@@ -1,7 +1,8 @@
 """One whole rewrite: load, edit, run the engine, verify, and start again without a wrong rule."""
 
 import gc
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from qopt.data.feeds import Data, Feeds
@@ -22,7 +23,7 @@ from qopt.rewriter.selection import Selection, available_rules, canonical_names,
 from qopt.rewriter.sweep import Runaway
 from qopt.rewriter.verify.blame import step_at_fault
 from qopt.rewriter.verify.reference import Bridge, Reference
-from qopt.rewriter.verify.verifier import Verifier, unverified
+from qopt.rewriter.verify.verifier import MOST_PROBED_ELEMENTS, Verifier, unverified
 from qopt.rewriter.versions import lower_ir_version
 from qopt.rewriter.workspace import Step
 from qopt.rulelang.rule import Rule
@@ -35,25 +36,26 @@ from qopt.targets.survey import survey
 class Request:
     model: ModelLike
     target: TargetRequest
-    shapes: Shapes | None
-    rules: Sequence[Rule]
-    enable: Sequence[str]
-    disable: Sequence[str]
-    unshare: Sequence[str]
+    shapes: Shapes | None = None
+    rules: Sequence[Rule] = ()
+    enable: Sequence[str] = ()
+    disable: Sequence[str] = ()
+    unshare: Sequence[str] = ()
     verify: bool
-    data: Data | None
-    mean: PerInput
-    std: PerInput
-    swap_rb: bool
-    fold_preprocessing: bool
-    nhwc: bool
-    uint8: bool
-    float32: bool
-    int32_inputs: bool
-    two_bytes: Sequence[str]
-    start: Sequence[str]
-    end: Sequence[str]
-    cut_tail: bool
+    data: Data | None = None
+    mean: PerInput = None
+    std: PerInput = None
+    swap_rb: bool = False
+    fold_preprocessing: bool = False
+    nhwc: bool = False
+    uint8: bool = False
+    float32: bool = False
+    int32_inputs: bool = False
+    two_bytes: Sequence[str] = ()
+    start: Sequence[str] = ()
+    end: Sequence[str] = ()
+    cut_tail: bool = False
+    most_probed: int = MOST_PROBED_ELEMENTS
 
 
 @dataclass
@@ -174,11 +176,11 @@ class Job:
             engine.fold()
             edited.steps = engine.space.history.steps()
             edited.graph, edited.tail = cuts.cut(graph, request.start, request.end)
-            for role, names, values in (
+            for role, given, values in (
                 ("starts", request.start, edited.graph.inputs),
                 ("ends", request.end, edited.graph.outputs),
             ):
-                if names:
+                if given:
                     edited.edits.append(f"the model {role} at {', '.join(v.name for v in values)}")
         names = {value.name for value in edited.graph.inputs}
         if request.fold_preprocessing and not steps.keys() & names:
@@ -225,7 +227,8 @@ class Job:
         self, engine: Engine, selection: Selection, reference: Reference, edited: _Edited
     ) -> VerifyReport:
         approximations = [rule.name for rule in selection.forced if rule.kind == "approximate"]
-        verifier = Verifier(reference, edited.data, edited.bridges, approximations)
+        most = self._request.most_probed
+        verifier = Verifier(reference, edited.data, edited.bridges, approximations, most)
         report = verifier.verify(edited.graph)
         if report.status == "different":
             step = step_at_fault(engine.space, verifier)
@@ -292,3 +295,15 @@ def _uses(steps: list[Step]) -> list[RuleUse]:
         change = Change(node=step.node, before=list(step.before), after=list(step.after))
         changes.setdefault(step.rule, []).append(change)
     return [RuleUse(rule=rule, count=len(made), changes=made) for rule, made in changes.items()]
+
+
+@contextmanager
+def no_collections() -> Iterator[None]:
+    """Each collection walks the whole graph and frees nothing, which makes time superlinear."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

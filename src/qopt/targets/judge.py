@@ -5,7 +5,7 @@ pattern, and no @limit rule fails. A node whose limits cannot be told without a
 fixed shape is neither accepted nor rejected.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -156,7 +156,15 @@ class Judge:
                     best = outcome
         return best
 
+    def pattern_around(self, node: Node) -> tuple[str, list[Node]] | None:
+        """The rule and the nodes of a pattern that becomes one layer, with this node in it."""
+        found = ((verdict.rule, match) for verdict, match in self._matches_around(node))
+        return next(((r.name, list(m.nodes)) for r, m in found if r and not r.shared), None)
+
     def _fused(self, node: Node) -> Verdict | None:
+        return next((verdict for verdict, _ in self._matches_around(node)), None)
+
+    def _matches_around(self, node: Node) -> Iterator[tuple[Verdict, Match]]:
         for rule, root in self._patterns.around(self.graph, node):
             for match in self._matcher.matches(rule.pattern, root):
                 if node not in match.nodes or match.miss:
@@ -164,8 +172,7 @@ class Judge:
                 if rule.shared or self._is_closed(match):
                     outcome = self._outcome(rule, match)
                     if outcome.status != "rejected":
-                        return outcome
-        return None
+                        yield outcome, match
 
     def _is_closed(self, match: Match) -> bool:
         """A fused layer has one result, so nothing outside may read its inner tensors."""

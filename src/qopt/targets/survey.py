@@ -8,6 +8,7 @@ from functools import lru_cache
 from qopt.graph.core import DEQUANTIZE, QUANTIZE, Graph, Node
 from qopt.graph.cost import macs
 from qopt.graph.dims import Free
+from qopt.graph.quantized import WIDE_CODES, WIDE_OPSET
 from qopt.reports import Attempt, CheckReport, CpuNode, Risk, TargetChoice
 from qopt.rulelang.examples import prose
 from qopt.rulelang.outcomes import Reason
@@ -27,7 +28,7 @@ def survey(judge: Judge, tried: Mapping[Node, Mapping[str, Reason]] | None = Non
     total = sum(map(macs, partition.nodes))
     on_npu = total - sum(map(macs, left))
     obstacles = []
-    if target.top_opset and graph.opset > target.top_opset:
+    if 0 < target.top_opset < graph.opset and not _only_for_pairs(graph):
         obstacles.append(
             f"opset {graph.opset} is above {target.top_opset}, the last that the SDK reads"
         )
@@ -66,6 +67,13 @@ def survey(judge: Judge, tried: Mapping[Node, Mapping[str, Reason]] | None = Non
         warnings=[*_whole_model_risks(graph, target, partition), *_node_risks(judge, partition)],
         evidence={strength: count for strength, count in evidence.most_common() if strength},
     )
+
+
+def _only_for_pairs(graph: Graph) -> bool:
+    """16-bit pairs need opset 21 and its IR version, and `export` takes them off again."""
+    pairs = (node for node in graph if node.kind == QUANTIZE)
+    wide = any(node.results[0].dtype in WIDE_CODES for node in pairs)
+    return wide and graph.opset == WIDE_OPSET
 
 
 @lru_cache(maxsize=1024)
@@ -133,7 +141,7 @@ def _whole_model_risks(graph: Graph, target: Target, partition: Partition) -> It
             f"A subgraph has {largest} nodes, and the limit is {most}.",
             "Cut the model in two with --end, and compile each part.",
         )
-    if 0 < target.top_ir_version < graph.header.ir_version:
+    if 0 < target.top_ir_version < graph.header.ir_version and not _only_for_pairs(graph):
         yield risk(
             "ir_version",
             f"The model has IR version {graph.header.ir_version}; the SDK is only known to read "

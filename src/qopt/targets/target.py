@@ -3,6 +3,7 @@
 import os
 import re
 import tomllib
+from collections import ChainMap
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -14,6 +15,7 @@ from qopt.rulelang.library import common_names, shipped_folder
 from qopt.rulelang.parser import check_unique, load_rules, rule_files_in
 from qopt.rulelang.rule import REWRITE_KINDS, TARGET_KINDS, Rule
 from qopt.rulelang.values import Version
+from qopt.targets import scheme
 
 FORMAT = 1
 SETTINGS_FILE = "target.toml"
@@ -34,6 +36,7 @@ _LIMITS: dict[str, Any] = {
     "unlisted": "",
     "vendor": "",
 }
+_QUANTIZATION = "quantization"
 _GENERAL: dict[str, Any] = {
     "format": FORMAT,
     "description": "",
@@ -72,6 +75,7 @@ class Target:
     explicit_attributes: bool
     unlisted: str  # the evidence against an operator that no rule names
     vendor: str  # the package of qopt.vendors that reads its files or asks its compiler
+    scheme: scheme.Scheme
 
     @property
     def chip(self) -> dict[str, Any]:
@@ -80,7 +84,7 @@ class Target:
 
 def no_target() -> Target:
     """Takes nothing and fuses nothing, for trying a rule by itself."""
-    return Target("", Path(), "", "", "", "", (), (), (), (), **_LIMITS)
+    return Target("", Path(), "", "", "", "", (), (), (), (), **_LIMITS, scheme=scheme.Scheme())
 
 
 def shipped_targets() -> list[str]:
@@ -94,7 +98,9 @@ def load_target(
     settings = _settings(folder / SETTINGS_FILE)
     chosen_soc = _choose_soc(settings, soc)
     chosen_sdk = _choose_sdk(settings, sdk, chosen_soc, newest=soc is not None)
-    limits = settings | settings["sdk"].get(chosen_sdk, {}) | settings["soc"].get(chosen_soc, {})
+    tables = settings, settings["sdk"].get(chosen_sdk, {}), settings["soc"].get(chosen_soc, {})
+    limits = dict(ChainMap(*reversed(tables)))
+    quantization = ChainMap(*(table.get(_QUANTIZATION, {}) for table in reversed(tables)))
     return Target(
         name=folder.name,
         folder=folder,
@@ -107,6 +113,7 @@ def load_target(
         socs=tuple(settings["soc"]),
         rules=(_shipped_rules if built_in else _rules)(folder),
         **{key: limits[key] for key in _LIMITS},
+        scheme=scheme.Scheme(**quantization),
     )
 
 
@@ -156,6 +163,10 @@ def _check_table(path: Path, prefix: str, table: Any, expected: dict[str, Any]) 
     if not isinstance(table, dict):
         raise QoptError(f"{path}: {prefix[:-1]} must be a table")
     for key, value in table.items():
+        if key == _QUANTIZATION and expected is not scheme.SETTINGS:
+            _check_table(path, f"{prefix}{key}.", value, scheme.SETTINGS)
+            scheme.check_numbers(path, f"{prefix}{key}.", value)
+            continue
         if key not in expected:
             error = unknown_name("setting", prefix + key, [prefix + name for name in expected])
             quoting = 'a version is quoted, as in [sdk."11.0"]' if key.isdigit() else error.help

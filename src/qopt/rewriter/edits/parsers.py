@@ -2,7 +2,7 @@
 
 import onnx
 
-from qopt.graph.opsets import respelled
+from qopt.graph.opsets import move_to_opset
 from qopt.graph.protos import node_proto
 from qopt.graph.spelling import Unbuildable
 from qopt.rewriter.workspace import Workspace
@@ -10,21 +10,15 @@ from qopt.targets.defaults import unwritten
 
 
 def raise_opset(space: Workspace) -> None:
-    graph, least = space.graph, space.target.least_opset
-    if graph.opset >= least:
+    old, least = space.graph.opset, space.target.least_opset
+    if old >= least:
         return
-    converted = {}
-    for node in graph.ordered():
-        try:
-            converted[node] = respelled(graph, node, graph.opset, least)
-        except Unbuildable as problem:
-            space.note(f"the opset stays {graph.opset}: {node!r} needs {problem}")
-            return
-    for node, new in converted.items():
-        graph.assign(node, op=new.op, inputs=new.inputs, attributes=new.attributes)
-    label = f"opset {graph.opset} to {least}"
-    graph.assign(graph, opset=least)
-    space.log("raise_opset", label, [], [])
+    try:
+        move_to_opset(space.graph, least)
+    except Unbuildable as problem:
+        space.note(f"the opset stays {old}: {problem}")
+    else:
+        space.log("raise_opset", f"opset {old} to {least}", [], [])
 
 
 def spell_out(space: Workspace) -> None:

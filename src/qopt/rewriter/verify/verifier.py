@@ -60,7 +60,9 @@ class Verifier:
         data: Iterable[Feeds] | None = None,
         bridges: Mapping[str, Bridge] | None = None,
         approximations: Collection[str] = (),
+        most_probed: int = MOST_PROBED_ELEMENTS,
     ) -> None:
+        self._most_probed = most_probed
         self.reference = reference
         self.data = data
         self.bridges = bridges or {}
@@ -103,7 +105,7 @@ class Verifier:
                 inner = is_plain(value.dtype) and not value.is_output
                 if tensor and inner and (trusts_names or tensor.place == place_of(graph, node)):
                     ranked.append((untouched, tensor.elements, value.name))
-        room, chosen = MOST_PROBED_ELEMENTS, {value.name for value in graph.outputs}
+        room, chosen = self._most_probed, {value.name for value in graph.outputs}
         for _, size, name in sorted(ranked):
             if size <= room:
                 room -= size

@@ -1,0 +1,139 @@
+"""`qopt quantize`."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import qopt
+from qopt.cli import options, render
+from qopt.cli.progress import Progress
+from qopt.cli.terminal import counted, say, say_json, table
+from qopt.files import check_writable
+
+if TYPE_CHECKING:
+    from qopt.quant.reports import OutputQuality, QuantizeReport, Widening
+
+_POOR_DB = 15
+_NAMES_SHOWN = 8
+
+
+@click.command()
+@click.argument("model", metavar="IN")
+@click.argument("out")
+@options.target
+@options.shape
+@options.calibration
+@click.option(
+    "--stats", metavar="FILE", help="Take the statistics from here; --data may then be left out."
+)
+@click.option("--save-stats", metavar="FILE", help="Also write the calibration's statistics.")
+@click.option(
+    "--no-verify", is_flag=True, help="Do not compare the rewritten model with the original."
+)
+@options.as_json
+def quantize(
+    out: str, save_stats: str | None, no_verify: bool, as_json: bool, **arguments: Any
+) -> None:
+    """Rewrite IN for the target, quantize it, and write OUT as a QDQ model.
+
+    \b
+    Example:
+      qopt quantize in.onnx out.onnx --target rvc4 --data photos/ --mean imagenet --std imagenet
+    """
+    for path in filter(None, (out, save_stats)):
+        check_writable(Path(path))
+    with Progress() as progress:
+        result = qopt.quantize(verify=not no_verify, progress=progress, **arguments)
+    written, report = list(map(str, result.save(out, save_stats))), result.report
+    if as_json:
+        say_json(report.to_dict() | {"files": written})
+    else:
+        summary(report)
+        say("wrote " + " and ".join(written))
+    if report.rewrite:
+        render.rewrite_alarms(report.rewrite, no_verify)
+    alarms(report, arguments["min_sqnr"])
+    sys.exit(0 if report.ok else 1)
+
+
+def summary(report: QuantizeReport) -> None:
+    render.target(report.check)
+    if rewrite := report.rewrite:
+        changes = counted(sum(use.count for use in rewrite.rules), "change")
+        checked = "verified equal" if rewrite.verification.ok else "not verified"
+        say(f"rewritten first: {changes}, {checked}")
+    risks = len(report.check.warnings)
+    see = "; `qopt check` on the result explains" if risks or not report.check.ok else ""
+    say(render.summary(report.check) + (f", {counted(risks, 'warning')}" if risks else "") + see)
+    say()
+    say(
+        f"quantized {counted(report.tensors, 'tensor')} and {counted(report.layers, 'layer')}, "
+        f"calibrated on {counted(report.inputs, 'input')}{' (a trial)' if report.trial else ''}"
+    )
+    steps = [f"ranges by {report.method}", f"{counted(report.equalized, 'tensor')} equalized"]
+    steps += [f"{counted(report.refitted, 'layer')} refitted"] * (report.effort == "best")
+    say(f"  effort {report.effort}: {', '.join(steps)}")
+    _widening(report.wide)
+    if report.float16:
+        say(f"left in float: {_some(report.float16)}")
+    for note in report.notes:
+        say(f"note: {note}")
+    say()
+    if report.outputs:
+        table([("output", "SQNR"), *map(_quality, report.outputs)])
+    say(f"  checked against {report.checked_against}")
+    if any(q.sqnr_db is not None and q.sqnr_db < _POOR_DB for q in report.outputs):
+        say("help: `qopt analyze` finds the cause; --effort best or --max-16bit may help")
+
+
+def alarms(report: QuantizeReport, goal: float | None) -> None:
+    for warning in report.warnings:
+        say(f"warning: {warning.message}", "yellow", err=True)
+    if not report.ok:
+        say(
+            f"warning: {goal:g} dB was not reached; this is the best that widening gives",
+            "red",
+            err=True,
+        )
+
+
+def _quality(found: OutputQuality) -> tuple[str, str]:
+    name = repr(found.output) + ("" if found.part == found.output else f", its part {found.part!r}")
+    if found.sqnr_db is None:
+        return name, f"{found.equal_share:.1%} of its values equal"
+    return name, f"{found.sqnr_db:.1f} dB"
+
+
+def _widening(wide: Widening) -> None:
+    if wide.tensors:
+        say(
+            f"in 16 bits: {wide.tensor_share:.1%} of the tensors and {wide.mac_share:.1%} of the "
+            f"multiply-accumulates, with {counted(wide.changes, 'change')} of width"
+        )
+    if wide.tensors and wide.tensor_share < 1:
+        say(f"  {_some(wide.tensors)}")
+    if wide.neighbours:
+        say(f"  and with them, as the chip cannot change width there: {_some(wide.neighbours)}")
+    points = [point for point in wide.curve if point.sqnr_db is not None]
+    if len(points) > 1:
+        say()
+        top = max(max(point.sqnr_db or 0 for point in points), 1)
+        rows = [
+            (
+                f"{p.tensor_share:.1%}",
+                f"{p.mac_share:.1%}",
+                f"{p.sqnr_db:.1f} dB",
+                "#" * round(30 * (p.sqnr_db or 0) / top),
+            )
+            for p in points
+        ]
+        table([("16-bit tensors", "MACs", "worst SQNR", ""), *rows], "  ")
+
+
+def _some(names: list[str]) -> str:
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(map(repr, names[:_NAMES_SHOWN])) + (f" and {more} more" if more > 0 else "")

@@ -1,0 +1,54 @@
+"""Stream the data through the float model once, and keep each tensor's statistics."""
+
+from collections.abc import Iterable
+
+from qopt.errors import QoptError
+from qopt.graph.core import Value
+from qopt.graph.runtime import RunError
+from qopt.quant.roles import is_activation
+from qopt.quant.sites import Sites
+from qopt.quant.statistics import Channels
+from qopt.quant.steps import Chain, Tensors, split_by_size
+
+Statistics = dict[Value, Channels]
+
+
+def observed(sites: Sites) -> list[Value]:
+    fed = [value for value in sites.graph.inputs if value.name not in sites.graph.defaults]
+    made = (value for node in sites.nodes for value in node.results)
+    return [value for value in (*fed, *made) if is_activation(value)]
+
+
+def channel_count(sites: Sites, value: Value) -> int:
+    return int(value.shape[sites.axes[value]]) if value.shape and value in sites.axes else 1
+
+
+def calibrate(sites: Sites, feeds: Iterable[Tensors]) -> Statistics:
+    statistics = {value: Channels.empty(channel_count(sites, value)) for value in observed(sites)}
+    by_name = {value.name: value for value in statistics}
+
+    def observe(tensors: Tensors, turn: int) -> None:
+        for value in (by_name[name] for name in tensors if name in by_name):
+            maskable = value in sites.maskable
+            statistics[value].observe(tensors[value.name], sites.axes.get(value), maskable, turn)
+
+    try:
+        chain = Chain(sites.graph, split_by_size(sites.nodes), statistics)
+    except RunError as error:
+        raise QoptError(
+            f"onnxruntime cannot load the model: {error}",
+            "cut off that part with `qopt rewrite --end`",
+        ) from None
+    for turn, tensors in enumerate(feeds):
+        observe(tensors, turn)
+        for at, step in enumerate(chain.steps):
+            try:
+                results = step(tensors)
+            except RunError as error:
+                raise QoptError(
+                    f"the model cannot run on item {turn + 1} of the data: {error}",
+                    "give data of the model's input types and shapes",
+                ) from None
+            observe(results, turn)
+            tensors = chain.carried(at, tensors | results)
+    return statistics

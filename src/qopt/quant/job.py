@@ -1,0 +1,242 @@
+"""Quantize a rewritten graph: calibrate, equalize, choose widths, round, measure."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from qopt.data.feeds import Data
+from qopt.data.preprocessing import Preprocessing
+from qopt.errors import QoptError
+from qopt.graph.core import Graph
+from qopt.graph.metadata import read_metadata, update_metadata
+from qopt.quant import quality, refit, sanity, stored
+from qopt.quant.calibration import calibrate
+from qopt.quant.equalize import equalize
+from qopt.quant.inputs import Inputs, Spans
+from qopt.quant.memory import expected_bytes
+from qopt.quant.noise import noises
+from qopt.quant.opset import copy_for_pairs, copy_of, unflatten_softmaxes
+from qopt.quant.plan import Basis, Plan
+from qopt.quant.qdq import quantized_graph
+from qopt.quant.ranges import Ranges
+from qopt.quant.reports import CurvePoint, OutputQuality, QuantizeReport
+from qopt.quant.search import Asked, Search, best_order, open_causes
+from qopt.quant.sensitivity import gains_of
+from qopt.quant.sites import Sites
+from qopt.quant.steps import Tensors
+from qopt.quant.widths import EVERY_TENSOR, FLOAT16, INT8, INT16, Widths
+from qopt.reports import RewriteReport
+from qopt.rewriter.verify.verifier import RUNTIME
+from qopt.targets.judge import Judge
+from qopt.targets.survey import survey
+from qopt.targets.target import Target
+
+Progress = Callable[[str, int, int | None], None]
+
+
+@dataclass(frozen=True)
+class Effort:
+    method: str = "error"
+    equalizes: bool = True
+    searches_weights: bool = True
+    corrects_bias: bool = True
+    refits: bool = False
+
+
+EFFORTS = {
+    "plain": Effort("minmax", False, False, False),
+    "fast": Effort(),
+    "best": Effort(refits=True),
+}
+_LEFT_BY_REFIT = 0.25  # of the noise of rounding the weights
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    effort: str
+    method: str
+    data: Data | None
+    steps: dict[str, Preprocessing]
+    spans: Spans
+    precision: dict[str, str]
+    max_16bit: float | None
+    min_sqnr: float | None
+    stats: Path | None
+    fingerprint: int
+    progress: Progress
+
+
+@dataclass
+class _Built:
+    plan: Plan
+    graph: Graph
+    refitted: int
+    outputs: list[OutputQuality]
+
+
+class Job:
+    def __init__(self, graph: Graph, target: Target, request: Request) -> None:
+        self._request, self._target, self._effort = request, target, EFFORTS[request.effort]
+        self._searches = request.max_16bit is not None or request.min_sqnr is not None
+        self._exact = copy_of(graph)
+        unflatten_softmaxes(graph)
+        self._sites = Sites(graph, target)
+        if not self._sites.all:
+            raise QoptError(
+                "the target takes no float32 layer of this model, so there is nothing to quantize",
+                "`qopt check` says why",
+            )
+        self._widths = Widths(self._sites)
+        # 8 bits are the default, so asking for them everywhere does not bar the search.
+        precision = {
+            n: kind for n, kind in request.precision.items() if (n, kind) != (EVERY_TENSOR, INT8)
+        }
+        self._asked = self._widths.asked(precision)
+        # Refuses a model that cannot be written, before the long work.
+        copy_for_pairs(graph, self._searches or INT16 in self._asked.values())
+        self._inputs = None
+        if request.data is not None or request.stats is None:
+            keeps = refit.MOST_INPUTS if self._effort.refits else quality.MOST_INPUTS
+            self._inputs = Inputs(graph, request.data, request.steps, request.spans, keeps)
+        self._yardstick: quality.Yardstick | None = None
+
+    def run(
+        self, rewrite: RewriteReport | None
+    ) -> tuple[Graph, stored.Calibration, QuantizeReport]:
+        request, sites, effort = self._request, self._sites, self._effort
+        memory = expected_bytes(sites, self._inputs, effort.refits)
+        request.progress(f"expecting to use up to {memory / 1e9:.1f} GB of memory", 0, None)
+        calibration = self._calibration()
+        if self._inputs:
+            request.progress("running the float model", 0, None)
+            self._yardstick = quality.Yardstick(self._exact, self._inputs, quality.MOST_INPUTS)
+        request.progress("choosing scales", 0, None)
+        statistics, bits = calibration.statistics, self._widths.bits(self._asked)
+        gains, factors = gains_of(sites, statistics), dict[str, Any]()
+        if effort.equalizes:
+            care = _LEFT_BY_REFIT if effort.refits else 1
+            statistics, factors = equalize(sites, statistics, gains, bits, care)
+        ranges = Ranges(sites, statistics, gains, request.method)
+        basis = Basis(sites, statistics, ranges, effort.searches_weights, effort.corrects_bias)
+        asked, built, curve = (
+            self._searched(basis)
+            if self._searches
+            else (self._asked, self._build(basis, self._asked, True), [])
+        )
+
+        graph, reached = built.graph, quality.worst(built.outputs)
+        halves = [v.name for site, kind in asked.items() if kind == FLOAT16 for v in site.tensors]
+        self._remember(graph, calibration, factors, halves)
+        feeds = self._inputs.feeds if self._inputs else None
+        report = QuantizeReport(
+            ok=request.min_sqnr is None or (reached is not None and reached >= request.min_sqnr),
+            effort=request.effort,
+            method=request.method,
+            inputs=calibration.inputs,
+            trial=calibration.trial,
+            tensors=len(built.plan.encodings),
+            layers=len(built.plan.rounded),
+            equalized=len(factors),
+            refitted=built.refitted,
+            wide=self._widths.describe(asked, curve),
+            float16=halves,
+            outputs=built.outputs,
+            checked_against=self._checked_against(),
+            expected_bytes=memory,
+            warnings=calibration.warnings,
+            notes=[*(feeds.notes if feeds else ()), *self._widths.notes(asked), *built.plan.notes],
+            rewrite=rewrite,
+            check=survey(Judge(graph, self._target)),
+        )
+        return graph, calibration, report
+
+    def _calibration(self) -> stored.Calibration:
+        request, inputs = self._request, self._inputs
+        if request.stats:
+            calibration = stored.read(request.stats, self._sites, request.fingerprint)
+            for _ in self._streamed(inputs, "reading the data") if inputs else ():
+                pass
+            return calibration
+        assert inputs is not None
+        statistics = calibrate(self._sites, self._streamed(inputs, "calibrating"))
+        prepared = inputs.feeds.prepared if inputs.feeds else ()
+        preprocessing = {
+            name: {"folded": False, **step.to_dict(), "resize": str(step.fit)}
+            for name, step in request.steps.items()
+            if name in prepared or step != Preprocessing()
+        }
+        trial = [value.name for value in inputs.spans]
+        warnings = list(sanity.data_warnings(self._sites, statistics, inputs))
+        return stored.Calibration(statistics, inputs.seen, trial, preprocessing, warnings)
+
+    def _streamed(self, inputs: Inputs, what: str) -> Iterator[Tensors]:
+        for feed in inputs.stream():
+            yield feed
+            self._request.progress(what, inputs.seen, inputs.expected)
+
+    def _searched(self, basis: Basis) -> tuple[Asked, _Built, list[CurvePoint]]:
+        request, widths, asked = self._request, self._widths, self._asked
+        plan, tick = (
+            Plan(basis, widths.bits(asked)),
+            partial(request.progress, "rounding each tensor alone"),
+        )
+        found = noises(basis, plan, open_causes(widths, asked), self._yardstick, tick)
+        order = best_order(
+            widths, asked, found, 1 if request.max_16bit is None else request.max_16bit
+        )
+        request.progress("trying sets of 16-bit tensors", 0, None)
+        search = Search(widths, asked, order, partial(self._build, basis))
+        count = (
+            search.worthwhile() if request.min_sqnr is None else search.reaching(request.min_sqnr)
+        )
+        if self._effort.refits and request.min_sqnr is not None:
+            count, built = search.refitted(count, request.min_sqnr)
+        else:
+            built = self._build(basis, search.chosen(count), True)
+        return search.chosen(count), built, search.curve()
+
+    def _build(self, basis: Basis, asked: Asked, whole: bool) -> _Built:
+        """Only the `whole` effort refits the weights."""
+        plan, refitted = Plan(basis, self._widths.bits(asked)), 0
+        if whole and self._effort.refits and self._inputs:
+            refitted = refit.refit(
+                plan, self._inputs, partial(self._request.progress, "fitting layer")
+            )
+        graph = quantized_graph(plan)
+        if whole and self._yardstick:
+            self._request.progress("measuring the result", 0, None)
+        return _Built(
+            plan, graph, refitted, self._yardstick.measure(graph) if self._yardstick else []
+        )
+
+    def _checked_against(self) -> str:
+        if self._yardstick is None:
+            return "nothing, since there were no data"
+        count = len(self._yardstick.feeds)
+        return f"the float model on {count} of the calibration inputs, both in {RUNTIME}"
+
+    def _remember(
+        self,
+        graph: Graph,
+        calibration: stored.Calibration,
+        factors: dict[str, Any],
+        halves: Iterable[str],
+    ) -> None:
+        known = read_metadata(graph.header).get("preprocessing", {})
+        folded = {
+            name: entry
+            for name, entry in known.items()
+            if isinstance(entry, dict) and entry.get("folded")
+        }
+        update_metadata(
+            graph.header,
+            preprocessing=calibration.preprocessing | folded,
+            equalization=factors,
+            quantization={
+                "effort": self._request.effort,
+                "trial": calibration.trial,
+                "float16": list(halves),
+            },
+        )

@@ -1,0 +1,176 @@
+"""Layers with constant weights, each seen as one matrix for each of its groups."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+
+from qopt.graph.core import Array, Graph, Node, Value
+from qopt.graph.dims import is_fixed
+from qopt.graph.operands import read
+
+FLOAT = onnx.TensorProto.FLOAT
+CONVOLUTIONS = ("Conv", "ConvTranspose")
+
+
+@dataclass(eq=False)
+class Layer:
+    node: Node
+    operands: dict[str, Any]
+    adder: Node | None  # the Add that gives a MatMul its bias
+
+    @property
+    def x(self) -> Value:
+        return self.node.reads[0]
+
+    @property
+    def y(self) -> Value:
+        return (self.adder or self.node).results[0]
+
+    @property
+    def axis(self) -> int:
+        """Of the channels, in `x` and in `y`."""
+        return 1 if self.node.kind in CONVOLUTIONS else len(self.x.shape or ()) - 1
+
+    @property
+    def output_axis(self) -> int:
+        """Of the stored weights."""
+        return int(self.node.kind != "Conv" and not self.operands.get("transB"))
+
+    @property
+    def weights(self) -> Array:
+        """As [groups, outputs of a group, inputs of a group, taps]."""
+        stored, groups = self.node.reads[1].const, self.operands.get("group", 1)
+        assert stored is not None
+        grouped = stored.reshape(groups, len(stored) // groups, stored.shape[1], -1)
+        return grouped.swapaxes(1, 2) if self.output_axis else grouped
+
+    def stored(self, weights: Array) -> Array:
+        """The reverse of `weights`."""
+        moved = weights.swapaxes(1, 2) if self.output_axis else weights
+        return np.ascontiguousarray(moved).reshape(self.node.reads[1].shape)
+
+    @property
+    def bias_place(self) -> tuple[Node, int] | None:
+        """The node and input that hold the bias, or could."""
+        if self.adder:
+            return self.adder, int(self.adder.reads[1].const is not None)
+        return None if self.node.kind == "MatMul" else (self.node, 2)
+
+    @property
+    def bias_value(self) -> Value | None:
+        node, index = self.bias_place or (self.node, 2)
+        return node.inputs[index] if index < len(node.inputs) else None
+
+    @property
+    def bias(self) -> Array:
+        """As [groups, outputs of a group]."""
+        shape, value = self.weights.shape[:2], self.bias_value
+        given = np.zeros(1) if value is None or value.const is None else value.const.reshape(-1)
+        return np.broadcast_to(given, math.prod(shape)).reshape(shape).astype(np.float64)
+
+    def stored_bias(self, bias: Array) -> Array:
+        shape = self.bias_value.shape if self.bias_value else None
+        return bias.reshape(*(shape or (1,))[:-1], -1)
+
+    def replace(self, graph: Graph, weights: Array, bias: Array) -> None:
+        set_constant(graph, self.node, 1, self.stored(weights).astype(np.float32))
+        if self.bias_place and (self.bias_value or bias.any()):
+            set_constant(graph, *self.bias_place, self.stored_bias(bias).astype(np.float32))
+
+    @property
+    def has_patches(self) -> bool:
+        """Whether each result is the weights times a patch of `x` that we can take."""
+        return self.node.kind != "ConvTranspose" and is_fixed(self.operands.get("pads", ()))
+
+    def taps(self, sizes: tuple[int, ...]) -> list[Array]:
+        """For each axis of a Conv's map, [position, tap]: the place read, inside the map or not."""
+        parts = (self.operands[name] for name in ("kernel_shape", "strides", "dilations"))
+        pads, places = self.operands["pads"], []
+        for axis, (size, kernel, stride, dilation) in enumerate(zip(sizes, *parts, strict=True)):
+            last = size + pads[axis + len(sizes)] - (kernel - 1) * dilation
+            places.append(
+                np.arange(-pads[axis], last, stride)[:, None] + np.arange(kernel) * dilation
+            )
+        return places
+
+    def coverage(self) -> Array:
+        """For each tap, the share of positions at which it reads the map and not the padding."""
+        sizes: Any = (self.x.shape or ())[2:]
+        if self.node.kind == "ConvTranspose":
+            return np.full(self.weights.shape[3], 1 / math.prod(self.operands["strides"]))
+        shares = np.ones(1)
+        if self.node.kind == "Conv" and self.has_patches and is_fixed(sizes):
+            for size, places in zip(sizes, self.taps(sizes), strict=True):
+                shares = np.outer(shares, ((places >= 0) & (places < size)).mean(0)).ravel()
+        return np.broadcast_to(shares, self.weights.shape[3])
+
+    def patches(self, arrays: list[Array], most: int, random: np.random.Generator) -> list[Array]:
+        """The same few patches from each of several versions of `x`: [groups, rows, columns]."""
+        groups, _, channels, _ = self.weights.shape
+        if self.node.kind != "Conv":
+            rows = _some(arrays[0].size // channels, most, random)
+            return [array.reshape(-1, channels)[rows][None] for array in arrays]
+        batch, _, *sizes = arrays[0].shape
+        places = self.taps(tuple(sizes))
+        counts = [batch, *map(len, places)]
+        image, *positions = np.unravel_index(_some(math.prod(counts), most, random), counts)
+        flat, inside = np.zeros((len(image), 1), np.intp), np.ones((len(image), 1), bool)
+        for size, along, position in zip(sizes, places, positions, strict=True):
+            at = along[position][:, None]
+            flat = (flat[:, :, None] * size + at.clip(0, size - 1)).reshape(len(image), -1)
+            inside = (inside[:, :, None] & (at >= 0) & (at < size)).reshape(len(image), -1)
+        found = []
+        for array in arrays:
+            maps = array.reshape(batch, groups * channels, -1).swapaxes(0, 1)
+            taken = (
+                maps.reshape(len(maps), -1).take(flat + image[:, None] * maps.shape[2], 1) * inside
+            )
+            taken = taken.reshape(groups, channels, len(image), -1).swapaxes(1, 2)
+            found.append(taken.reshape(groups, len(image), -1))
+        return found
+
+
+def _some(count: int, most: int, random: np.random.Generator) -> Array:
+    return np.arange(count) if count <= most else np.sort(random.choice(count, most, replace=False))
+
+
+def set_input(graph: Graph, node: Node, index: int, value: Value) -> None:
+    inputs = [*node.inputs, *[None] * (index + 1 - len(node.inputs))]
+    inputs[index] = value
+    graph.assign(node, inputs=tuple(inputs))
+
+
+def set_constant(graph: Graph, node: Node, index: int, array: Array) -> None:
+    """The old constant may have other readers, and its name must not come to mean other values."""
+    old = node.inputs[index] if index < len(node.inputs) else None
+    name = graph.fresh_name(old.name if old else node.label, "scaled" if old else "bias")
+    set_input(graph, node, index, Value.of(name, array))
+
+
+def layer_of(graph: Graph, node: Node) -> Layer | None:
+    """None for anything but a plain product of one variable with constant weights."""
+    operands = read(node, graph.opset) if node.kind in (*CONVOLUTIONS, "Gemm", "MatMul") else None
+    if operands is None:
+        return None
+    (x, weights, *biases), values = node.reads, operands.values
+    if x.const is not None or x.dtype != FLOAT or not x.shape:
+        return None
+    if weights.const is None or not weights.const.size or any(b.const is None for b in biases):
+        return None
+    if node.kind in CONVOLUTIONS:
+        return Layer(node, values, None)
+    plain = values.get("alpha", 1) == values.get("beta", 1) == 1 and not values.get("transA")
+    if weights.const.ndim != 2 or not plain or not all(map(_is_row, biases)):
+        return None
+    readers = graph.readers(node.results[0])
+    adds = node.kind == "MatMul" and len(readers) == 1 and not node.results[0].is_output
+    adds = adds and readers[0].kind == "Add" and any(map(_is_row, readers[0].reads))
+    same_shape = adds and readers[0].results[0].shape == node.results[0].shape
+    return Layer(node, values, readers[0] if same_shape else None)
+
+
+def _is_row(value: Value) -> bool:
+    return value.const is not None and math.prod(value.const.shape[:-1]) == 1

@@ -1,0 +1,129 @@
+"""Choose the range of each site from its statistics."""
+
+import numpy as np
+
+from qopt.graph.core import Array, Value
+from qopt.graph.runtime import evaluate
+from qopt.quant.calibration import Statistics
+from qopt.quant.encoding import Encoding, for_range
+from qopt.quant.sensitivity import Gains
+from qopt.quant.sites import Site, Sites
+
+METHODS = ("error", "percentile", "minmax")
+_PERCENTILE_TAIL = 1e-4
+_CANDIDATES = 2 ** -np.linspace(0, 6, 145)
+# Clipping always errs one way and on the values that matter, so its energy counts for more.
+_CLIPPING_WEIGHT = 2.0
+_MASK_MARGIN = 12.0  # below the least score, so that a masked one still vanishes in a Softmax
+_PROBES = 2049
+
+
+class Ranges:
+    def __init__(self, sites: Sites, statistics: Statistics, gains: Gains, method: str) -> None:
+        self._sites, self._statistics, self._gains, self._method = sites, statistics, gains, method
+        self._known: dict[tuple[Site, int], Encoding] = {}
+
+    def encoding(self, site: Site, bits: int) -> Encoding:
+        if (site, bits) not in self._known:
+            self._known[site, bits] = self._choose(site, bits)
+        return self._known[site, bits]
+
+    def _choose(self, site: Site, bits: int) -> Encoding:
+        scheme = self._sites.scheme
+        fixed = [self._fixed(value) for value in site.sources]
+        free = [value for value, ends in zip(site.sources, fixed, strict=True) if ends is None]
+        ends = [*filter(None, fixed), *([self._calibrated(site, free, bits)] if free else [])]
+        low, high = min(end[0] for end in ends), max(end[1] for end in ends)
+        encoding = for_range(low, high, bits, site.symmetric, site.signed, scheme.power_of_two)
+        if not free and bits == 16 and not site.symmetric:
+            # Chips have these built in as powers of two, and leave out the upper end.
+            scale = (high - low) / 2**bits
+            return Encoding(
+                encoding.dtype, scale, round(-low / scale) + int(np.iinfo(encoding.dtype).min)
+            )
+        return encoding
+
+    def _fixed(self, value: Value) -> list[float] | None:
+        unit = self._sites.unit_of.get(value.producer) if value.producer else None
+        return self._sites.scheme.fixed_ranges.get(unit.nodes[-1].kind) if unit else None
+
+    def _calibrated(self, site: Site, values: list[Value], bits: int) -> list[float]:
+        statistics = [self._statistics[value] for value in values]
+        low = min(float(channels.extremes[0].min()) for channels in statistics)
+        high = max(float(channels.extremes[1].max()) for channels in statistics)
+        if any(channels.masked for channels in statistics):
+            return [low - _MASK_MARGIN, high]
+        # An input's extremes are those of its format, whose own grid may then be kept.
+        if self._method == "minmax" or low == high or any(value.is_input for value in values):
+            return [low, high]
+        if len(site.tensors) == 1:
+            low, high = self._where_it_matters(values[0], low, high, bits)
+        reach = np.array([high, -low])
+        sizes = np.minimum(np.concatenate([c.magnitudes for c in statistics]), reach[:, None])
+        shares = np.concatenate([channels.shares for channels in statistics])
+        if self._method == "percentile":
+            high, below = (
+                _percentile(sizes[:, side], shares[:, side] / len(shares)) for side in (0, 1)
+            )
+            return [-min(below, -low) if bits == 8 else low, high if bits == 8 else reach[0]]
+        gains = np.concatenate([self.gain(value) for value in values])
+        high, below = _least_error(sizes, shares * gains[:, None, None], reach, site, bits)
+        return [-below, high]
+
+    def gain(self, value: Value) -> Array:
+        channels = self._statistics[value]
+        return self._gains[value] / (1 if channels.factors is None else channels.factors**2)
+
+    def _where_it_matters(
+        self, value: Value, low: float, high: float, bits: int
+    ) -> tuple[float, float]:
+        """Leave out the ends in which all that reads the tensor is flat, as a Sigmoid's tails."""
+        graph, nodes = self._sites.graph, self._sites.function_of(value)
+        if not nodes or value.is_output or not set(graph.readers(value)) <= set(nodes):
+            return low, high
+        if any(self._statistics[v].factors is not None for v in (value, nodes[-1].results[0])):
+            return low, high
+        probes = np.linspace(low, high, _PROBES, dtype=np.float32)
+        arrays, first, last = {value: probes}, _PROBES - 1, 0
+        for node in nodes:
+            inputs = [arrays.get(v, v.const) if v else None for v in node.inputs]
+            results, result = evaluate(node, inputs, graph.opset), node.results[0]
+            if results is None or not np.isfinite(results[0]).all():
+                return low, high
+            y = arrays[result] = results[0].ravel()
+            if result.is_output or not set(graph.readers(result)) <= set(nodes):
+                margin = np.ptp(y) / 2 ** (bits + 3)
+                first = min(first, max(int(np.argmax(np.abs(y - y[0]) > margin)) - 1, 0))
+                last = max(last, _PROBES - max(int(np.argmax(np.abs(y - y[-1])[::-1] > margin)), 1))
+        return (
+            (min(float(probes[first]), 0), max(float(probes[last]), 0))
+            if first < last
+            else (low, high)
+        )
+
+
+def _percentile(sizes: Array, shares: Array) -> float:
+    order = np.argsort(-sizes.ravel(), kind="stable")
+    beyond = np.searchsorted(shares.ravel()[order].cumsum(), _PERCENTILE_TAIL)
+    return float(sizes.ravel()[order[min(int(beyond), len(order) - 1)]])
+
+
+def _least_error(sizes: Array, costs: Array, reach: Array, site: Site, bits: int) -> Array:
+    """The upper end and the depth below zero at which clipping and rounding together cost least."""
+    ends = reach[:, None] * _CANDIDATES
+    clipping = np.zeros_like(ends)
+    for side in (0, 1):
+        # By the first candidate that clips them: the sums of cost, cost x and cost x^2.
+        x, cost = sizes[:, side].ravel(), costs[:, side].ravel()
+        first = np.searchsorted(-ends[side], -x, "right")
+        m0, m1, m2 = (
+            np.bincount(first, cost * x**n, len(_CANDIDATES) + 1)[:-1].cumsum() for n in range(3)
+        )
+        clipping[side] = m2 - 2 * m1 * ends[side] + m0 * ends[side] ** 2
+    above, below = ends[0][:, None], ends[1][None, :]
+    two_sided = site.symmetric and (site.signed or reach[1] > 0)
+    width = 2 * np.maximum(above, below) if two_sided else above + below
+    rounding = (width / (2**bits - 1)) ** 2 / 12 * costs.sum()
+    error = rounding + _CLIPPING_WEIGHT * (clipping[0][:, None] + clipping[1][None, :])
+    best = np.unravel_index(np.argmin(error), error.shape)
+    return np.array([ends[0][best[0]], ends[1][best[1]]])

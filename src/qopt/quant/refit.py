@@ -1,0 +1,154 @@
+"""Go through the layers in order, fitting each to what the quantized model really feeds it.
+
+A working set of inputs is carried through the float and the quantized model side by side, one layer
+at a time. It has a fixed size in bytes: where the maps have become small, more inputs are run up to
+that point and join it. So no input passes a layer twice, and nothing goes to disk.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from qopt.graph.core import Array, Node, Value
+from qopt.quant.inputs import Inputs
+from qopt.quant.layers import Layer
+from qopt.quant.plan import Plan
+from qopt.quant.rounding import Moments, fitted_codes
+from qopt.quant.steps import Step, Tensors, needed_after, size_of, split
+from qopt.quant.weights import Rounded
+
+WORKING_BYTES = 384 << 20
+MOST_INPUTS, _FEWEST_INPUTS = 512, 5
+_HELD_BACK = 8  # one input in so many
+_ROWS_PER_COLUMN, _FEWEST_ROWS, _MOST_ROWS = 16, 8192, 32768
+_CHUNK_ELEMENTS = 1 << 23
+
+
+@dataclass
+class _Pair:
+    exact: Tensors
+    coded: Tensors
+
+
+@dataclass
+class _Stage:
+    exact: Step
+    coded: Step
+    kept: list[str]
+
+    def advance(self, pair: _Pair) -> None:
+        exact, coded = pair.exact | self.exact(pair.exact), pair.coded | self.coded(pair.coded)
+        pair.exact, pair.coded = ({n: t[n] for n in self.kept if n in t} for t in (exact, coded))
+
+
+def refit(plan: Plan, inputs: Inputs, tick: Callable[[int, int], None]) -> int:
+    """Improves `plan.rounded`, and counts the layers whose new weights were better."""
+    graph, layers = plan.sites.graph, {layer.node: layer for layer in plan.rounded}
+    runs = split(plan.sites.nodes, layers.__contains__)
+    after = needed_after(runs)
+    before = [set(graph.inputs), *after[:-1]]
+    # What an input takes at a point, or at any later one; the quantized path holds codes.
+    sizes = [
+        sum(size_of(v) * (5 if v in plan.encodings else 8) for v in live) + 1 for live in before
+    ]
+    room = np.clip(
+        WORKING_BYTES // np.maximum.accumulate(sizes[::-1])[::-1], _FEWEST_INPUTS, MOST_INPUTS
+    )
+    pairs: list[_Pair] = []
+    stages: list[_Stage] = []
+    improved = done = offered = 0
+    for run, later, capacity in zip(runs, after, room.tolist(), strict=True):
+        # Each pass over the data has a cost of its own, so the set grows in large steps.
+        if capacity >= min(1.5 * offered, inputs.count) and offered < inputs.count:
+            pairs += _caught_up(plan, inputs.sample(offered, capacity), stages)
+            offered = capacity
+        if layer := layers.get(run[0]):
+            improved, done = improved + _fit(plan, layer, pairs), done + 1
+            tick(done, len(layers))
+        if later:
+            stage = _stage(plan, run, later)
+            stages += [stage] if offered < min(inputs.count, room[-1]) else []
+            for pair in pairs:
+                stage.advance(pair)
+    return improved
+
+
+def _stage(plan: Plan, run: list[Node], later: set[Value]) -> _Stage:
+    graph = plan.sites.graph
+    coded = Step(graph, run, later, plan.encodings, plan.real_constants(run))
+    return _Stage(Step(graph, run, later), coded, sorted(value.name for value in later))
+
+
+def _caught_up(plan: Plan, feeds: Iterator[Tensors], stages: list[_Stage]) -> Iterator[_Pair]:
+    encodings = {value.name: encoding for value, encoding in plan.encodings.items()}
+    for feed in feeds:
+        pair = _Pair(
+            feed, {n: encodings[n].quantize(a) if n in encodings else a for n, a in feed.items()}
+        )
+        for stage in stages:
+            stage.advance(pair)
+        yield pair
+
+
+def _chunks(
+    plan: Plan, layer: Layer, pairs: list[_Pair], rows: int
+) -> Iterator[tuple[Array, Array]]:
+    """Patches of the quantized path, and what the float weights miss of the float output."""
+    matrix = layer.weights.reshape(*layer.weights.shape[:2], -1).swapaxes(1, 2)
+    encoding, name, random = plan.encodings.get(layer.x), layer.x.name, np.random.default_rng(0)
+    found: list[list[Array]] = []
+    for pair in pairs:
+        coded = encoding.dequantize(pair.coded[name]) if encoding else pair.coded[name]
+        found.append(layer.patches([pair.exact[name], coded], -(-rows // len(pairs)), random))
+        if pair is pairs[-1] or sum(both[0].size for both in found) > _CHUNK_ELEMENTS:
+            exact, coded = (np.concatenate(side, 1) for side in zip(*found, strict=True))
+            found = []
+            exact -= coded
+            yield coded, exact @ matrix
+
+
+def _fit(plan: Plan, layer: Layer, pairs: list[_Pair]) -> bool:
+    if not layer.has_patches or len(pairs) < 2 or layer.x.name not in pairs[0].exact:
+        return False
+    plain, has_bias = plan.rounded[layer], layer.bias_place is not None
+    weights = layer.weights.reshape(*layer.weights.shape[:2], -1)
+    held = pairs[1::_HELD_BACK]
+    used = [pair for at, pair in enumerate(pairs) if at % _HELD_BACK != 1]
+    rows = min(max(_ROWS_PER_COLUMN * weights.shape[2], _FEWEST_ROWS), _MOST_ROWS)
+    moments = None
+    for inputs, misses in _chunks(plan, layer, used, rows):
+        if not inputs.size or not np.isfinite(misses).all():
+            return False
+        origin = inputs.mean(1, keepdims=True) * has_bias
+        moments = moments or Moments.about(origin, weights.shape[1])
+        moments.add(inputs, misses)
+    assert moments is not None
+    candidates = [plain]
+    try:
+        codes = fitted_codes(weights, plain.scales, plan.weight_bits(layer), moments, has_bias)
+        candidates.append(
+            replace(plain, codes=codes.reshape(plain.codes.shape).astype(plain.codes.dtype))
+        )
+    except np.linalg.LinAlgError:
+        pass  # too near singular for float32; the plain weights still get their bias
+    if has_bias:
+        candidates += [_with_bias(layer, rounded, moments) for rounded in candidates]
+    errors = np.zeros(len(candidates))
+    for inputs, misses in _chunks(plan, layer, held, rows // 4):
+        for at, rounded in enumerate(candidates):
+            gap = inputs @ _change(layer, rounded) + (rounded.bias - layer.bias)[:, None] - misses
+            errors[at] += np.sum((gap**2).sum(1) * plan.output_costs(layer))
+    plan.rounded[layer] = best = candidates[int(np.argmin(np.nan_to_num(errors, nan=np.inf)))]
+    return best.codes is not plain.codes
+
+
+def _change(layer: Layer, rounded: Rounded) -> Array:
+    return np.asarray(
+        (rounded.real - layer.weights).reshape(*layer.weights.shape[:2], -1).swapaxes(1, 2)
+    )
+
+
+def _with_bias(layer: Layer, rounded: Rounded, moments: Moments) -> Rounded:
+    inputs, misses = moments.means
+    return replace(rounded, bias=layer.bias + (misses - inputs @ _change(layer, rounded))[:, 0])

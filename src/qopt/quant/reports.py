@@ -1,0 +1,60 @@
+"""What `quantize` answers."""
+
+from dataclasses import dataclass
+
+from qopt.reports import CheckReport, RewriteReport, _Report
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputQuality:
+    output: str
+    part: str  # the output's name, or that of a tensor which was concatenated into it
+    sqnr_db: float | None
+    equal_share: float | None  # of the elements, for an output that is not float
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataWarning:
+    kind: str  # "few", "constant", "scale", "not_finite" or "trial"
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class CurvePoint:
+    mac_share: float
+    tensor_share: float
+    sqnr_db: float | None  # of the worst output
+
+
+@dataclass(frozen=True, kw_only=True)
+class Widening:
+    """What is in 16 bits."""
+
+    tensors: list[str]  # asked for or chosen, the most useful first
+    neighbours: list[str]  # widened with those, since the chip cannot change width between them
+    mac_share: float
+    tensor_share: float
+    changes: int  # layers whose inputs and results differ in width
+    curve: list[CurvePoint]
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizeReport(_Report):
+    ok: bool  # False if `min_sqnr` was not reached
+    effort: str
+    method: str
+    inputs: int
+    trial: list[str]  # the inputs that had a range in place of data
+    tensors: int
+    layers: int
+    equalized: int  # tensors whose channels were rescaled
+    refitted: int  # layers whose weights were rounded to suit the data
+    wide: Widening
+    float16: list[str]
+    outputs: list[OutputQuality]
+    checked_against: str
+    expected_bytes: int
+    warnings: list[DataWarning]
+    notes: list[str]
+    rewrite: RewriteReport | None  # None for a model that was already rewritten for this target
+    check: CheckReport

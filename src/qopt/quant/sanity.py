@@ -1,0 +1,104 @@
+"""Signs that a model cannot be quantized, or that its calibration data are not what it expects."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from qopt.errors import QoptError
+from qopt.graph.core import DEQUANTIZE, QUANTIZE, Graph, Value
+from qopt.graph.cost import macs
+from qopt.graph.protos import FLOATS, dtype_name
+from qopt.quant.calibration import Statistics
+from qopt.quant.inputs import Inputs
+from qopt.quant.layers import FLOAT, Layer
+from qopt.quant.reports import DataWarning
+from qopt.quant.roles import MASKED
+from qopt.quant.sites import Sites
+
+FEWEST_INPUTS = 16
+# Trained first layers give results of about 1 on the data that they were trained with.
+_TOO_QUIET, _LOUD, _TOO_LOUD = 0.02, 8.0, 200.0
+_LIKE_PIXELS = 32.0
+_QUANTIZED = (QUANTIZE, DEQUANTIZE, "DynamicQuantizeLinear", "ConvInteger", "MatMulInteger")
+
+
+def refuse_unfit(graph: Graph) -> None:
+    for node in graph.ordered():
+        if node.op in _QUANTIZED or node.op.startswith("QLinear"):
+            raise QoptError(
+                f"the model is already quantized: it has {node!r}", "give the float model"
+            )
+        for value in node.reads:
+            weights = value.const if value.dtype == FLOAT and macs(node) else None
+            if weights is not None and not np.isfinite(weights).all():
+                raise QoptError(
+                    f"the weights {value.name!r} of {node!r} hold NaN or infinity",
+                    "export the model again from a sound checkpoint",
+                )
+        if macs(node) and (dtype := node.results[0].dtype) in FLOATS and dtype != FLOAT:
+            raise QoptError(
+                f"{node!r} computes in {dtype_name(dtype)}, and only float32 can be quantized",
+                "convert the model first with `qopt rewrite --float32`",
+            )
+
+
+def data_warnings(sites: Sites, statistics: Statistics, inputs: Inputs) -> Iterator[DataWarning]:
+    for value in inputs.spans:
+        yield DataWarning(
+            kind="trial",
+            message=f"{value.name!r} was calibrated on noise within its --range, so this model is "
+            "only a trial: use it to test compilation and speed, not accuracy",
+        )
+    if inputs.feeds is None:
+        return
+    if inputs.seen < FEWEST_INPUTS:
+        yield DataWarning(
+            kind="few",
+            message=f"ranges from so few inputs ({inputs.seen}) will clip others: give 100 or more",
+        )
+    fed = [v for v in sites.graph.inputs if v in statistics and v not in inputs.spans]
+    for value in fed:
+        low, high = float(statistics[value].low.min()), float(statistics[value].high.max())
+        if low == high or (inputs.seen > 1 and not inputs.varies[value.name]):
+            what = f"{low:g} everywhere" if low == high else "the same in every input"
+            yield DataWarning(
+                kind="constant", message=f"{value.name!r} is {what}: give real, varied data"
+            )
+        elif low > MASKED and (layer := _first_layer(sites, value)):
+            yield from _scaling(value.name, low, high, layer, statistics)
+    if broken := next(
+        (value for value, seen in statistics.items() if seen.broken and value in sites.of), None
+    ):
+        yield DataWarning(
+            kind="not_finite",
+            message=f"the float model gives NaN or infinity at {broken.name!r}, which integers "
+            "cannot hold: check the data, --mean and --std",
+        )
+
+
+def _first_layer(sites: Sites, start: Value) -> Layer | None:
+    reached = {start}
+    for node in sites.nodes:
+        reads = [value for value in node.reads if value.const is None]
+        if reads and reached.issuperset(reads):
+            if node in sites.products:
+                return sites.products[node]
+            reached.update(node.results)
+    return None
+
+
+def _scaling(
+    name: str, low: float, high: float, layer: Layer, statistics: Statistics
+) -> Iterator[DataWarning]:
+    seen = statistics[layer.y]
+    spread, size = np.sqrt(seen.variance.mean()), np.sqrt(seen.power.mean())
+    if size > (_LOUD if max(high, -low) > _LIKE_PIXELS else _TOO_LOUD):
+        sign = f"gives values of about {size:.3g}: --mean and --std may be missing"
+    elif spread < _TOO_QUIET:
+        sign = f"varies by only {spread:.2g}: the data may have been scaled twice"
+    else:
+        return
+    yield DataWarning(
+        kind="scale",
+        message=f"{name!r} runs from {low:.4g} to {high:.4g}, and the first layer {sign}",
+    )

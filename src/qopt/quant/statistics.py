@@ -1,0 +1,101 @@
+"""What calibration keeps of a tensor, channel by channel. Its size is fixed."""
+
+import math
+from dataclasses import dataclass, replace
+from itertools import count
+
+import numpy as np
+
+from qopt.graph.core import Array
+from qopt.quant import histogram
+from qopt.quant.roles import MASKED
+
+# Extremes come from every element; all else from so many of each input.
+_MOST_OF_TENSOR, _FEWEST_OF_CHANNEL, _MOST_OF_CHANNEL = 1 << 17, 256, 1 << 14
+
+
+@dataclass
+class Channels:
+    low: Array
+    high: Array
+    sums: Array  # [2, channel]: of the sampled elements, and of their squares
+    bins: Array  # [channel, positive or negative, bin]
+    tops: Array  # the key of each channel's first bin
+    sampled: int = 0  # of each channel
+    masked: bool = False  # some elements were a mask's, and are left out
+    broken: bool = False  # some were NaN or infinite, and are left out
+    factors: Array | None = None  # by which the tensor has been rescaled since
+
+    @staticmethod
+    def empty(channels: int) -> "Channels":
+        return Channels(
+            np.full(channels, np.inf, np.float32),
+            np.full(channels, -np.inf, np.float32),
+            np.zeros((2, channels)),
+            np.zeros((channels, 2, histogram.BINS), np.uint32),
+            np.zeros(channels, np.int32),
+        )
+
+    def observe(self, array: Array, axis: int | None, maskable: bool, turn: int) -> None:
+        if not array.size:
+            return
+        outer = 1 if axis is None else math.prod(array.shape[:axis])
+        x = np.ascontiguousarray(array).reshape(outer, len(self.low), -1)
+        low, high = x.min((0, 2)), x.max((0, 2))
+        hidden = maskable and low.min() <= MASKED
+        if hidden or not np.isfinite([low, high]).all():
+            self.masked |= bool(hidden)
+            x = np.where(x <= MASKED, np.float32(0), x) if hidden else x
+            self.broken |= not np.isfinite(x).all()
+            x = np.nan_to_num(x, nan=0, posinf=0, neginf=0)
+            low, high = x.min((0, 2)), x.max((0, 2))
+        self.low, self.high = np.minimum(self.low, low), np.maximum(self.high, high)
+        tops = histogram.keys_of(np.maximum(-self.low, self.high))
+        size = x.size // len(low)
+        wanted = min(max(_MOST_OF_TENSOR // len(low), _FEWEST_OF_CHANNEL), _MOST_OF_CHANNEL)
+        # A stride that shares a factor with the map's width would see only some columns.
+        stride = next(n for n in count(max(size // wanted, 1)) if math.gcd(n, size) == 1)
+        start = turn % min(stride, size)
+        histogram.gather()(x, start, stride, self.tops, tops, self.bins, self.sums)
+        self.tops, self.sampled = tops, self.sampled + len(range(start, size, stride))
+
+    def rescaled(self, factors: Array) -> "Channels":
+        return replace(self, factors=factors)
+
+    @property
+    def _factors(self) -> Array:
+        return np.ones(len(self.low)) if self.factors is None else self.factors
+
+    @property
+    def extremes(self) -> tuple[Array, Array]:
+        """Widened to hold zero."""
+        return np.minimum(self.low, 0) * self._factors, np.maximum(self.high, 0) * self._factors
+
+    @property
+    def mean(self) -> Array:
+        return np.asarray(self.sums[0] / max(self.sampled, 1) * self._factors)
+
+    @property
+    def power(self) -> Array:
+        return np.asarray(self.sums[1] / max(self.sampled, 1) * self._factors**2)
+
+    @property
+    def variance(self) -> Array:
+        return np.asarray(np.maximum(self.power - self.mean**2, self.power * 1e-6))
+
+    @property
+    def shares(self) -> Array:
+        """Of each channel's elements in each bin. Zeros are in none."""
+        return self.bins / max(self.sampled, 1)
+
+    @property
+    def magnitudes(self) -> Array:
+        """What each bin stands for."""
+        low, high = self.extremes
+        middles = histogram.middles(self.tops) * self._factors[:, None]
+        return np.asarray(np.minimum(middles[:, None], np.stack([high, -low], 1)[:, :, None]))
+
+    def bulk(self, tail: float) -> Array:
+        """[channel, side]: the magnitude that only this share of a channel's elements exceeds."""
+        first = (self.shares.cumsum(2) <= tail).sum(2, keepdims=True).clip(max=histogram.BINS - 1)
+        return np.take_along_axis(self.magnitudes, first, 2)[..., 0]

@@ -1,0 +1,172 @@
+"""Run a graph in onnxruntime a few nodes at a time, so that few of its tensors exist at once."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import onnx
+from onnx.helper import make_node
+from onnx.numpy_helper import from_array
+
+from qopt.graph.core import DEQUANTIZE, QUANTIZE, Array, Graph, Node, Value
+from qopt.graph.cost import elements
+from qopt.graph.protos import node_proto, write_type
+from qopt.graph.runtime import IR_VERSION, Session
+from qopt.quant.encoding import Encoding
+
+Tensors = dict[str, Any]
+STEP_ELEMENTS = 1 << 22
+_UNSHAPED = 1 << 18  # the elements that a tensor of free size is taken to have
+_ANY_OPSET = "com.microsoft"  # its pairs take 16 bits whatever the model's opset
+
+
+def size_of(value: Value) -> int:
+    return elements(value) if value.is_fixed else max(elements(value), _UNSHAPED)
+
+
+def split(nodes: Sequence[Node], starts_anew: Callable[[Node], bool]) -> list[list[Node]]:
+    """Runs of nodes. None ends while a tensor of unknown type is still needed."""
+    last_read = {value: at for at, node in enumerate(nodes) for value in node.reads}
+    runs: list[list[Node]] = [[]]
+    blocked_until = -1
+    for at, node in enumerate(nodes):
+        if at > blocked_until and starts_anew(node) and runs[-1]:
+            runs.append([])
+        runs[-1].append(node)
+        untyped = (value for value in node.results if not value.dtype and value.other_type is None)
+        blocked_until = max([blocked_until, *(last_read.get(value, -1) for value in untyped)])
+    return runs
+
+
+def split_by_size(nodes: Sequence[Node]) -> list[list[Node]]:
+    size = 0
+
+    def is_full(node: Node) -> bool:
+        nonlocal size
+        full = size > STEP_ELEMENTS
+        weights = (value for value in node.reads if value.const is not None)
+        size = (0 if full else size) + sum(map(size_of, [*node.results, *weights]))
+        return full
+
+    return split(nodes, is_full)
+
+
+def needed_after(runs: Sequence[Sequence[Node]], ends: Collection[Value] = ()) -> list[set[Value]]:
+    """For each run, the tensors that exist at its end and that later runs read."""
+    live = set(ends)
+    found = []
+    for run in reversed(runs):
+        found.append(set(live))
+        live.update(value for node in run for value in node.reads if value.const is None)
+        live.difference_update(value for node in run for value in node.results)
+    return found[::-1]
+
+
+class Step:
+    """Tensors with an encoding come and go as codes. `constants` replace those of nodes."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        nodes: Sequence[Node],
+        wanted: Collection[Value],
+        encodings: Mapping[Value, Encoding] = {},
+        constants: Mapping[tuple[Node, int], Array] = {},
+    ) -> None:
+        self._model = model = onnx.ModelProto(ir_version=max(IR_VERSION, graph.header.ir_version))
+        versions = {e.domain: e.version for e in graph.header.opset_import if e.domain != "ai.onnx"}
+        for domain, version in (versions | {"": graph.opset, _ANY_OPSET: 1}).items():
+            model.opset_import.add(domain=domain, version=version)
+        self._graph, self._encodings = graph, encodings
+        self._nodes = set(nodes)
+        self._present: set[Value] = set()
+        self._inputs: dict[str, str] = {}
+        self._outputs: dict[str, str] = {}
+        self._names = 0
+        for node in nodes:
+            self._add(node, wanted, constants)
+        self._session = Session(model.SerializeToString()) if self._outputs else None
+        del self._model
+
+    def __call__(self, tensors: Tensors) -> Tensors:
+        if self._session is None:
+            return {}
+        results = self._session.run({own: tensors[name] for own, name in self._inputs.items()})
+        return {name: results[own] for own, name in self._outputs.items()}
+
+    def _name(self) -> str:
+        self._names += 1
+        name = f"<{self._names}>"
+        return self._name() if name in self._graph.names else name
+
+    def _constant(self, array: Array, name: str = "") -> str:
+        name = name or self._name()
+        self._model.graph.initializer.append(from_array(array, name))
+        return name
+
+    def _convert(self, op: str, source: str, result: str, encoding: Encoding) -> None:
+        parameters = [self._constant(array) for array in encoding.parameters]
+        self._model.graph.node.append(
+            make_node(op, [source, *parameters], [result], domain=_ANY_OPSET)
+        )
+
+    def _fetch(self, value: Value) -> None:
+        self._present.add(value)
+        fixed = self._graph.defaults.get(value.name) if value.const is None else value.const
+        if fixed is not None:
+            self._constant(fixed, value.name)
+            return
+        encoding = self._encodings.get(value)
+        info = self._model.graph.input.add(name=self._name() if encoding else value.name)
+        self._inputs[info.name] = value.name
+        dtype = encoding.onnx_type if encoding else value.dtype
+        write_type(Value("", dtype, other_type=value.other_type), info.type, lambda _: None)
+        if encoding:
+            self._convert(DEQUANTIZE, info.name, value.name, encoding)
+
+    def _add(
+        self, node: Node, wanted: Collection[Value], constants: Mapping[tuple[Node, int], Array]
+    ) -> None:
+        proto = node_proto(node)
+        for index in range(max(len(node.inputs), 3)):
+            if (node, index) in constants:
+                proto.input.extend([""] * (index + 1 - len(proto.input)))
+                proto.input[index] = self._constant(constants[node, index])
+        for value in node.reads:
+            if value not in self._present and (value.name in proto.input or value in node.captures):
+                self._fetch(value)
+        self._present.update(node.results)
+        names = {value: self._name() for value in node.results if value in self._encodings}
+        proto.output[:] = [names.get(v, v.name) if v else "" for v in node.outputs]
+        self._model.graph.node.append(proto)
+        for value in node.results:
+            given = value.name
+            if encoding := self._encodings.get(value):
+                given = self._name()
+                self._convert(QUANTIZE, names[value], given, encoding)
+                if any(reader in self._nodes for reader in self._graph.readers(value)):
+                    self._convert(DEQUANTIZE, given, value.name, encoding)
+                else:
+                    self._present.remove(value)
+            if value in wanted:
+                self._outputs[self._model.graph.output.add(name=given).name] = value.name
+
+
+class Chain:
+    """Steps that run a whole graph. Each also gives those of its tensors that are `watched`."""
+
+    def __init__(
+        self, graph: Graph, runs: list[list[Node]], watched: Collection[Value] = ()
+    ) -> None:
+        self.runs, self.kept = runs, needed_after(runs, graph.outputs)
+        self.steps = [
+            Step(graph, run, {*later, *watched}) for run, later in zip(runs, self.kept, strict=True)
+        ]
+
+    def carried(self, at: int, tensors: Tensors) -> Tensors:
+        """What is still needed after this step."""
+        return {value.name: tensors[value.name] for value in self.kept[at] if value.name in tensors}
+
+    def run(self, tensors: Tensors, start: int = 0) -> Tensors:
+        for at in range(start, len(self.steps)):
+            tensors = self.carried(at, tensors | self.steps[at](tensors))
+        return tensors
