@@ -35,7 +35,7 @@ static size_t list_segments(const struct bands *b, struct segment *segments)
     const struct qopt_product *product = &call->plan->product;
     const struct qopt_window *w = &call->plan->window;
     *segments = (struct segment){{0, b->rows}, {0, product->steps}};
-    if (!is_narrow_quads(product) || product->padding || w->kernel[0] == 1 ||
+    if (!has_fused_loops(product) || product->padding || w->kernel[0] == 1 ||
         product->steps < LEAST_STEPS_TO_SKIP)
         return 1;
     const size_t row_steps = product->steps / w->kernel[0], width = call->y.width;
@@ -94,7 +94,7 @@ static int convolution(const struct qopt_call *call, size_t part, size_t parts)
                     .rows = s->pixels.end - s->pixels.begin,
                     .steps = s->steps.end - s->steps.begin,
                     .depth = product->depth,
-                    .access = is_narrow_quads(product) && columns <= LANES ? HALF_PANEL : access};
+                    .access = has_fused_loops(product) && columns <= LANES ? HALF_PANEL : access};
                 struct block to = block_of(call, memory[3], b.first + s->pixels.begin, p.rows,
                                            group * product->outputs + column);
                 to.columns = columns;

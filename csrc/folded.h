@@ -1,5 +1,5 @@
 /* Byte products without saturation, for a CPU whose only byte multiply adds two products into
- * a saturating int16, as AVX2's does.
+ * a saturating int16, as x86's does before VNNI.
  *
  * A code less the middle of its range has a magnitude of at most 128, and two such products
  * with weights of at most 127 fit. So the magnitudes are multiplied, and the signs folded away:
@@ -10,18 +10,18 @@
  * four stored variants of a word's weights. It takes 3 instructions per 32 products, where
  * widening to int16 first takes 4.
  *
- * A panel is three times the usual width, and has the four variants for each step: variant v
+ * A panel is FOLDED_VECTORS wide, and has the four variants for each step: variant v
  * negates the word's second weight if v & 1, and its fourth if v & 2. A window's codes are one
  * run, padded to a whole piece of 4 steps.
  */
 
-#define FOLDED_PANEL (3 * PANEL)
+#define FOLDED_PANEL (FOLDED_VECTORS * LANES)
 #define FOLDED_ROWS 2
 #define VARIANT_BYTES (4 * FOLDED_PANEL)
 #define FOLDED_STEP_BYTES (4 * VARIANT_BYTES)
 
 /* No weight stays in a register, so a panel is cut into chunks that stay in the L1 cache. */
-#define CHUNK_PIECES 7
+#define CHUNK_PIECES (22 * 1024 / (4 * FOLDED_STEP_BYTES))
 
 /* The processor stalls on a weight's address unless its variant was loaded this many
  * words earlier. It divides a tile's words for one piece, 4 * FOLDED_ROWS. */
@@ -44,27 +44,42 @@ INLINE size_t chunk_pieces(size_t steps)
     return divide_up(steps / 4, divide_up(steps / 4, CHUNK_PIECES));
 }
 
+#define VECTOR_PIECES (VECTOR_BYTES / 16)
+
+INLINE void store_piece(void *to, vi8 v, size_t which)
+{
+    typedef int8_t sixteen __attribute__((vector_size(16)));
+    union {
+        vi8 whole;
+        sixteen piece[VECTOR_PIECES];
+    } parts = {v};
+    const sixteen piece = parts.piece[which];
+    memcpy(to, &piece, sizeof piece);
+}
+
 /* Folds rows of staged int8, reading whole vectors. The last row fills up the last tile. */
 static void fold_rows(const char *const *starts, size_t rows, size_t steps, struct piece *to)
 {
     const vi16 variant_bits = (vi16)splat(VARIANT_BYTES << 17 | VARIANT_BYTES);
     const size_t longest = chunk_pieces(steps);
-    struct piece unused;
     for (size_t first = 0; first < steps / 4; first += longest) {
         const size_t pieces = smaller(longest, steps / 4 - first);
         for (size_t row = 0; row < rows; row += FOLDED_ROWS, to += pieces * FOLDED_ROWS)
-            for (size_t k = 0; k < pieces; k += 2)
+            for (size_t k = 0; k < pieces; k += VECTOR_PIECES)
                 UNROLLED for (size_t i = 0; i < FOLDED_ROWS; i++) {
                     const vi16 pairs =
                         (vi16)load(starts[smaller(row + i, rows - 1)] + 16 * (first + k));
                     const vi16 leading = pairs * 256;
                     const vu32 differing = (vu32)((pairs ^ leading) >> 15 & variant_bits);
-                    struct piece *a = to + k * FOLDED_ROWS + i;
-                    struct piece *b = k + 1 < pieces ? a + FOLDED_ROWS : &unused;
-                    store_halves(a->magnitudes, b->magnitudes, magnitudes((vi8)pairs));
-                    store_halves(a->signs, b->signs, (vi8)(leading >> 15 | 1));
-                    store_halves(a->variants, b->variants,
-                                 (vi8)((differing + (differing << 16)) >> 16));
+                    const vi8 sizes = magnitudes((vi8)pairs), signs = (vi8)(leading >> 15 | 1),
+                              variants = (vi8)((differing + (differing << 16)) >> 16);
+                    UNROLLED for (size_t j = 0; j < VECTOR_PIECES; j++)
+                        if (k + j < pieces) {
+                            struct piece *piece = to + (k + j) * FOLDED_ROWS + i;
+                            store_piece(piece->magnitudes, sizes, j);
+                            store_piece(piece->signs, signs, j);
+                            store_piece(piece->variants, variants, j);
+                        }
                 }
     }
 }
@@ -95,7 +110,7 @@ INLINE void multiply_folded_by(const struct piece *x, size_t rows, size_t steps,
         end = chunk + smaller(longest, (size_t)(last - chunk));
         uintptr_t ahead = (uintptr_t)end;
         for (int32_t *tile = sums; tile < sums_end; tile += FOLDED_ROWS * FOLDED_PANEL) {
-            vi32 sum[FOLDED_ROWS][FOLDED_PANEL / LANES] = {0};
+            vi32 sum[FOLDED_ROWS][FOLDED_VECTORS] = {0};
             UNROLLED for (size_t i = 0; i < FOLDED_ROWS; i++)
                 UNROLLED for (size_t j = 0; j < vectors; j++)
                     sum[i][j] =
@@ -127,8 +142,8 @@ INLINE void multiply_folded_by(const struct piece *x, size_t rows, size_t steps,
 NOINLINE void multiply_folded(const struct piece *x, size_t rows, size_t steps,
                               const int32_t *panel, size_t columns, int32_t *sums)
 {
-    if (columns > 2 * PANEL)
-        multiply_folded_by(x, rows, steps, panel, 6, sums);
+    if (FOLDED_VECTORS > 4 && columns > 2 * PANEL)
+        multiply_folded_by(x, rows, steps, panel, FOLDED_VECTORS, sums);
     else if (columns > PANEL)
         multiply_folded_by(x, rows, steps, panel, 4, sums);
     else

@@ -12,7 +12,8 @@
 #define LANES 8
 #define TILE_ROWS 6
 #define QUADS QOPT_FOLDED_QUADS
-#define HAS_AVX2_PRIMITIVES /* dot_pairs_broadcast, dot_folded and magnitudes */
+#define FOLDED_VECTORS 6
+#define HAS_DOT_PAIRS_BROADCAST
 #define INTERLEAVED_DEPTH 2
 #include "vector.h"
 
@@ -59,7 +60,7 @@ INLINE void dot_pairs_broadcast(vi32 sum[2], const void *word, const vi32 w[2])
                        [w3] "m"(w[3]), [w4] "m"(w[4]), [w5] "m"(w[5])                              \
                      : "xmm13", "xmm14", "xmm15")
 
-INLINE void dot_folded(vi32 sum[6], const int32_t *magnitudes, const int32_t *signs, const vi32 *w,
+INLINE void dot_folded(vi32 *sum, const int32_t *magnitudes, const int32_t *signs, const vi32 *w,
                        size_t vectors)
 {
     if (vectors == 6)

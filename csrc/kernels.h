@@ -14,7 +14,7 @@
 #include "convolution.h"
 #include "depthwise.h"
 #include "winograd.h"
-#ifdef HAS_AVX2_PRIMITIVES
+#ifdef FOLDED_VECTORS
 #include "folded.h"
 #include "interleaved.h"
 #endif
@@ -22,7 +22,7 @@
 #define NAMED(kernel) {#kernel, kernel}
 
 static const struct qopt_named_kernel kernels[] = {
-#ifdef HAS_AVX2_PRIMITIVES
+#ifdef FOLDED_VECTORS
     NAMED(folded),    NAMED(interleaved),
 #endif
     NAMED(add),       NAMED(average_pool), NAMED(convolution),

@@ -77,7 +77,7 @@ INLINE void multiply_tile(const struct product *p, size_t first, size_t rows, si
             const vi32 w[2] = {load(weights), load(weights + LANES)};
             UNROLLED for (size_t i = 0; i < rows; i++) {
                 const char *word = start[i] + now + (access == RUNS_OF_FOUR ? 4 * k : 0);
-#ifdef HAS_AVX2_PRIMITIVES
+#ifdef HAS_DOT_PAIRS_BROADCAST
                 if (access != PER_CHANNEL) {
                     dot_pairs_broadcast(sum[i], word, w);
                     continue;
@@ -125,7 +125,7 @@ INLINE void multiply_tiles(struct product p, size_t depth, enum access access,
 #define DEFINE_LOOP(name, depth, access)                                            \
     NOINLINE void name(const struct product *p, int32_t *sums)                      \
     {                                                                               \
-        if (depth == 2 || HAS_DOT_QUADS)                                            \
+        if (depth == 2 || (depth == 4 && HAS_DOT_QUADS))                            \
             multiply_tiles(*p, depth, access, &(struct destination){.sums = sums}); \
     }
 DEFINE_LOOP(scattered_pairs, 2, SCATTERED)
@@ -135,7 +135,7 @@ DEFINE_LOOP(channel_pairs, 2, PER_CHANNEL)
 DEFINE_LOOP(scattered_quads, 4, SCATTERED)
 DEFINE_LOOP(runs_of_quads, 4, RUNS_OF_FOUR)
 DEFINE_LOOP(channel_quads, 4, PER_CHANNEL)
-DEFINE_LOOP(half_quads, 4, HALF_PANEL)
+DEFINE_LOOP(half_panels, FUSED_DEPTH, HALF_PANEL)
 
 #define DEFINE_FUSED_LOOP(name, access)                                                   \
     NOINLINE void name(const struct product *p, const struct qopt_requantization *rq,     \
@@ -143,8 +143,8 @@ DEFINE_LOOP(half_quads, 4, HALF_PANEL)
     {                                                                                     \
         const struct destination to = {                                                   \
             1, NULL, prepare_store(rq, QOPT_FLOAT32, 0, b->channel), b->y, b->y_stride};  \
-        if (HAS_DOT_QUADS)                                                                \
-            multiply_tiles(*p, 4, access, &to);                                           \
+        if (FUSED_DEPTH)                                                                  \
+            multiply_tiles(*p, FUSED_DEPTH, access, &to);                                 \
     }
 DEFINE_FUSED_LOOP(fused_scattered, SCATTERED)
 DEFINE_FUSED_LOOP(fused_runs, RUNS_OF_FOUR)
@@ -157,16 +157,17 @@ INLINE void multiply_rows(const struct product *p, int32_t *sums)
         (p->depth == 2 ? runs_of_pairs : runs_of_quads)(p, sums);
     else if (p->access == PER_CHANNEL)
         (p->depth == 2 ? channel_pairs : channel_quads)(p, sums);
+    else if (p->access == HALF_PANEL)
+        half_panels(p, sums);
     else if (p->depth == 2)
         (p->steps % 3 ? scattered_pairs : threes_of_pairs)(p, sums);
     else
-        (p->access == HALF_PANEL ? half_quads : scattered_quads)(p, sums);
+        scattered_quads(p, sums);
 }
 
-/* Whether a layer's sums are int32 from byte dot products. CPUs with those have 32 registers. */
-INLINE int is_narrow_quads(const struct qopt_product *plan)
+INLINE int has_fused_loops(const struct qopt_product *plan)
 {
-    return HAS_DOT_QUADS && plan->depth == 4 && !plan->wide;
+    return FUSED_DEPTH && plan->depth == FUSED_DEPTH && !plan->wide;
 }
 
 /* With few steps, a trip through memory would cost as much as the products. 0 if it must be. */
@@ -174,7 +175,7 @@ INLINE int multiply_fused(const struct qopt_plan *plan, const struct product *p,
                           const struct block *to)
 {
     const struct qopt_requantization *rq = &plan->output;
-    if (!is_narrow_quads(&plan->product) || !is_usual(&rq->multiplier) || rq->type.size != 1 ||
+    if (!has_fused_loops(&plan->product) || !is_usual(&rq->multiplier) || rq->type.size != 1 ||
         rq->table.entries || to->columns != (p->access == HALF_PANEL ? LANES : PANEL))
         return 0;
     (p->access == RUNS_OF_FOUR  ? fused_runs

@@ -23,6 +23,9 @@
 
 #define HAS_DOT_QUADS (QUADS == QOPT_UNSIGNED_QUADS || QUADS == QOPT_SIGNED_QUADS)
 
+/* With 32 registers, there is room to store a tile from them. That is compiled for one depth. */
+#define FUSED_DEPTH (HAS_DOT_QUADS ? 4 : LANES == 16 ? 2 : 0)
+
 typedef int32_t vi32 __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint32_t vu32 __attribute__((vector_size(VECTOR_BYTES)));
 typedef float vf32 __attribute__((vector_size(VECTOR_BYTES)));
@@ -56,6 +59,13 @@ INLINE vi32 load_bytes(const void *from);
 #ifdef INTERLEAVED_DEPTH
 /* Optional. A panel of words, each with a byte from each of so many pixels, widened to fill it. */
 INLINE void interleave(const char *const *pixel, vi32 words[2]);
+#endif
+
+#ifdef FOLDED_VECTORS
+/* Optional, for folded.h: one word of magnitudes and signs times so many vectors of weights. */
+INLINE void dot_folded(vi32 *sum, const int32_t *magnitudes, const int32_t *signs, const vi32 *w,
+                       size_t vectors);
+INLINE vi8 magnitudes(vi8 v);
 #endif
 
 /* clamp(v + zero, low, high) for four vectors, in order. The three scalars fit int8. */

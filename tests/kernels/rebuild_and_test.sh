@@ -44,7 +44,7 @@ avx512)
 sanitizers)
     flags+=(-O1 -DQOPT_QUICK_BUILD -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
     backends=$c_backends
-    if [ "$(uname -m)" = x86_64 ] && [[ $backends != *avx512* ]]; then
+    if [ "$(uname -m)" = x86_64 ] && [[ " $backends " != *" avx512 "* ]]; then
         flags+=("${emulation[@]}")
         backends="avx512 $backends"
     fi

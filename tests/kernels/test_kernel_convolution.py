@@ -248,10 +248,12 @@ def test_every_pattern_of_signs_at_full_size(backend, rng, dtype):
 def test_the_checks_above_reach_every_method(backend, rng):
     x, weights = codes(rng, (1, 6, 6, 8), np.uint8), symmetric(codes(rng, (8, 3, 3, 8), np.int8))
     winograd = {("convolution", 0), ("winograd", 2), ("winograd", 4)}
-    expected = {"numba": set(), "neon": {("convolution", 0)}, "avx2": winograd | {("folded", 0)}}
+    expected = {"numba": set(), "neon": {("convolution", 0)}}
+    expected |= dict.fromkeys(("avx2", "avx512bw"), winograd | {("folded", 0)})
     assert check(rng, x, weights) == expected.get(backend, winograd)
     x, weights = codes(rng, (1, 6, 6, 32), np.uint8), codes(rng, (32, 3, 3, 1), np.int8)
-    expected = {"numba": set(), "avx2": {("depthwise", 0), ("interleaved", 0)}}
+    both = {("depthwise", 0), ("interleaved", 0)}
+    expected = {"numba": set(), "avx2": both, "avx512bw": both}
     assert check(rng, x, weights, groups=32) == expected.get(backend, {("depthwise", 0)})
 
 

@@ -21,6 +21,10 @@ class InstructionSet(NamedTuple):
         return 2 * self.lanes
 
     @property
+    def folded_panel(self) -> int:
+        return {8: 6, 16: 4}[self.lanes] * self.lanes  # FOLDED_VECTORS in csrc/isa_*.c
+
+    @property
     def has_dot_product(self) -> bool:
         return self.quads in ("signed", "unsigned")
 
@@ -57,9 +61,10 @@ _VARIANT_SIGNS = np.array([[1, 1, 1, 1], [1, -1, 1, 1], [1, 1, 1, -1], [1, -1, 1
 # In multiply-accumulates: of transforming one value, and of fetching one weight.
 _TRANSFORM_COST = 7
 _FETCH_COST = 2
-# Of a folded product beside a widened one, and of folding one code.
+# Of a folded product beside a widened one, and of folding one code, by lanes. Folding waits for
+# memory, so wider vectors do not help it; that cost was fitted on Skylake.
 _FOLDED_SHARE = 0.8
-_FOLD_COST = 6
+_FOLD_COST = {8: 6, 16: 16}
 # Of a byte product beside one of int16. Not fitted: it is a half by the count of instructions, and
 # a little less for the padding that is skipped and the fused store.
 _QUAD_SHARE = 0.45
@@ -93,7 +98,7 @@ def method_costs(
     if can_fold and int(np.abs(weights.values).max()) <= 127:  # int8 has no 128
         codes = _round_up(runs * terms, 16)
         cost = _cost(1, codes, columns, _round_up(pixels, 2), copies=2)
-        costs[Method("folded")] = _FOLDED_SHARE * cost + _FOLD_COST * pixels * codes
+        costs[Method("folded")] = _FOLDED_SHARE * cost + _FOLD_COST[isa.lanes] * pixels * codes
     for (stride, tile), winograd in _WINOGRAD.items():
         fits = window[:3] == ((3, 3), (stride, stride), (1, 1)) and groups == 1
         if fits and _is_exact(winograd, weights):
@@ -183,7 +188,8 @@ def pack_runs(isa: InstructionSet, fields: dict[str, int], runs: Array, bias: Ar
         terms = np.concatenate([low_bytes, (terms.astype(INT32) - low_bytes) >> 8], axis=2)
     if isa.quads == "folded" and fields["depth"] == 4:
         variants = terms.astype(np.int8).reshape(*terms.shape[:2], -1, 1, 4) * _VARIANT_SIGNS
-        return pack_panels(variants.reshape(*terms.shape[:2], -1), bias, 3 * isa.panel, 4, False)
+        variants = variants.reshape(*terms.shape[:2], -1)
+        return pack_panels(variants, bias, isa.folded_panel, 4, False)
     return pack_panels(terms, bias, isa.panel, fields["depth"], bool(fields["wide"]))
 
 
