@@ -112,3 +112,20 @@ def test_epsilon_that_float32_cannot_hold_is_refused():
 def test_gemm_ignores_a_bias_times_zero():
     text = "(float[2,2] x) => (y) <float[2,2] w, float[2] b={inf,1}, float c={2}> { g = Gemm<beta=0.0>(x, w, b) y = Mul(g, c) }"
     assert ops(rewritten(model(text)).model) == ["Gemm"]
+
+
+def test_split_of_a_free_size_keeps_the_opset_in_which_its_parts_may_differ():
+    original = model("(float[N] x) => (a, b) { a, b = Split<num_outputs=2>(x) }")
+    result = rewritten(original, "hailo", {"x": np.arange(3, dtype=np.float32)})
+    assert any("the opset stays 18" in note for note in result.report.notes)
+
+
+def test_scales_of_any_rank_are_read_as_onnxruntime_reads_them():
+    text = "(float[1,2,3,4] x) => (y) <float[1,4,1] s={1,1,1,1}> { r = Resize(x, , s) y = Relu(r) }"
+    result = qopt.rewrite(model(text), "tidl")
+    assert (result.report.verification.status, result.report.notes) == ("equal", [])
+
+
+def test_forced_removal_between_an_input_and_an_output_comes_to_rest():
+    original = model("(float[2,4] x) => (y) { y = Flatten(x) }")
+    assert ops(rewritten(original, sdk="11.2", enable="drop_same_shape").model) == ["Identity"]

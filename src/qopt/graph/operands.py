@@ -97,7 +97,9 @@ def _read(node: Node, opset: int) -> Operands | None:
         values[name] = given
         settled = given is not None and given.const is not None and is_plain(given.dtype)
         if settled and name in named.settings:
-            values[name] = given.const.tolist()  # type: ignore[union-attr]
+            numbers = np.asarray(given.const)  # type: ignore[union-attr]
+            # The standard wants a scalar or a vector; onnxruntime reads some in any shape.
+            values[name] = (numbers.ravel() if numbers.ndim > 1 else numbers).tolist()
     if named.variadic:
         values[names[-1]] = list(node.inputs[len(names) - 1 :])
     ranked = node.outputs if node.kind == "Unsqueeze" else node.inputs

@@ -32,6 +32,7 @@ _VALUES_SINCE = {
     **{(op, mode): 18 for op in ("ScatterND", "ScatterElements") for mode in (b"max", b"min")},
 }
 _FLOAT_FLOOR_MOD = 28
+_UNEVEN_SPLIT = 18
 
 
 def move_to_opset(graph: Graph, opset: int) -> None:
@@ -60,6 +61,10 @@ def respelled(graph: Graph, node: Node, old: int, new: int) -> Node:
     floor_mod = node.op == "Mod" and not attribute_values(node).get("fmod")
     if floor_mod and node.results[0].dtype in FLOATS and new < _FLOAT_FLOOR_MOD:
         raise Unbuildable(f"opset {_FLOAT_FLOOR_MOD} for a float Mod without fmod")
+    if node.op == "Split" and new < _UNEVEN_SPLIT <= old:
+        operands = read(node, old)
+        if operands and operands.values["split"] is None and len(node.outputs) > 1:
+            raise Unbuildable(f"a fixed shape, or opset {_UNEVEN_SPLIT} for parts that may differ")
     if any(bodies(proto)):
         _convert_bodies(proto, old, new)
         result = replace(

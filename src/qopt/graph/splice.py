@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from qopt.graph.core import Graph, Node, Value
+from qopt.graph.origin import Origin
 
 Slots = tuple[Value | None, ...]
 
@@ -21,7 +22,9 @@ def needed(nodes: Sequence[Node], results: Iterable[Value]) -> list[Node]:
     return kept[::-1]
 
 
-def splice(graph: Graph, old: Node, results: dict[Value, Value], nodes: Sequence[Node]) -> None:
+def splice(
+    graph: Graph, old: Node, results: dict[Value, Value], nodes: Sequence[Node], origin: Origin
+) -> None:
     """Replace `old`. `results` maps each used output of it to what computes that now."""
     made = {value for node in nodes for value in node.results}
     # A new node writes straight into the old tensor, so its readers need not change.
@@ -32,17 +35,17 @@ def splice(graph: Graph, old: Node, results: dict[Value, Value], nodes: Sequence
     graph.remove(old)
     for node in nodes:
         node.change(inputs=_swapped(node.inputs, taken), outputs=_swapped(node.outputs, taken))
-        node.order = graph.order_near(old)
+        node.order, node.origin = graph.order_near(old), origin
         graph.add(node)
     for before, after in results.items():
         after = taken.get(after, after)
         if after is not before:
-            kept = _merge(graph, before, after, old)
+            kept = _merge(graph, before, after, old, origin)
             taken |= {key: kept for key, value in taken.items() if value is after} | {after: kept}
     remove_dead(graph, graph.producers(old))
 
 
-def _merge(graph: Graph, before: Value, after: Value, old: Node) -> Value:
+def _merge(graph: Graph, before: Value, after: Value, old: Node, origin: Origin) -> Value:
     """Make the readers of `before` read `after`; return the tensor that then holds that."""
     if after.const is not None and (after not in graph.topology or graph.keeps_name(before)):
         graph.assign(before, const=after.const, dtype=after.dtype, shape=after.shape)
@@ -53,8 +56,8 @@ def _merge(graph: Graph, before: Value, after: Value, old: Node) -> Value:
         redirect(graph, after, before)
         return before
     else:
-        name = graph.fresh_name(before.name, "Identity")
-        graph.add(Node("Identity", (after,), (before,), name=name, order=graph.order_near(old)))
+        name, order = graph.fresh_name(before.name, "Identity"), graph.order_near(old)
+        graph.add(Node("Identity", (after,), (before,), name=name, order=order, origin=origin))
     return after
 
 

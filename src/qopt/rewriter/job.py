@@ -182,16 +182,16 @@ class Job:
             ):
                 if given:
                     edited.edits.append(f"the model {role} at {', '.join(v.name for v in values)}")
-        names = {value.name for value in edited.graph.inputs}
-        if request.fold_preprocessing and not steps.keys() & names:
+        kept = {value.name for value in edited.graph.inputs}
+        if request.fold_preprocessing and not steps.keys() & kept:
             raise QoptError("the model has no image input", "leave out --fold-preprocessing")
-        own = {name: step for name, step in steps.items() if name in names}
-        edits, edited.bridges = self._edit_inputs(edited.graph, names, own, request.two_bytes)
+        own = {name: step for name, step in steps.items() if name in kept}
+        edits, edited.bridges = self._edit_inputs(edited.graph, kept, own, request.two_bytes)
         edited.edits += edits
         if edited.tail is not None:
             # The host feeds both parts the same arrays.
             shared = [v.name for v in edited.tail.inputs if v.name in request.two_bytes]
-            self._edit_inputs(edited.tail, names, own, shared)
+            self._edit_inputs(edited.tail, kept, own, shared)
         if request.data is not None:
             raw = {
                 value.name: value

@@ -45,13 +45,14 @@ class Legalizer:
         self._trials = 0
         self._winners: dict[Hashable, int] = {}
         self._hopeless: dict[Hashable, dict[str, Reason]] = {}
+        self._failed_at: dict[Hashable, int] = {}  # the least depth, for neighbours of this node
 
     def legalize(self, node: Node) -> bool:
         form = form_of(node)
         if form in self._hopeless:
             self.tried[node] = self._hopeless[form]
             return False
-        self._trials, self.tried[node] = 0, {}
+        self._trials, self.tried[node], self._failed_at = 0, {}, {}
         if self._fix(node, (), self.tried[node]):
             del self.tried[node]
             return True
@@ -166,10 +167,16 @@ class Legalizer:
         # It may only be the seam to a rejected neighbour, and go when that is rewritten too.
         graph, judge, new = self.space.graph, self.space.judge, set(self.space.added(mark))
         for other in graph.producers(node) + graph.consumers(node):
-            old = other in graph and other not in new and judge.rejects(other)
+            if other not in graph or other in new or not judge.rejects(other):
+                continue
+            # Along a chain of hopeless nodes, each candidate would try all the others' again.
+            place = other, *map(form_of, graph.producers(other) + graph.consumers(other))
+            if len(above) >= self._failed_at.get(place, MOST_DEPTH):
+                continue
             # Only the depth carries over: a chain may well repeat one form of node.
-            mended = old and self._fix(other, (None,) * len(above), {})
-            if mended and not (node in graph and judge.rejects(node)):
+            if not self._fix(other, (None,) * len(above), {}):
+                self._failed_at[place] = len(above)
+            elif not (node in graph and judge.rejects(node)):
                 return True
         return False
 

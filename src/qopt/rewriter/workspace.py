@@ -78,8 +78,7 @@ class Workspace:
             if heir:
                 heirs.remove(heir)
             node.name = heir.name if heir else self.graph.fresh_name(root.label, f"{node.op}_node")
-            node.origin = origin
-        splice(self.graph, root, results, nodes)
+        splice(self.graph, root, results, nodes, origin)
         self.log(rule, root.label, gone, nodes)
 
     def added(self, mark: int) -> list[Node]:
