@@ -16,7 +16,7 @@ demo: $(READY)
 	$(BIN)/qopt simulate build/demo/qdq.onnx --data build/demo/inputs.npy --arithmetic tidl --layers --output build/demo/outputs.npz
 
 test: $(READY)
-	$(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q -n auto --dist worksteal
 
 lint: $(READY)
 	$(PIP) install -e '.[lint]'
