@@ -45,14 +45,18 @@ class Legalizer:
         self._trials = 0
         self._winners: dict[Hashable, int] = {}
         self._hopeless: dict[Hashable, dict[str, Reason]] = {}
-        self._failed_at: dict[Hashable, int] = {}  # the least depth, for neighbours of this node
+        # For the node in hand: where its trials begin, and at what depth each dead end was met.
+        self._start = 0
+        self._dead_ends: dict[Hashable, int] = {}
+        self._too_deep = 0
 
     def legalize(self, node: Node) -> bool:
         form = form_of(node)
         if form in self._hopeless:
             self.tried[node] = self._hopeless[form]
             return False
-        self._trials, self.tried[node], self._failed_at = 0, {}, {}
+        self._trials, self.tried[node] = 0, {}
+        self._start, self._dead_ends = self.space.mark, {}
         if self._fix(node, (), self.tried[node]):
             del self.tried[node]
             return True
@@ -89,11 +93,34 @@ class Legalizer:
         graph, form = self.space.graph, form_of(node)
         # The same node after the same operators again means that the rules go round in a circle.
         place = form, tuple(other.kind for other in graph.producers(node))
-        if place in above or len(above) >= MOST_DEPTH:
+        if place in above:
             return False
-        above = (*above, place)
+        # Many orders of the same rules lead to one dead end, and each would explore it again.
+        neighbours = graph.producers(node) + graph.consumers(node)
+        spot = form, tuple(map(form_of, neighbours)), self._is_new(node) or node
+        least = self._dead_ends.get(spot, MOST_DEPTH)
+        if len(above) >= least:
+            self._too_deep += least > 0
+            return False
+        too_deep = self._too_deep
+        if self._choose(node, form, neighbours, (*above, place), reasons):
+            return True
+        self._dead_ends[spot] = len(above) if self._too_deep > too_deep else 0
+        return False
+
+    def _is_new(self, node: Node) -> bool:
+        return node in self.space.added(self._start)
+
+    def _choose(
+        self,
+        node: Node,
+        form: Hashable,
+        neighbours: list[Node],
+        above: tuple[Hashable, ...],
+        reasons: dict[str, Reason],
+    ) -> bool:
         candidates = self._candidates(node)
-        near = tuple(other.kind for other in graph.producers(node) + graph.consumers(node))
+        near = tuple(other.kind for other in neighbours)
         situation = form, near, tuple(candidate[:2] for candidate in candidates)
         # Models repeat their layers: what won for one is tried alone for the next.
         if situation in self._winners:
@@ -169,14 +196,9 @@ class Legalizer:
         for other in graph.producers(node) + graph.consumers(node):
             if other not in graph or other in new or not judge.rejects(other):
                 continue
-            # Along a chain of hopeless nodes, each candidate would try all the others' again.
-            place = other, *map(form_of, graph.producers(other) + graph.consumers(other))
-            if len(above) >= self._failed_at.get(place, MOST_DEPTH):
-                continue
-            # Only the depth carries over: a chain may well repeat one form of node.
-            if not self._fix(other, (None,) * len(above), {}):
-                self._failed_at[place] = len(above)
-            elif not (node in graph and judge.rejects(node)):
+            # Only the depth carries over to the model's own nodes: a chain may well repeat a form.
+            history = above if self._is_new(other) else (None,) * len(above)
+            if self._fix(other, history, {}) and not (node in graph and judge.rejects(node)):
                 return True
         return False
 
