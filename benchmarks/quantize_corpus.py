@@ -48,9 +48,7 @@ def main() -> None:
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.x64quantprecision", "1")  # or sums saturate
     options.log_severity_level = 3
-    print(
-        "| Model | Target | Worst SQNR, dB | Same verdict | Two runs agree, dB | Warnings |"
-    )
+    print("| Model | Target | Worst SQNR, dB | Same verdict | Two runs agree, dB | Warnings |")
     for name in given.names or manifest:
         data, path = feeds(manifest[name], given.images), given.models / f"{name}.onnx"
         for target in given.targets:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from qopt.errors import QoptError
 
 if TYPE_CHECKING:
+    from qopt.analysis.api import AnalyzeReport, TracesReport, analyze, traces
     from qopt.api import (
         RewriteResult,
         check,
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __all__ = [
+    "AnalyzeReport",
     "CheckReport",
     "QoptError",
     "QuantizeReport",
@@ -35,7 +37,9 @@ __all__ = [
     "RewriteResult",
     "SimulateReport",
     "Simulator",
+    "TracesReport",
     "VerifyReport",
+    "analyze",
     "check",
     "check_rules",
     "list_rules",
@@ -43,6 +47,7 @@ __all__ = [
     "quantize",
     "rewrite",
     "simulate",
+    "traces",
     "verify",
 ]
 
@@ -53,6 +58,8 @@ def __getattr__(name: str) -> Any:
         return getattr(importlib.import_module("qopt.sim.api"), name)
     if name in ("QuantizeReport", "QuantizeResult", "quantize"):
         return getattr(importlib.import_module("qopt.quant.api"), name)
+    if name in ("AnalyzeReport", "TracesReport", "analyze", "traces"):
+        return getattr(importlib.import_module("qopt.analysis.api"), name)
     if name in __all__:
         return getattr(importlib.import_module("qopt.api"), name)
     if name == "__version__":

@@ -1,7 +1,7 @@
 """What the public calls answer. `to_dict` gives the object that `--json` prints."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 REPORT_VERSION = 1
 
@@ -10,6 +10,17 @@ REPORT_VERSION = 1
 class _Report:
     def to_dict(self) -> dict[str, Any]:
         return {"version": REPORT_VERSION, **asdict(self)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class PageReport(_Report):
+    page: ClassVar[str]
+
+    def to_html(self) -> str:
+        """One page that needs no other file. Save it as UTF-8."""
+        from qopt.report import render  # Jinja2 loads only for a page
+
+        return render(self.page, self.to_dict())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +82,20 @@ class CompilerVerdict:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CheckReport(_Report):
+class Stretch:
+    """Nodes that run one after the other, and in one place."""
+
+    subgraph: int | None  # None on the CPU
+    nodes: int
+    macs: int
+    first: str
+    ops: dict[str, int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckReport(PageReport):
+    page: ClassVar[str] = "check"
+
     ok: bool
     target: TargetChoice
     opset: int
@@ -89,6 +113,7 @@ class CheckReport(_Report):
     evidence: dict[str, int] = field(default_factory=dict)  # NPU nodes by how well that is known
     cut: Cut | None = None
     compiler: CompilerVerdict | None = None
+    stretches: list[Stretch] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,7 +158,9 @@ class DroppedRule:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RewriteReport(_Report):
+class RewriteReport(PageReport):
+    page: ClassVar[str] = "rewrite"
+
     ok: bool  # no node is left off the NPU
     before: CheckReport
     after: CheckReport

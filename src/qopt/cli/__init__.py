@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from qopt.cli.analyze import analyze, traces
 from qopt.cli.bench import bench
 from qopt.cli.catalog import rules, targets
 from qopt.cli.models import check, rewrite, verify
@@ -33,7 +34,7 @@ class _Program(click.Group):
 
 @click.group(
     cls=_Program,
-    commands=[check, rewrite, verify, quantize, simulate, rules, targets, bench],
+    commands=[check, rewrite, verify, quantize, simulate, analyze, traces, rules, targets, bench],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="qopt-npu")

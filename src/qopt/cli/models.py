@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import qopt
-from qopt.cli import options, render
+from qopt.cli import options, pages, render
 from qopt.cli.terminal import progress, say, say_json
 from qopt.files import check_writable
 
@@ -23,19 +23,23 @@ NO = 1
 @click.option(
     "--all", "everything", is_flag=True, help="List every node, not a few for each cause."
 )
+@pages.option
 @options.as_json
-def check(as_json: bool, everything: bool, **arguments: Any) -> None:
+def check(as_json: bool, everything: bool, html: str | None, **arguments: Any) -> None:
     """Say which nodes the target leaves on the CPU, and why.
 
     \b
     Example:
       qopt check model.onnx --target tidl --soc AM62A --sdk 10.1
     """
+    pages.check(html, arguments["model"], arguments["har"])
     report = qopt.check(**arguments)
+    pages.write(html, report)
     if as_json:
         say_json(report.to_dict())
     else:
         render.check(report, everything)
+        pages.announce(html)
     sys.exit(0 if report.ok else NO)
 
 
@@ -82,6 +86,7 @@ def check(as_json: bool, everything: bool, **arguments: Any) -> None:
 @click.option("--no-verify", is_flag=True, help="Do not compare the result with the original.")
 @click.option("--strict", is_flag=True, help="Exit with 1 if nodes are left off the NPU.")
 @click.option("--all", "everything", is_flag=True, help="List every change and every node left.")
+@pages.option
 @options.as_json
 def rewrite(
     out: str,
@@ -89,6 +94,7 @@ def rewrite(
     no_verify: bool,
     strict: bool,
     everything: bool,
+    html: str | None,
     as_json: bool,
     **arguments: Any,
 ) -> None:
@@ -102,14 +108,17 @@ def rewrite(
         raise qopt.QoptError("--tail names a file, but nothing is cut", "add --end or --cut-tail")
     for path in filter(None, (out, tail)):
         check_writable(Path(path))
+    pages.check(html, arguments["model"], out, tail, arguments["data"], *arguments["rules"])
     progress(f"rewriting {arguments['model']}" + ("" if no_verify else " and verifying it"))
     result = qopt.rewrite(verify=not no_verify, **arguments)
     written = result.save(out, tail)
+    pages.write(html, result.report)
     if as_json:
         say_json(result.report.to_dict() | {"files": list(map(str, written))})
     else:
         render.rewrite(result.report, everything)
         say("wrote " + " and, for the host, ".join(map(str, written)))
+        pages.announce(html)
     render.rewrite_alarms(result.report, no_verify)
     sys.exit(NO if strict and not result.report.ok else 0)
 

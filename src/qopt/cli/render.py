@@ -16,6 +16,7 @@ from qopt.reports import (
     Difference,
     RewriteReport,
     RuleUse,
+    TargetChoice,
     VerifyReport,
 )
 
@@ -95,15 +96,18 @@ def _error(found: Difference) -> str:
     return f"off by at most {found.max_abs:.2g}, and {found.error:.2g} of a channel's scale"
 
 
-def target(report: CheckReport) -> None:
-    chosen = report.target
+def target_name(chosen: TargetChoice) -> str:
     parts = [
         f"{label}{value}{' (assumed)' if key in chosen.assumed else ''}"
         for key, label, value in (("sdk", "SDK ", chosen.sdk), ("soc", "", chosen.soc))
         if value
     ]
-    say("target: " + ", ".join([chosen.name, *parts]))
-    say(f"  judged by {chosen.basis}")
+    return ", ".join([chosen.name, *parts])
+
+
+def target(report: CheckReport) -> None:
+    say(f"target: {target_name(report.target)}")
+    say(f"  judged by {report.target.basis}")
 
 
 def summary(report: CheckReport) -> str:
@@ -142,20 +146,20 @@ def _findings(report: CheckReport, everything: bool) -> None:
         say(f"\nunreadable: {obstacle}", "red")
     for risk in report.warnings:
         say()
-        _paragraph(f"warning[{risk.rule}]: {risk.message}", 2, "yellow")
+        paragraph(f"warning[{risk.rule}]: {risk.message}", 2, "yellow")
         if risk.nodes:
             say(f"  nodes  {_some(list(map(repr, risk.nodes)), everything)}")
         if risk.evidence:
             say(f"  evidence: {risk.evidence}")
         if risk.remedy:
-            _paragraph(f"  help:  {risk.remedy}", 9)
+            paragraph(f"  help:  {risk.remedy}", 9)
         for line in risk.script:
             say(f"    {line}")
     if report.cut:
         _cut(report.cut, any(node.evidence == "unknown" for node in report.cpu_nodes))
 
 
-def _paragraph(text: str, indent: int, colour: str | None = None) -> None:
+def paragraph(text: str, indent: int, colour: str | None = None) -> None:
     """Wrapped in a terminal only, so that a search of a log finds a whole sentence."""
     if sys.stdout.isatty():
         width = min(shutil.get_terminal_size().columns, _WIDEST)

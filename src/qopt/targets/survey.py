@@ -4,12 +4,13 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
+from itertools import groupby
 
 from qopt.graph.core import DEQUANTIZE, QUANTIZE, Graph, Node
 from qopt.graph.cost import macs
 from qopt.graph.dims import Free
 from qopt.graph.quantized import WIDE_CODES, WIDE_OPSET
-from qopt.reports import Attempt, CheckReport, CpuNode, Risk, TargetChoice
+from qopt.reports import Attempt, CheckReport, CpuNode, Risk, Stretch, TargetChoice
 from qopt.rulelang.examples import prose
 from qopt.rulelang.outcomes import Reason
 from qopt.rulelang.rule import Rule
@@ -66,7 +67,24 @@ def survey(judge: Judge, tried: Mapping[Node, Mapping[str, Reason]] | None = Non
         obstacles=obstacles,
         warnings=[*_whole_model_risks(graph, target, partition), *_node_risks(judge, partition)],
         evidence={strength: count for strength, count in evidence.most_common() if strength},
+        stretches=list(_stretches(partition)),
     )
+
+
+def _stretches(partition: Partition) -> Iterator[Stretch]:
+    """Without the dequantized weights that only the CPU reads, which are in no subgraph."""
+    places = {node: at for at, group in enumerate(partition.subgraphs) for node in group}
+    placed = (node for node in partition.nodes if node in places or not partition.on_npu(node))
+    numbers: dict[int, int] = {}
+    for place, run in groupby(placed, places.get):
+        nodes = list(run)
+        yield Stretch(
+            subgraph=None if place is None else numbers.setdefault(place, len(numbers)),
+            nodes=len(nodes),
+            macs=sum(map(macs, nodes)),
+            first=nodes[0].label,
+            ops=dict(Counter(node.op for node in nodes).most_common()),
+        )
 
 
 def _only_for_pairs(graph: Graph) -> bool:

@@ -1,0 +1,63 @@
+"""What to do about a finding: in words, and as a command for a shell."""
+
+import shlex
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from qopt.graph.core import Graph, Node, Value
+from qopt.graph.cost import macs
+
+# The host may be left this share of the multiply-accumulates, for the sake of accuracy.
+_MOST_HOST_SHARE = 0.02
+
+
+@dataclass(frozen=True)
+class Cure:
+    text: str
+    command: str | None = None  # of qopt's
+    options: list[str] = field(default_factory=list)
+
+    def shell_line(self, model: str | None, target: list[str]) -> str | None:
+        if self.command is None:
+            return None
+        data = ["--data", "DATA"] if self.command == "quantize" else []
+        words = ["qopt", self.command, model or "IN", "OUT", *target, *data, *self.options]
+        return shlex.join(words)
+
+
+def widen(text: str, *names: str) -> Cure:
+    options = [word for name in names for word in ("--precision", f"{name}=int16")]
+    return Cure(text, "quantize", options)
+
+
+def requantize(text: str, *options: str) -> Cure:
+    return Cure(text, "quantize", list(options))
+
+
+def enable(text: str, rule: str) -> Cure:
+    return Cure(text, "rewrite", ["--enable", rule])
+
+
+def host_tail(graph: Graph, nodes: Collection[Node]) -> set[Node] | None:
+    """These nodes and all that follows them, if that is little enough for a CPU."""
+    tail, pending = set[Node](), list(nodes)
+    while pending:
+        if (node := pending.pop()) not in tail:
+            tail.add(node)
+            pending += graph.consumers(node)
+    work = sum(map(macs, graph))
+    return tail if work and sum(map(macs, tail)) <= _MOST_HOST_SHARE * work else None
+
+
+def ends_before(graph: Graph, tail: Collection[Node]) -> list[str]:
+    """The names for --end that leave exactly `tail` to the host."""
+    data: set[Value] = {value for value in graph.inputs if value.name not in graph.defaults}
+    read: list[Value] = []
+    for node in graph.ordered():
+        if node in tail:
+            read += node.reads
+        # What is computed from shapes alone is folded before the cut.
+        elif node.kind not in ("Shape", "Size") and not data.isdisjoint(node.reads):
+            data.update(node.results)
+    ends = (value for value in (*read, *graph.outputs) if value in data and value.producer)
+    return [value.name for value in dict.fromkeys(ends)]

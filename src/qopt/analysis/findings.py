@@ -1,0 +1,246 @@
+"""Which causes are worth telling, and in what order.
+
+A source is named only if it harms the outputs. The ordinary price of few bits must also stand out
+from the other sources, so that no layer takes the blame for what all of them do.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from statistics import median
+
+from qopt.analysis import cures
+from qopt.analysis.causes import Cause, Causes, percent
+from qopt.analysis.cures import Cure
+from qopt.analysis.measures import decibels
+from qopt.analysis.outputs import cost_of
+from qopt.analysis.reports import Finding
+from qopt.analysis.sensitivity import Source
+from qopt.analysis.survey import Survey
+from qopt.sim.network import Tensor
+
+POOR_DB = 20  # outputs below this are in trouble
+_NOTICEABLE_DB = 26
+_HARMLESS_DB = 45  # a mistake that alone leaves the outputs this much is not told
+_LARGE_SHARE = 0.25
+_STANDS_OUT = 5  # times the median source
+_FEW_SOURCES = 8
+_RANGES = ("range_too_narrow", "range_too_wide")
+
+
+@dataclass
+class Case:
+    """One cause, and the sources of error that it explains."""
+
+    cause: Cause
+    sources: list[Source] = field(default_factory=list)
+    cost: float = 0.0
+    gain: float | None = None
+
+
+def cases(survey: Survey, costs: Mapping[Source, float], most_multiplier: int) -> list[Case]:
+    """Worst first: wrong data, then mistakes, then the rest, each by its cost."""
+    causes, found = Causes(survey), dict[tuple[str, Tensor], Case]()
+    certain = list(filter(None, map(causes.wrong_data, survey.tensors)))
+    certain += causes.multipliers(most_multiplier) if most_multiplier else []
+    found.update(((cause.kind, cause.tensor), Case(cause)) for cause in certain)
+    for source, cost in sorted(costs.items(), key=lambda item: -item[1]):
+        if decibels(cost) < _HARMLESS_DB:
+            cause = causes.of(source)
+            case = found.setdefault((cause.kind, cause.tensor), Case(cause))
+            case.sources.append(source)
+            case.cost += cost
+    total, usual = sum(costs.values()), median(costs.values()) if costs else 0.0
+
+    def is_told(case: Case) -> bool:
+        if case.cause.kind in _RANGES and any(c.kind == "data_range" for c in certain):
+            return False  # on other data every range is wrong
+        stands_out = case.cost >= _STANDS_OUT * usual or len(costs) < _FEW_SOURCES
+        limit = _NOTICEABLE_DB if case.cost >= _LARGE_SHARE * total else POOR_DB
+        return case.cause.gross or (stands_out and decibels(case.cost) < limit)
+
+    def rank(case: Case) -> tuple[int, float]:
+        first = certain.index(case.cause) if case.cause in certain else len(certain)
+        return first + (not case.cause.gross), -case.cost
+
+    told = sorted(filter(is_told, found.values()), key=rank)
+    _cut_where_possible(survey, told)
+    return told
+
+
+def _cut_where_possible(survey: Survey, told: list[Case]) -> None:
+    """One cut cures all the ranges that meet in the model's last few nodes."""
+    original, graph = survey.original, survey.original.graph
+    nodes = {}
+    for index, case in enumerate(told):
+        if case.cause.kind == "mixed_ranges" and case.cause.tensor in original.names:
+            node = original.values[original.names[case.cause.tensor]].producer
+            if node is not None and cures.host_tail(graph, [node]):
+                nodes[index] = node
+    tail = cures.host_tail(graph, nodes.values())
+    if tail and (ends := cures.ends_before(graph, tail)):
+        text = (
+            "End the model before it, so that each of its inputs is an output with its own scale, "
+            "and quantize that. The host runs the rest, which is saved beside it."
+        )
+        cure = Cure(text, "rewrite", [word for name in ends for word in ("--end", name)])
+        for index in nodes:
+            told[index].cause = replace(told[index].cause, cure=cure)
+
+
+class Writer:
+    """`costs` are at the outputs if they were `measured`, and else at each tensor itself."""
+
+    def __init__(
+        self,
+        survey: Survey,
+        costs: Mapping[Source, float],
+        measured: bool,
+        command: Callable[[Cure], str | None],
+    ) -> None:
+        self._survey, self._costs, self._measured, self._command = survey, costs, measured, command
+        self._total = sum(costs.values()) or 1.0
+
+    def findings(self, told: list[Case], wide: Survey | None) -> list[Finding]:
+        first = [self._of_case(case) for case in told if case.cause.gross]
+        rest = [self._of_case(case) for case in told if not case.cause.gross]
+        explained = {source for case in told for source in case.sources}
+        at_16_bits = list(self._wrong_at_16_bits(wide))
+        return [
+            *self._not_finite_in_float(),
+            *first,
+            *self._dead_outputs(),
+            *at_16_bits,
+            *rest,
+            *([] if at_16_bits else self._spread(explained)),
+        ]
+
+    def _finding(
+        self,
+        kind: str,
+        tensor: str | None,
+        message: str,
+        evidence: list[str],
+        cure: Cure,
+        gross: bool = True,
+        gain: float | None = None,
+    ) -> Finding:
+        return Finding(
+            kind=kind,
+            tensor=tensor,
+            severity="error" if gross else "warning",
+            message=message,
+            evidence=evidence,
+            cure=cure.text,
+            command=self._command(cure),
+            options=cure.options,
+            gain_db=gain,
+        )
+
+    def _of_case(self, case: Case) -> Finding:
+        cause, evidence = case.cause, list(case.cause.evidence)
+        if case.sources and self._measured:
+            evidence.append(
+                f"it makes {percent(case.cost / self._total)} of the noise at the outputs, "
+                f"and alone leaves them {decibels(case.cost):.1f} dB"
+            )
+        elif case.sources:
+            evidence.append(f"it leaves its own result {decibels(case.cost):.1f} dB")
+        if case.gain is not None:
+            masked = ", while the other errors remain" if case.gain < 1 else ""
+            evidence.append(f"if it were exact, the outputs would gain {case.gain:.1f} dB{masked}")
+        name = self._survey.original.name(cause.tensor)
+        return self._finding(
+            cause.kind, name, cause.message, evidence, cause.cure, cause.gross, case.gain
+        )
+
+    def _first(self, tensor: Tensor | None) -> list[str]:
+        return [f"it begins at {self._survey.original.name(tensor)!r}"] if tensor else []
+
+    def _not_finite_in_float(self) -> Iterator[Finding]:
+        for output in self._survey.outputs:
+            if output.not_finite_in_float:
+                yield self._finding(
+                    "nan_output",
+                    output.name,
+                    f"The float model itself gives NaN or infinity in {output.name!r}.",
+                    [
+                        f"{output.not_finite_in_float:,} values are affected, and are not compared",
+                        *self._first(self._survey.first_not_finite_in_float),
+                    ],
+                    Cure("Check the data and their preprocessing, and then the model's export."),
+                )
+
+    def _dead_outputs(self) -> Iterator[Finding]:
+        for output in self._survey.outputs:
+            if output.not_finite:
+                yield self._finding(
+                    "nan_output",
+                    output.name,
+                    f"{output.name!r} holds NaN or infinity where the float model has numbers.",
+                    [
+                        f"{output.not_finite:,} values are affected",
+                        *self._first(self._survey.first_not_finite),
+                    ],
+                    Cure("An operand was rounded to 0 or below. Give it 16 bits, or an epsilon."),
+                )
+            elif output.is_stuck:
+                value = output.only_value
+                what = "the same for every input" if value is None else f"{value:g} everywhere"
+                yield self._finding(
+                    "constant_output",
+                    output.name,
+                    f"{output.name!r} is {what}, and in the float model it is not.",
+                    [f"seen on {self._survey.inputs:,} input{'s' * (self._survey.inputs > 1)}"],
+                    Cure("Cure the other findings. If there is none, give this output 16 bits."),
+                )
+
+    def _wrong_at_16_bits(self, wide: Survey | None) -> Iterator[Finding]:
+        if wide is None and all(c.bits == 16 for c in self._survey.stepper.held.values()):
+            wide = self._survey
+        outputs = [(o.error.sqnr, o.name) for o in (wide.outputs if wide else ()) if o.error]
+        if wide is None or not outputs or min(outputs)[0] >= POOR_DB:
+            return
+        sqnr, name = min(outputs)
+        poor = (t for t, figures in wide.tensors.items() if figures.accumulated.sqnr < POOR_DB)
+        evidence = [
+            f"at 16 bits the first tensor below {POOR_DB} dB is {wide.original.name(tensor)!r}"
+            for tensor in [next(poor, None)]
+            if tensor
+        ]
+        yield self._finding(
+            "wrong_at_16_bits",
+            name,
+            f"{name!r} is wrong at 16 bits too ({sqnr:.1f} dB), so wider tensors will not do.",
+            evidence,
+            Cure(
+                "Cure the other findings first. Then try --effort best for the weights, and leave "
+                "what still fails in float, with --end or --precision NAME=fp16."
+            ),
+        )
+
+    def _spread(self, explained: Collection[Source]) -> Iterator[Finding]:
+        rest = {source: cost for source, cost in self._costs.items() if source not in explained}
+        noise = sum(rest.values())
+        left = decibels(noise if explained else cost_of(self._survey.errors))
+        if not rest or left >= POOR_DB or (explained and not self._measured):
+            return
+        ranked, half, count = sorted(rest.values(), reverse=True), noise / 2, 0
+        while half > 0 and count < len(ranked):
+            half, count = half - ranked[count], count + 1
+        subject = "The rest of the error" if explained else "The error"
+        yield self._finding(
+            "spread",
+            None,
+            f"{subject} is spread over many layers, and no one of them is to blame.",
+            [
+                f"{len(rest):,} tensors and weights together leave the outputs "
+                f"{'about ' * bool(explained)}{left:.1f} dB",
+                f"the largest makes {percent(ranked[0] / noise)} of that noise, and it takes "
+                f"{count:,} of them to make half",
+            ],
+            cures.requantize(
+                "Round the weights to suit the data, and widen the tensors that buy the most.",
+                *("--effort", "best", "--max-16bit", "0.25"),
+            ),
+            gross=False,
+        )

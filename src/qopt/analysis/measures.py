@@ -1,0 +1,168 @@
+"""Figures that are summed over any number of inputs, in memory that does not grow."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from qopt.graph.core import Array
+
+# JSON has no infinity, so an exact result has this SQNR, and NaN its negative.
+MOST_DB = 150.0
+_BINS = 1024
+_SHOWN_BINS = 64
+_SAMPLED = 8192
+_POINTS = 96
+
+
+def decibels(noise_ratio: float) -> float:
+    least = 10 ** (-MOST_DB / 10)
+    return -10 * math.log10(min(max(noise_ratio, least), 1 / least)) + 0.0
+
+
+def _dot(a: Array, b: Array) -> float:
+    # Not BLAS, whose threads would spin beside ours.
+    return float(np.einsum("i,i->", a, b))
+
+
+@dataclass
+class Error:
+    """Where the expected value is NaN or infinite, as in a mask, nothing counts."""
+
+    signal: float = 0.0
+    noise: float = 0.0
+    cross: float = 0.0
+
+    def add(self, expected: Array, error: Array) -> "Error":
+        x, e = np.ravel(expected), np.ravel(error)
+        sums = _dot(x, x), _dot(e, e), _dot(x, e)
+        if not (math.isfinite(sum(sums)) and sums[0] > 1e-20):
+            counts = np.isfinite(x)
+            x, e = x[counts].astype(np.float64), e[counts].astype(np.float64)
+            sums = _dot(x, x), _dot(e, e), _dot(x, e)
+        self.signal += sums[0]
+        self.noise += sums[1] if math.isfinite(sums[1]) else math.inf
+        self.cross += sums[2] if math.isfinite(sums[1]) else 0.0
+        return self
+
+    @property
+    def ratio(self) -> float:
+        if not self.noise:
+            return 0.0
+        most: float = 10 ** (MOST_DB / 10)
+        return min(self.noise / self.signal, most) if self.signal else most
+
+    @property
+    def sqnr(self) -> float:
+        return decibels(self.ratio)
+
+    @property
+    def cosine(self) -> float:
+        if not self.noise:
+            return 1.0
+        power = self.signal + 2 * self.cross + self.noise
+        if not self.signal or not 1e-5 * self.signal < power < math.inf:
+            return 0.0
+        return max(-1.0, min(1.0, (self.signal + self.cross) / math.sqrt(self.signal * power)))
+
+
+def finite(values: Array) -> Array:
+    """For statistics of ranges: what is not finite counts as 0."""
+    return values if math.isfinite(values.sum()) else np.nan_to_num(values, posinf=0, neginf=0)
+
+
+class Distribution:
+    """A tensor's extremes, by channel, and a histogram of a sample of its values."""
+
+    def __init__(self, axis: int | None) -> None:
+        self._axis = axis
+        self.lows: Array = np.array([np.inf])
+        self.highs: Array = np.array([-np.inf])
+        # Even bins from -reach to reach. They are merged in pairs as the values grow.
+        self._reach = 0.0
+        self._counts = np.zeros(_BINS, np.int64)
+        self._random = np.random.default_rng(0)
+
+    def add(self, values: Array) -> None:
+        others = tuple(axis for axis in range(values.ndim) if axis != self._axis)
+        lows, highs = values.min(others), values.max(others)
+        if not (np.isfinite(lows).all() and np.isfinite(highs).all()):
+            values = finite(values)
+            lows, highs = values.min(others), values.max(others)
+        self.lows, self.highs = np.minimum(self.lows, lows), np.maximum(self.highs, highs)
+        while self.peak >= self._reach > 0:
+            self._counts = np.pad(self._counts.reshape(-1, 2).sum(axis=1), _BINS // 4)
+            self._reach *= 2
+        self._reach = self._reach or 2.0 ** math.frexp(self.peak or 1e-30)[1]
+        sample = np.ravel(values)
+        if sample.size > _SAMPLED:
+            sample = sample[self._random.integers(0, sample.size, _SAMPLED)]
+        self._counts += np.bincount(self._bin(sample), minlength=_BINS)
+
+    def _bin(self, values: Array) -> Array:
+        place = np.floor(values.astype(np.float64) * (_BINS / 2 / self._reach)) + _BINS // 2
+        return np.asarray(place, np.intp)
+
+    @property
+    def low(self) -> float:
+        return float(self.lows.min())
+
+    @property
+    def high(self) -> float:
+        return float(self.highs.max())
+
+    @property
+    def peak(self) -> float:
+        return max(-self.low, self.high)
+
+    @property
+    def channel_peaks(self) -> Array:
+        return np.asarray(np.maximum(-self.lows, self.highs))
+
+    def magnitude(self, share: float) -> float:
+        """What this share of the values that are not next to 0 stay below."""
+        half = _BINS // 2
+        counts = np.cumsum((self._counts[half:] + self._counts[:half][::-1])[1:])
+        return float(np.searchsorted(counts, share * counts[-1]) + 2) * self._reach / half
+
+    def histogram(self) -> tuple[float, float, list[int]]:
+        """From, to and counts. The extremes count at least once, sampled or not."""
+        first, last = self._bin(np.array([self.low, self.high])).tolist()
+        counts = self._counts[first : last + 1].copy()
+        counts[[0, -1]] = np.maximum(counts[[0, -1]], 1)
+        merged, width = -(-len(counts) // _SHOWN_BINS), 2 * self._reach / _BINS
+        counts = np.pad(counts, (0, -len(counts) % merged))
+        start = first * width - self._reach
+        return start, start + len(counts) * width, counts.reshape(-1, merged).sum(axis=1).tolist()
+
+
+def spread(peaks: Array) -> float | None:
+    """The widest channel over the median one, of those that are ever used."""
+    used = peaks[peaks > 0]
+    return float(used.max() / np.median(used)) if len(used) > 1 else None
+
+
+class Points:
+    """A few pairs of expected and actual values, drawn evenly from all inputs, with both ends."""
+
+    def __init__(self) -> None:
+        self._random = np.random.default_rng(0)
+        self._pairs = np.zeros((0, 2))
+        self._inputs = 0
+
+    def add(self, expected: Array, actual: Array) -> None:
+        self._inputs += 1
+        x, y = np.ravel(expected), np.ravel(actual)
+        wanted = max(_POINTS // self._inputs, _POINTS - len(self._pairs))
+        drawn = self._random.choice(x.size, min(wanted, x.size), replace=False)
+        at = np.unique(np.concatenate([drawn, [x.argmin(), x.argmax()]]))
+        pairs = np.concatenate([self._pairs, np.stack([x[at], y[at]], axis=1)])
+        pairs = pairs[np.isfinite(pairs).all(axis=1)]
+        if len(pairs) > _POINTS:
+            keys = self._random.random(len(pairs))
+            keys[[pairs[:, 0].argmin(), pairs[:, 0].argmax()]] = -1
+            pairs = pairs[keys.argsort()[:_POINTS]]
+        self._pairs = pairs
+
+    def listed(self) -> list[list[float]]:
+        return [[float(f"{value:.4g}") for value in pair] for pair in self._pairs]

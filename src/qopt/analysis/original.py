@@ -1,0 +1,251 @@
+"""The float model, and which of its tensors a quantized model still has.
+
+Tensors match by name. One that the float model lacks, or holds in another shape or on another
+scale, is stood in for by what its layer gives in float, so that its error shows at the next match.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+
+from qopt.analysis.measures import Error, decibels, finite
+from qopt.analysis.stepper import UNBOUNDED, Arrays, Bounds, Stepper, clamped, is_real, narrower
+from qopt.errors import QoptError
+from qopt.graph.core import Array, Graph, Node, Value
+from qopt.graph.load import load
+from qopt.graph.metadata import read_metadata
+from qopt.graph.operands import read
+from qopt.graph.protos import FLOATS, is_plain, numpy_dtype
+from qopt.graph.runtime import RunError, Session
+from qopt.graph.source import ModelLike, open_model
+from qopt.rewriter.edits.preprocessing import recorded_bridges
+from qopt.sim.constants import QUANTIZERS
+from qopt.sim.network import ADOPT, QUANTIZE, RESCALE, Tensor
+
+_SAME_MODEL = (
+    "give as FLOAT the model that was quantized, such as the one that `qopt rewrite` wrote"
+)
+# A tensor was rescaled on purpose if a factor for each channel mends it, and the outputs are fine.
+_MENDED_DB, _HEALED_DB = 10, 6
+
+
+def load_float(model: ModelLike) -> Graph:
+    graph = load(open_model(model))
+    if any(node.kind in QUANTIZERS and not node.reads[0].is_weight for node in graph):
+        raise QoptError(
+            "FLOAT is a quantized model", "give the float model first, and the QDQ file second"
+        )
+    return graph
+
+
+def channel_axis(tensor: Tensor) -> int | None:
+    """The second of a feature map, the last of anything else, and none of a mere vector."""
+    shape, layer = tensor.shape, tensor.producer
+    is_map = len(shape) > 3 or (layer is not None and layer.kind in ("Conv", "ConvTranspose"))
+    return 1 if is_map else len(shape) - 1 if len(shape) > 1 else None
+
+
+@dataclass
+class Exact:
+    """One input's tensors as they should be, on the quantized model's scales."""
+
+    feed: dict[str, Array]
+    values: Arrays
+    weight_errors: Arrays  # what the file's weights add to a matched tensor, on exact inputs
+    outputs: dict[str, Any]  # of the float model, by the quantized one's names
+
+
+class Original:
+    def __init__(
+        self, model: ModelLike, graph: Graph, stepper: Stepper, first: dict[str, Array]
+    ) -> None:
+        self.graph, self.values = graph, graph.values()
+        self._stepper, quantized = stepper, stepper.network.graph
+        self._bridges = recorded_bridges(graph, quantized)
+        _check_inputs(graph, quantized)
+        self.notes: list[str] = []
+        self.names = self._by_name()
+        self._outputs = [value.name for value in quantized.outputs if value.name in self.values]
+        self._session = _session(model, [*self.names.values(), *self._outputs])
+        found = self._run(first)
+        self.names = {t: n for t, n in self.names.items() if np.shape(found[n]) == t.shape}
+        if not any(tensor.producer and _is_computed(tensor) for tensor in self.names):
+            raise QoptError("the two models have no computed tensor in common", _SAME_MODEL)
+        self.factors = _factors(quantized, self.names)
+        for tensor in self.names.keys() - self.factors.keys():
+            # Quantizers leave a Relu out where the range does its work.
+            implied = _clamp_around(graph, self.values[self.names[tensor]])
+            if implied != UNBOUNDED and _holds_no_more(tensor, implied):
+                stepper.bounds[tensor] = narrower(stepper.bounds[tensor], implied)
+        self._drop_rescaled(first, found)
+        if lacking := [v.name for v in quantized.outputs if v.name not in self.values]:
+            self.notes.append(
+                f"FLOAT has no {', '.join(map(repr, lacking))}, so the error of any weights "
+                "after the last shared tensor is not seen"
+            )
+
+    def _by_name(self) -> dict[Tensor, str]:
+        network = self._stepper.network
+        aliases: dict[Tensor, list[str]] = {}
+        for value, tensor in network.tensors.items():
+            if value.dtype in FLOATS:
+                aliases.setdefault(tensor, []).append(value.name)
+        names = {}
+        for layer, tensor in self._stepper.results():
+            # Of a float tensor and the codes that it becomes, the codes take the name.
+            if is_real(tensor) and network.by_name[tensor.name] is tensor:
+                tried = [tensor.name, *aliases.get(tensor, ())]
+                if layer.kind in (QUANTIZE, RESCALE) and not layer.folded:
+                    tried.append(self._stepper.reads[layer][0].name)
+                found = (self.values[name] for name in tried if name in self.values)
+                floats = [v.name for v in found if v.dtype in (*FLOATS, 0) and not v.is_weight]
+                if floats and floats[0] not in self._bridges:
+                    names[tensor] = floats[0]
+        return names
+
+    def name(self, tensor: Tensor) -> str:
+        return self.names.get(tensor, tensor.name)
+
+    def _run(self, feed: Mapping[str, Array]) -> dict[str, Any]:
+        given = {}
+        for value in (value for value in self.graph.inputs if value.name in feed):
+            bridge, array = self._bridges.get(value.name), feed[value.name]
+            array = bridge.to_original(array) if bridge else array
+            given[value.name] = np.asarray(array, numpy_dtype(value.dtype), order="C")
+        try:
+            return self._session.run(given)
+        except RunError as error:
+            raise QoptError(f"FLOAT cannot run on the data: {error}", _SAME_MODEL) from None
+
+    def _expected(self, tensor: Tensor, found: Mapping[str, Any]) -> Array:
+        values = np.asarray(found[self.names[tensor]], np.float32)
+        values = values * self.factors[tensor] if tensor in self.factors else values
+        return clamped(values, self._stepper.bounds[tensor])
+
+    def _inputs(self, feed: Mapping[str, Array]) -> Arrays:
+        return {t: self._stepper.decode(t, feed[t.name]) for t in self._stepper.inputs}
+
+    def exact(self, feed: dict[str, Array]) -> Exact:
+        found = self._run(feed)
+        exact = Exact(feed, self._inputs(feed), {}, {name: found[name] for name in self._outputs})
+        for layer in self._stepper.layers:
+            results = self._stepper.in_float(layer, exact.values)
+            for tensor, result in zip(layer.outputs, results, strict=True):
+                exact.values[tensor] = result
+                if tensor in self.names:
+                    exact.values[tensor] = expected = self._expected(tensor, found)
+                    if (error := finite(np.subtract(result, expected, out=result))).any():
+                        exact.weight_errors[tensor] = error
+        return exact
+
+    def undone(self, tensor: Tensor, values: Array) -> Array:
+        """On the float model's scale."""
+        return values / self.factors[tensor] if tensor in self.factors else values
+
+    def _drop_rescaled(self, feed: Mapping[str, Array], found: Mapping[str, Any]) -> None:
+        """Other tools equalize too, and keep no record of it."""
+        stepper, reals = self._stepper, self._inputs(feed)
+        sqnrs: dict[Tensor, tuple[float, float]] = {}
+        for layer in stepper.layers:
+            reals.update(zip(layer.outputs, stepper.in_float(layer, reals), strict=True))
+            for tensor in (tensor for tensor in layer.outputs if tensor in self.names):
+                x, y = self._expected(tensor, found), reals[tensor]
+                sqnrs[tensor] = Error().add(x, y - x).sqnr, _fitted(x, y, channel_axis(tensor))
+            stepper.release(layer, reals)
+        ends = [stepper.network.tensors[value] for value in stepper.network.results]
+        at_ends = min((sqnrs[end][0] for end in ends if end in sqnrs), default=-math.inf)
+        rescaled = [
+            tensor
+            for tensor, (plain, fitted) in sqnrs.items()
+            if plain < min(fitted - _MENDED_DB, at_ends - _HEALED_DB)
+        ]
+        if rescaled:
+            self.notes.append(
+                f"{len(rescaled)} of the tensors, such as {self.names[rescaled[0]]!r}, were "
+                "rescaled by the quantizer without a record, and count as missing from FLOAT"
+            )
+        for tensor in rescaled:
+            del self.names[tensor]
+            self.factors.pop(tensor, None)
+
+
+def _fitted(x: Array, y: Array, axis: int | None) -> float:
+    """The SQNR of y once each channel is brought to the scale of x."""
+    if axis is None or x.size < 8 * x.shape[axis]:
+        axis = None
+    others = tuple(a for a in range(x.ndim) if a != axis)
+    xx, xy, yy = (np.sum(finite(a * b), others, np.float64) for a, b in ((x, x), (x, y), (y, y)))
+    left = np.sum(xx - np.square(xy) / np.maximum(yy, 1e-300))
+    return decibels(float(left / xx.sum())) if xx.any() else 0.0
+
+
+def _is_computed(tensor: Tensor) -> bool:
+    layer = tensor.producer
+    return layer is not None and not (layer.kind in (QUANTIZE, ADOPT) and layer.inputs[0].is_input)
+
+
+def _check_inputs(original: Graph, quantized: Graph) -> None:
+    offered = {value.name for value in quantized.inputs}
+    for value in original.inputs:
+        if value.name not in offered and value.name not in original.defaults:
+            raise QoptError(f"FLOAT has the input {value.name!r}, and QDQ has not", _SAME_MODEL)
+        if value.name in offered and not is_plain(value.dtype):
+            raise QoptError(f"FLOAT's input {value.name!r} is not a tensor of numbers", _SAME_MODEL)
+
+
+def _session(model: ModelLike, names: list[str]) -> Session:
+    source = open_model(model, runnable=True)
+    present, more = {info.name for info in source.model.graph.output}, onnx.ModelProto()
+    for name in (name for name in dict.fromkeys(names) if name not in present):
+        more.graph.output.add(name=name)
+    try:
+        # Protobuf merges messages that follow one another, so the caller's is left alone.
+        data = source.model.SerializeToString() + more.SerializeToString()
+        return Session(data, source.folder, threads=1)
+    except RunError as error:
+        raise QoptError(
+            f"onnxruntime cannot load FLOAT: {error}", "give the model that `qopt rewrite` writes"
+        ) from None
+
+
+def _factors(quantized: Graph, names: Mapping[Tensor, str]) -> Arrays:
+    recorded, factors = read_metadata(quantized.header).get("equalization", {}), {}
+    try:
+        for tensor, name in names.items():
+            if name in recorded:
+                shape, axis = [1] * len(tensor.shape), recorded[name]["axis"]
+                shape[axis] = tensor.shape[axis]
+                factors[tensor] = np.array(recorded[name]["factors"], np.float32).reshape(shape)
+                if not (np.isfinite(factors[tensor]).all() and factors[tensor].all()):
+                    raise ValueError
+    except (ValueError, KeyError, TypeError, IndexError):
+        raise QoptError(
+            "the record of equalization in QDQ's metadata is damaged", "quantize the model again"
+        ) from None
+    return factors
+
+
+def _clamp(graph: Graph, node: Node | None) -> Bounds:
+    if node is not None and node.kind == "Clip" and (operands := read(node, graph.opset)):
+        low, high = operands.values["min"], operands.values["max"]
+        return (
+            low if isinstance(low, int | float) else -math.inf,
+            high if isinstance(high, int | float) else math.inf,
+        )
+    return (0.0, math.inf) if node is not None and node.kind == "Relu" else UNBOUNDED
+
+
+def _clamp_around(graph: Graph, value: Value) -> Bounds:
+    readers = graph.readers(value)
+    after = readers[0] if len(readers) == 1 and not value.is_output else None
+    return narrower(_clamp(graph, value.producer), _clamp(graph, after))
+
+
+def _holds_no_more(tensor: Tensor, bounds: Bounds) -> bool:
+    """Whether the range starts where the clamp does, so that it can stand for it."""
+    coding = tensor.coding
+    return coding is not None and coding.real(coding.lowest + 1) >= bounds[0]

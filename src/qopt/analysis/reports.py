@@ -1,0 +1,131 @@
+"""What `analyze` and `traces` answer. docs/analyze.md explains each field."""
+
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from qopt.reports import PageReport, TargetChoice
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    kind: str
+    tensor: str | None  # its name in the float model; None for what concerns no one tensor
+    severity: str  # "error": the file does not suit its data or its chip; else "warning"
+    message: str
+    evidence: list[str]
+    cure: str
+    command: str | None  # the cure for a shell; IN, OUT and DATA are the caller's to fill in
+    options: list[str]  # the cure's own options in that command
+    gain_db: float | None  # what the outputs gain without it
+
+
+@dataclass(frozen=True, kw_only=True)
+class Effect:
+    """Of one source of error on the outputs."""
+
+    alone_db: float  # their SQNR if it were the only one
+    share: float  # of the noise of all sources
+    gain_db: float  # if it were exact
+    measured: bool  # whether `gain_db` is from a run without it, or from `share`
+
+
+@dataclass(frozen=True, kw_only=True)
+class Histogram:
+    low: float
+    high: float
+    counts: list[int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorFigures:
+    name: str
+    matched: bool  # whether the float model has it
+    ops: list[str]
+    shape: list[int]
+    dtype: str
+    scale: float | None
+    zero_point: int | None
+    range: list[float] | None  # that its codes cover
+    seen: list[float]  # the least and the greatest exact value
+    sqnr_db: float
+    cosine: float
+    local_sqnr_db: float
+    local_cosine: float
+    weights_sqnr_db: float | None
+    wide_sqnr_db: float | None
+    clipped: float
+    levels: int | None
+    channel_spread: float | None
+    sensitivity: Effect | None
+    weights_sensitivity: Effect | None
+    notes: list[str]
+    histogram: Histogram
+    points: list[list[float]]  # exact and integer values
+
+
+@dataclass(frozen=True, kw_only=True)
+class Agreement:
+    axes: list[int]
+    share: float
+    wide_share: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputFigures:
+    output: str
+    part: str  # the name of the tensor that was concatenated, or of the whole output
+    sqnr_db: float | None
+    cosine: float | None
+    argmax: list[Agreement]
+    equal: float | None  # of labels, and of results whose shape depends on the data
+    wide_sqnr_db: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnalyzeReport(PageReport):
+    page: ClassVar[str] = "analyze"
+
+    ok: bool  # there is no finding
+    model: str | None
+    quantized: str | None
+    quantized_here: bool
+    target: TargetChoice | None
+    arithmetic: str
+    exact_with: str
+    inputs: int
+    sensitivity_inputs: int
+    sqnr_db: float | None  # of all outputs' parts together, each on its own scale
+    findings: list[Finding]
+    outputs: list[OutputFigures]
+    tensors: list[TensorFigures]
+    notes: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TracedLayer:
+    name: str  # the ONNX tensor's, or else made of the data id
+    id_a: int | None
+    id_b: int | None
+    shape: list[int]
+    # "identical", "close", "departs", "missing" from one, "truncated", or of another "size"
+    status: str
+    compared: str | None = None  # "values", "codes", or codes "fitted" to an unknown scale
+    sqnr_db: float | None = None
+    cosine: float | None = None
+    max_abs: float | None = None
+    differing: float | None = None  # the share of the values that are not equal
+    histogram: Histogram | None = None  # of A
+    points: list[list[float]] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TracesReport(PageReport):
+    page: ClassVar[str] = "traces"
+
+    ok: bool  # no layer departs, and neither run stopped
+    a: str
+    b: str
+    min_sqnr: float | None  # None where the two are held to be identical
+    findings: list[Finding]
+    layers: list[TracedLayer]
+    notes: list[str]

@@ -1,0 +1,132 @@
+"""What each source of error costs at the outputs.
+
+A source is a tensor's rounding, or its layer's weights. Its cost is measured with everything else
+exact, which nothing can mask. What the outputs gain without it is measured in the integer model,
+for the costliest only: any change there rounds all later layers anew, and a small gain drowns.
+"""
+
+from collections import ChainMap
+from collections.abc import Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from qopt.analysis.measures import Error
+from qopt.analysis.original import Exact
+from qopt.analysis.outputs import Ends, cost_of
+from qopt.analysis.stepper import Arrays, Stepper, is_real, passes_on
+from qopt.graph.core import Array
+from qopt.graph.cost import macs
+from qopt.sim.network import Tensor
+
+MOST_INPUTS = 8
+# Work is counted in multiply-accumulates, so that the number of inputs depends on no clock.
+_PER_ELEMENT, _PER_LAYER = 100, 2e6
+_WORK = 5e11
+# Below this share of a tensor's power, an error is float32's own.
+FLOAT_NOISE = 1e-11
+
+
+class Source(NamedTuple):
+    tensor: Tensor
+    weights: bool
+
+
+def affordable_inputs(stepper: Stepper) -> int:
+    work = [
+        sum(map(macs, layer.nodes)) + _PER_ELEMENT * prod(layer.output.shape) + _PER_LAYER
+        for layer in stepper.layers
+    ]
+    each = 2 * sum(accumulate(reversed(work)))
+    return int(min(max(_WORK // max(each, 1), 1), MOST_INPUTS))
+
+
+class Sensitivity:
+    def __init__(self, stepper: Stepper, ends: Ends, threads: int) -> None:
+        self._stepper, self._ends, self._threads = stepper, ends, threads
+        self._after = {layer: index + 1 for index, layer in enumerate(stepper.layers)}
+        self._errors: dict[Source, list[Error]] = {}
+        self._signals = ends.errors()
+        self.feeds: list[dict[str, Array]] = []
+
+    def add(self, exact: Exact, roundings: Arrays) -> Iterable[int]:
+        """Yields how many sources this input has, once for each that is done."""
+        errors = {Source(tensor, False): error for tensor, error in roundings.items()}
+        errors |= {Source(tensor, True): error for tensor, error in exact.weight_errors.items()}
+        sources = [
+            source
+            for source, error in errors.items()
+            if Error().add(exact.values[source.tensor], error).ratio > FLOAT_NOISE
+        ]
+        for source in sources:
+            self._errors.setdefault(source, self._ends.errors())
+
+        def measure(source: Source) -> None:
+            with np.errstate(all="ignore"):
+                ends = self._carry(exact, source.tensor, errors[source])
+                self._ends.add(self._errors[source], exact.values, ends)
+
+        pool = ThreadPoolExecutor(self._threads)
+        try:
+            yield from (len(sources) for _ in pool.map(measure, sources))
+        finally:
+            pool.shutdown(cancel_futures=True)
+        self._ends.add(self._signals, exact.values, {})
+        self.feeds.append(exact.feed)
+
+    def _carry(self, exact: Exact, tensor: Tensor, error: Array) -> Arrays:
+        """One error, through the rest of the model in float."""
+        assert tensor.producer is not None
+        stepper, changed = self._stepper, {tensor: np.asarray(exact.values[tensor] + error)}
+        reals = ChainMap(changed, exact.values)
+        for layer in stepper.layers[self._after[tensor.producer] :]:
+            if any(read in changed for read in stepper.reads[layer]):
+                for made, result in zip(layer.outputs, stepper.in_float(layer, reals), strict=True):
+                    changed[made] = _with_exact_weights(exact, made, result)
+                stepper.release(layer, changed, keep=self._ends.tensors)
+        return changed
+
+    def errors(self, source: Source) -> list[Error]:
+        """At each of the ends, over all inputs: also those on which the source was exact."""
+        pairs = zip(self._signals, self._errors[source], strict=True)
+        return [Error(whole.signal, own.noise) for whole, own in pairs]
+
+    def costs(self) -> dict[Source, float]:
+        return {source: cost_of(self.errors(source)) for source in self._errors}
+
+    def without(self, exact: Exact, sources: Collection[Source], errors: list[Error]) -> None:
+        """Run the integer model with these sources exact. Their readers then compute in float."""
+        stepper, ends = self._stepper, {}
+        codes = {tensor: exact.feed[tensor.name] for tensor in stepper.inputs}
+        unrounded: Arrays = {}
+        touched = {source.tensor for source in sources}
+        for layer in stepper.layers:
+            reads = stepper.reads[layer]
+            if touched.isdisjoint(layer.outputs) and unrounded.keys().isdisjoint(reads):
+                codes.update(zip(layer.outputs, stepper.in_integers(layer, codes), strict=True))
+            else:
+                reals = {t: stepper.decode(t, codes[t]) for t in reads if t not in unrounded}
+                results = stepper.in_float(layer, reals | unrounded)
+                lifted = {stepper.held.get(t) for t in reads if t in unrounded and passes_on(layer)}
+                for tensor, result in zip(layer.outputs, results, strict=True):
+                    if Source(tensor, True) in sources:
+                        result = _with_exact_weights(exact, tensor, result)
+                    if Source(tensor, False) in sources or stepper.held.get(tensor) in lifted:
+                        unrounded[tensor] = result
+                    else:
+                        codes[tensor] = stepper.encode(tensor, result)
+            for tensor in self._ends.tensors.intersection(layer.outputs):
+                kept = unrounded.get(tensor)
+                ends[tensor] = stepper.decode(tensor, codes[tensor]) if kept is None else kept
+            stepper.release(layer, codes, unrounded)
+        self._ends.add(errors, exact.values, ends)
+
+
+def _with_exact_weights(exact: Exact, tensor: Tensor, result: Array) -> Array:
+    """Right to first order, and it needs no float weights, which a rewrite may have folded."""
+    if is_real(tensor) and (error := exact.weight_errors.get(tensor)) is not None:
+        result -= error
+    return result

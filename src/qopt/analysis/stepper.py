@@ -1,0 +1,165 @@
+"""Run any one layer of a quantized model on any inputs: in a chip's integers, or in float.
+
+A tensor's `codes` are what the chip holds: integers if it is quantized, else its plain values.
+Its `real` values are float32, unless it holds indices or truth values.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+
+from qopt.graph.core import Array, Value
+from qopt.graph.protos import FLOATS, numpy_dtype
+from qopt.sim.coding import Coding
+from qopt.sim.floats import FloatNodes
+from qopt.sim.layers import lower
+from qopt.sim.layers.lowering import Lowering
+from qopt.sim.network import ADOPT, QUANTIZE, RESCALE, Layer, Network, Tensor
+from qopt.sim.profiles.base import Profile
+from qopt.sim.program import Program
+
+Arrays = dict[Tensor, Array]
+Bounds = tuple[float, float]
+UNBOUNDED = (-math.inf, math.inf)
+
+
+def is_real(tensor: Tensor) -> bool:
+    return tensor.coding is not None or tensor.value.dtype in FLOATS
+
+
+def passes_on(layer: Layer) -> bool:
+    """Whether its results are elements of its inputs, which were rounded already."""
+    return layer.moves or layer.kind in ("Concat", RESCALE, "GlobalMaxPool")
+
+
+def clamped(values: Array, bounds: Bounds) -> Array:
+    return values if bounds == UNBOUNDED else np.asarray(np.clip(values, *bounds))
+
+
+def narrower(a: Bounds, b: Bounds) -> Bounds:
+    return max(a[0], b[0]), min(a[1], b[1])
+
+
+class Stepper:
+    def __init__(self, network: Network, profile: Profile) -> None:
+        self.network, self._profile = network, profile
+        self.layers = network.live
+        self.inputs = [network.tensors[value] for value in network.inputs]
+        self.reads = {
+            layer: list(dict.fromkeys(network.tensors[value] for value in layer.inputs))
+            for layer in self.layers
+        }
+        self.held: dict[Tensor, Coding] = {}
+        self.forms: dict[Layer, str] = {}
+        self.headroom: dict[Layer, float] = {}  # the least so far, where sums could overflow
+        # What the layer's own Relu or Clip leaves, or that of every reader.
+        self.bounds = {t: narrower(layer.bounds, _cut_later(t)) for layer, t in self.results()}
+        self._last_reader = {t: layer for layer in self.layers for t in self.reads[layer]}
+        self._programs = {layer: self._lower(layer, False) for layer in self.layers}
+        self._floats: dict[Layer, FloatNodes] = {}
+
+    def results(self) -> Iterator[tuple[Layer, Tensor]]:
+        return ((layer, tensor) for layer in self.layers for tensor in layer.outputs)
+
+    def _lower(self, layer: Layer, with_sums: bool) -> tuple[Program, int | None]:
+        lowering = Lowering(self.network, self._profile, layer.outputs if with_sums else ())
+        lowering.codings = self.held
+        for tensor in self.reads[layer]:
+            held = self.held.get(tensor)
+            dtype = held.dtype if held else numpy_dtype(tensor.value.dtype)
+            lowering.views[tensor] = lowering.steps.new(tensor.shape, dtype)
+        inputs = [lowering.views[tensor] for tensor in self.reads[layer]]
+        self.forms[layer] = lower(lowering, layer)
+        outputs, exact = (
+            [lowering.views[t] for t in layer.outputs],
+            lowering.exact.get(layer.output),
+        )
+        bits = exact.accumulator_bits if exact else None
+        if exact and bits:
+            if not with_sums:
+                return self._lower(layer, True)
+            outputs.append(exact.view)
+        return lowering.steps.finish(inputs, outputs, 1), bits
+
+    def in_integers(self, layer: Layer, codes: Mapping[Tensor, Array]) -> list[Array]:
+        """Not for two threads at once."""
+        program, bits = self._programs[layer]
+        results = program.run([codes[tensor] for tensor in self.reads[layer]])
+        if bits:
+            sums = results.pop()
+            room = bits - 1 - math.log2(max(int(sums.max()) + 1, -int(sums.min())))
+            self.headroom[layer] = min(room, self.headroom.get(layer, room))
+        return results
+
+    def in_float(self, layer: Layer, reals: Mapping[Tensor, Array]) -> list[Array]:
+        """With the file's weights, and nothing rounded. The results are new arrays."""
+        if layer.kind in (QUANTIZE, RESCALE, ADOPT):
+            results = [np.array(reals[self.reads[layer][0]], np.float32)]
+            if layer.kind == ADOPT and (coding := layer.output.coding):
+                results = [_decoded(results[0], coding)]
+        else:
+            if layer not in self._floats:
+                graph, real = self.network.graph, self.network.constants.real
+                ends = layer.nodes[-1].results
+                self._floats[layer] = FloatNodes(graph, layer.nodes, layer.inputs, ends, real)
+            results = self._floats[layer](*(self._as_read(v, reals) for v in layer.inputs))
+        for index, tensor in enumerate(layer.outputs):
+            if is_real(tensor):
+                results[index] = result = np.require(results[index], np.float32, "W")
+                if self.bounds[tensor] != UNBOUNDED:
+                    np.clip(result, *self.bounds[tensor], out=result)
+        return results
+
+    def _as_read(self, value: Value, reals: Mapping[Tensor, Array]) -> Array:
+        tensor = self.network.tensors[value]
+        if (coding := tensor.coding) and value.dtype not in FLOATS:
+            return coding.saturate(np.rint(reals[tensor] / coding.scale) + coding.zero_point)
+        return reals[tensor].astype(numpy_dtype(value.dtype), copy=False)
+
+    def encode(self, tensor: Tensor, real: Array) -> Array:
+        if (held := self.held.get(tensor)) is None:
+            return real
+        codes = self._profile.quantize(real, held).reshape(real.shape)
+        limits = self._profile.limits(tensor, held)
+        return codes if limits == (held.lowest, held.highest) else np.clip(codes, *limits)
+
+    def decode(self, tensor: Tensor, codes: Array) -> Array:
+        if (held := self.held.get(tensor)) is None:
+            real = codes.astype(np.float32, copy=False) if is_real(tensor) else codes
+        else:
+            real = np.empty(codes.shape, np.float32)
+            self._profile.dequantizer(held)(np.ravel(codes), out=real.reshape(-1), threads=1)
+        return clamped(real, _cut_later(tensor))
+
+    def shown(self, tensor: Tensor) -> Coding | None:
+        held = self.held.get(tensor)
+        return held and self._profile.shown(tensor, held)
+
+    def span(self, tensor: Tensor) -> Bounds:
+        """The least and the greatest value that the chip can hold."""
+        if (held := self.held.get(tensor)) is None:
+            return UNBOUNDED
+        low, high = self._profile.limits(tensor, held)
+        most = float(np.finfo(np.float32).max)
+        return narrower((held.real(low), held.real(high)), (-most, most))
+
+    def release(self, layer: Layer, *stores: MutableMapping[Tensor, Any], keep: Any = ()) -> None:
+        """Drop the tensors that no layer after this one reads."""
+        for tensor in self.reads[layer]:
+            if self._last_reader[tensor] is layer and tensor not in keep:
+                for store in stores:
+                    store.pop(tensor, None)
+
+
+def _decoded(codes: Array, coding: Coding) -> Array:
+    return np.asarray((codes - np.float32(coding.zero_point)) * np.float32(coding.scale))
+
+
+def _cut_later(tensor: Tensor) -> Bounds:
+    """What only a Relu reads may lose its negative values, and is no worse for it."""
+    if not tensor.readers or any(reader.kind != RESCALE for reader in tensor.readers):
+        return UNBOUNDED
+    lows, highs = zip(*(reader.bounds for reader in tensor.readers), strict=True)
+    return min(lows), max(highs)

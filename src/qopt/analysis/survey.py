@@ -1,0 +1,152 @@
+"""Each tensor's errors and ranges, over all inputs.
+
+A layer's own error leaves out the rounding of its inputs, which is theirs. So a bad scale shows
+at its tensor, and not again at each layer that reads it.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from qopt.analysis.measures import Distribution, Error, Points, finite
+from qopt.analysis.original import Exact, Original, channel_axis
+from qopt.analysis.outputs import Ends, Output
+from qopt.analysis.stepper import Arrays, Stepper, clamped, is_real, passes_on
+from qopt.graph.core import Array
+from qopt.sim.network import Layer, Tensor
+
+NEAR_ZERO_STEPS = 4
+
+
+class Figures:
+    def __init__(self, tensor: Tensor, levels: int) -> None:
+        self.accumulated, self.local = Error(), Error()
+        self.rounding, self.weights, self.clipping = Error(), Error(), Error()
+        self.values = self.clipped = self.near_zero = 0
+        self.distribution = Distribution(channel_axis(tensor))
+        self.points = Points()
+        self.used = np.zeros(levels, bool)
+
+    @property
+    def levels(self) -> int:
+        return int(np.count_nonzero(self.used))
+
+
+class Survey:
+    """`whole` runs the model as the simulator does, for outputs that no layer gives as reals."""
+
+    def __init__(
+        self,
+        stepper: Stepper,
+        original: Original,
+        whole: Callable[[Mapping[str, Array]], dict[str, Any]],
+    ) -> None:
+        self.stepper, self.original, self._whole = stepper, original, whole
+        self.ends = Ends(stepper)
+        self.errors = self.ends.errors()
+        self.tensors = {
+            tensor: Figures(tensor, 2**held.bits if (held := stepper.held.get(tensor)) else 0)
+            for _, tensor in stepper.results()
+            if is_real(tensor)
+        }
+        self._direct = [(t, p, Output(p.output, p.name)) for t, p in self.ends.parts if p.output]
+        self._indirect = [Output(name, name) for name in self.ends.indirect]
+        self.first_not_finite: Tensor | None = None
+        self.first_not_finite_in_float: Tensor | None = None
+        self.inputs = 0
+
+    @property
+    def outputs(self) -> list[Output]:
+        order = {v.name: at for at, v in enumerate(self.stepper.network.graph.outputs)}
+        found = [output for *_, output in self._direct] + self._indirect
+        return sorted(found, key=lambda output: order[output.output])
+
+    def add_run(self, exact: Exact) -> None:
+        """The model as the chip runs it."""
+        stepper, ends = self.stepper, {}
+        codes = {tensor: exact.feed[tensor.name] for tensor in stepper.inputs}
+        for layer in stepper.layers:
+            codes.update(zip(layer.outputs, stepper.in_integers(layer, codes), strict=True))
+            for tensor in filter(is_real, layer.outputs):
+                actual = stepper.decode(tensor, codes[tensor])
+                self._add_result(tensor, exact.values[tensor], actual, codes[tensor])
+                if tensor in self.ends.tensors:
+                    ends[tensor] = actual
+            stepper.release(layer, codes)
+        self.ends.add(self.errors, exact.values, ends)
+        for tensor, part, output in self._direct:
+            expected = exact.values[tensor]
+            output.add(part.take(expected), part.take(ends.get(tensor, expected)))
+        results = self._whole(exact.feed) if self._indirect else {}
+        for output in self._indirect:
+            output.add(exact.outputs.get(output.name), results[output.name])
+        self.inputs += 1
+
+    def _add_result(self, tensor: Tensor, expected: Array, actual: Array, codes: Array) -> None:
+        figures, undone = self.tensors[tensor], self.original.undone
+        figures.accumulated.add(undone(tensor, expected), undone(tensor, actual - expected))
+        figures.points.add(expected, actual)
+        if self.first_not_finite is None and figures.accumulated.noise == np.inf:
+            self.first_not_finite = tensor
+        if self.first_not_finite_in_float is None and np.isnan(expected.min()):
+            self.first_not_finite_in_float = tensor
+        if figures.used.size and not figures.used.all():
+            unsigned = np.ravel(codes).view(f"u{codes.itemsize}")
+            figures.used |= np.bincount(unsigned, minlength=figures.used.size) > 0
+
+    def add_layers(self, exact: Exact, keep: bool) -> Arrays:
+        """Each layer on exact inputs. With `keep`, gives what each adds, but for its weights."""
+        stepper, kept = self.stepper, {}
+        codes = {tensor: exact.feed[tensor.name] for tensor in stepper.inputs}
+        rounded = {tensor: exact.values[tensor] for tensor in stepper.inputs}
+        for layer in stepper.layers:
+            results = stepper.in_integers(layer, codes), stepper.in_float(layer, rounded)
+            for tensor, result, unrounded in zip(layer.outputs, *results, strict=True):
+                codes[tensor] = stepper.encode(tensor, exact.values[tensor])
+                rounded[tensor] = stepper.decode(tensor, codes[tensor])
+                if is_real(tensor):
+                    actual = stepper.decode(tensor, result)
+                    error = self._add_own(layer, tensor, exact, actual, unrounded)
+                    if keep and error.any():
+                        kept[tensor] = error
+            stepper.release(layer, codes, rounded)
+        return kept
+
+    def _add_own(
+        self, layer: Layer, tensor: Tensor, exact: Exact, actual: Array, unrounded: Array
+    ) -> Array:
+        figures, expected, span = (
+            self.tensors[tensor],
+            exact.values[tensor],
+            self.stepper.span(tensor),
+        )
+        signal = self.original.undone(tensor, expected)
+
+        def add(total: Error, error: Array) -> None:
+            total.add(signal, self.original.undone(tensor, error))
+
+        figures.distribution.add(expected)
+        figures.values += expected.size
+        error = actual - (unrounded if passes_on(layer) else clamped(unrounded, span))
+        if held := self.stepper.held.get(tensor):
+            if figures.distribution.low < span[0] or figures.distribution.high > span[1]:
+                # Of the exact values: a wrecked input must not make this range look wrong.
+                cut = finite(clamped(expected, span) - expected)
+                figures.clipped += int(np.count_nonzero(np.abs(cut) > held.scale / 2))
+                add(figures.clipping, cut)
+                error = error if passes_on(layer) else error + cut
+            if any(map(is_singular, tensor.readers)):
+                near = np.abs(expected) < NEAR_ZERO_STEPS * held.scale
+                figures.near_zero += int(np.count_nonzero(near))
+        error = finite(np.asarray(error))
+        add(figures.rounding, error)
+        if (weights := exact.weight_errors.get(tensor)) is not None:
+            add(figures.weights, weights)
+        add(figures.local, error if weights is None else error + weights)
+        return error
+
+
+def is_singular(layer: Layer) -> bool:
+    """Whether it has an operator whose slope can be endless at 0."""
+    return any(op in ("Div", "Reciprocal", "Pow", "Sqrt", "Log") for op in layer.ops)

@@ -1,0 +1,314 @@
+"""Compare two runs layer by layer, and name the first layer at which they part."""
+
+import math
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+from qopt.analysis.causes import percent
+from qopt.analysis.findings import POOR_DB
+from qopt.analysis.measures import MOST_DB, Distribution, Error, Points
+from qopt.analysis.reports import Finding, Histogram, TracedLayer, TracesReport
+from qopt.analysis.trace_files import Dump, Folder, read_folder
+from qopt.data.feeds import PathLike
+from qopt.errors import QoptError
+from qopt.graph.core import Array
+
+Pair = tuple[Dump | None, Dump | None]
+
+_CONVERTED = "_netFormat"  # TIDL's name for an input or output in the network's own type
+_SUDDEN_DB = 10
+
+
+def traces(
+    a: PathLike,
+    b: PathLike,
+    *,
+    layer_info: PathLike | Sequence[PathLike] = (),
+    min_sqnr: float | None = None,
+) -> TracesReport:
+    """Compare the trace folder `b` with `a`, which is the one that is trusted.
+
+    Runs in the same integer types must be identical, and others reach 20 dB, unless `min_sqnr`
+    is given. `layer_info` is TIDL's file or its folder: one for both runs, or one for each.
+    """
+    infos = [layer_info] if isinstance(layer_info, str | os.PathLike) else list(layer_info)
+    if len(infos) > 2:
+        raise QoptError(
+            "--layer-info is given over twice", "give one for both, or A's and then B's"
+        )
+    if min_sqnr is not None and not (isinstance(min_sqnr, int | float) and math.isfinite(min_sqnr)):
+        raise QoptError(f"--min-sqnr cannot be {min_sqnr!r}", "give decibels, as 20")
+    ours = read_folder(Path(a), Path(infos[0]) if infos else None)
+    theirs = read_folder(Path(b), Path(infos[-1]) if infos else None)
+    notes = list(_share_names(ours, theirs))
+    with np.errstate(all="ignore"):
+        results = [_compare(*pair) for pair in _pairs(ours, theirs)]
+    layers = [layer for layer, _ in results]
+    if not any(layer.compared for layer in layers):
+        raise QoptError(
+            f"no layer of {a} has the name and size of one of {b}",
+            "trace the same model twice, and put each run's layer_info.txt beside its traces",
+        )
+    if min_sqnr is None and {alike for _, alike in results} - {None} != {True}:
+        min_sqnr = POOR_DB
+    layers = [_judged(layer, min_sqnr) for layer in layers]
+    if any(layer.compared == "fitted" for layer in layers):
+        notes.append(
+            "some layers have integers only, so their scale was fitted, and a wrong scale "
+            "cannot show; debug_level 4 writes floats too"
+        )
+    findings = [*_departures(layers, min_sqnr), *_stops(layers, ours, theirs)]
+    return TracesReport(
+        ok=not any(finding.severity == "error" for finding in findings),
+        a=os.fspath(a),
+        b=os.fspath(b),
+        min_sqnr=min_sqnr,
+        findings=findings,
+        layers=layers,
+        notes=notes,
+    )
+
+
+def _share_names(a: Folder, b: Folder) -> Iterator[str]:
+    unnamed = [folder for folder in (a, b) if not folder.is_qopts and not folder.names]
+    if len(unnamed) == 2:
+        yield "there is no layer_info.txt, so layers go by their data ids; see --layer-info"
+    elif unnamed:
+        other = b if unnamed[0] is a else a
+        if other.is_qopts:
+            raise QoptError(
+                f"{unnamed[0].path} has no layer_info.txt, and TIDL's data ids are not qopt's",
+                "give it with --layer-info; it is in the tempDir of TIDL's artifacts",
+            )
+        unnamed[0].take_names(other.names)
+        yield f"{unnamed[0].path} has no layer_info.txt, and is taken to have the other's data ids"
+
+
+def _label(dump: Dump) -> str:
+    where = f"subgraph {dump.subgraph}, " * bool(dump.subgraph)
+    return (dump.name or f"{where}data id {dump.id}") + f" (core {dump.core})" * bool(dump.core)
+
+
+def _keyed(folder: Folder, other: Folder) -> dict[tuple[str, int], Dump]:
+    """A name that comes twice, as one subgraph's output and the next one's input, is counted."""
+    offered = {dump.name for dump in other.dumps}
+    renamed = {
+        dump.name: dump.name.removesuffix(_CONVERTED)
+        for dump in folder.dumps
+        if dump.name and dump.name.endswith(_CONVERTED) and dump.name not in offered
+    }
+    renamed |= {plain: converted for converted, plain in renamed.items()}
+    keyed, seen = {}, Counter[str]()
+    for dump in folder.dumps:
+        label = _label(replace(dump, name=renamed.get(dump.name or "", dump.name)))
+        keyed[label, seen[label]] = dump
+        seen[label] += 1
+    return keyed
+
+
+def _pairs(a: Folder, b: Folder) -> list[Pair]:
+    """In the order of A, with what only B has after the layer that it follows there."""
+    # Only qopt's traces lack TIDL's converters; in TIDL's own a missing one was not reached.
+    ours, theirs = _keyed(a, b if b.is_qopts else a), _keyed(b, a if a.is_qopts else b)
+    places = {key: (index, 0) for index, key in enumerate(ours)}
+    last = -1
+    for index, key in enumerate(theirs, 1):
+        last = places.setdefault(key, (last, index))[0]
+    return [(ours.get(key), theirs.get(key)) for key in sorted(places, key=places.__getitem__)]
+
+
+def _compare(a: Dump | None, b: Dump | None) -> tuple[TracedLayer, bool | None]:
+    """Also whether the two hold integers of one width, if either holds any."""
+    known = a or b
+    assert known is not None
+    shape = list(known.shape)
+    while len(shape) > 4 and shape[1] == 1:
+        del shape[1]
+    name = _label(b if b and b.name and not b.name.endswith(_CONVERTED) else known)
+    layer = TracedLayer(
+        name=name, id_a=a.id if a else None, id_b=b.id if b else None, shape=shape, status="missing"
+    )
+    if a is None or b is None:
+        return layer, None
+    if a.size != b.size:
+        return replace(layer, status="size"), None
+    (x, p), (y, q) = (a.values(), a.codes()), (b.values(), b.codes())
+    alike = (
+        None
+        if p is None and q is None
+        else p is not None and q is not None and p.itemsize == q.itemsize
+    )
+    first, second, how = p if x is None else x, q if y is None else y, "values"
+    if first is None or second is None:
+        return replace(layer, status="truncated"), None
+    if x is not None and y is not None:
+        first, second = _indices(x, y), _indices(y, x)
+    if p is not None and q is not None and alike:
+        q = q.view(p.dtype) if b.dtype is None else q
+        p = p.view(q.dtype) if a.dtype is None else p
+        # Two programs may round the same codes to floats in different ways.
+        same = np.array_equal(p, q) and np.allclose(first, second, 1e-5, 0)
+        if x is None or y is None:
+            first, second, how = p, q, "codes"
+        elif same:
+            second = first
+    elif x is None and (y is not None or second.itemsize > first.itemsize):
+        first, how = _fitted(first, second), "fitted"
+    elif y is None:
+        second, how = _fitted(second, first), "fitted"
+    return _measured(replace(layer, compared=how), first, second), alike
+
+
+def _indices(array: Array, other: Array) -> Array:
+    """TIDL writes 4-byte integers into its float file as they are; as floats they are tiny."""
+    tiny = array.dtype == np.float32 and np.abs(array).max() < np.finfo(np.float32).tiny
+    return array.view(np.int32) if tiny and other.dtype.kind in "iu" else array
+
+
+def _fitted(codes: Array, like: Array) -> Array:
+    """The codes with the scale and offset that give them the mean and the spread of `like`.
+
+    Least squares would shrink wrong codes to that mean, which can look like a fair match.
+    """
+    x, y = codes.astype(np.float64), like.astype(np.float64)
+    return np.asarray((x - x.mean()) * (y.std() / x.std() if x.std() else 0) + y.mean())
+
+
+def _measured(layer: TracedLayer, a: Array, b: Array) -> TracedLayer:
+    a, b = a.astype(np.float64), b.astype(np.float64)
+    equal = (a == b) | (np.isnan(a) & np.isnan(b))
+    gap = np.where(equal, 0, b - a)
+    error, seen, points = Error().add(a, gap), Distribution(None), Points()
+    seen.add(a)
+    points.add(a, b)
+    low, high, counts = seen.histogram()
+    measurable = bool(np.isfinite(gap).all())
+    return replace(
+        layer,
+        status="identical" if equal.all() else "close",
+        sqnr_db=error.sqnr if measurable else -MOST_DB,
+        cosine=error.cosine,
+        max_abs=float(np.abs(gap).max()) if measurable else None,
+        differing=float(1 - equal.mean()),
+        histogram=Histogram(low=low, high=high, counts=counts),
+        points=points.listed(),
+    )
+
+
+def _judged(layer: TracedLayer, min_sqnr: float | None) -> TracedLayer:
+    departs = layer.status == "close" and (min_sqnr is None or (layer.sqnr_db or 0) < min_sqnr)
+    return replace(layer, status="departs") if departs else layer
+
+
+def _finding(
+    kind: str,
+    layer: TracedLayer,
+    message: str,
+    evidence: list[str],
+    cure: str,
+    severity: str = "error",
+) -> Finding:
+    return Finding(
+        kind=kind,
+        tensor=layer.name,
+        severity=severity,
+        message=message,
+        evidence=evidence,
+        cure=cure,
+        command=None,
+        options=[],
+        gain_db=None,
+    )
+
+
+def _describe(layer: TracedLayer) -> str:
+    if layer.max_abs is None:
+        return "it holds NaN or infinity in one run only"
+    unit = " steps" if layer.compared == "codes" else ""
+    return (
+        f"its SQNR is {layer.sqnr_db:.1f} dB; {percent(layer.differing or 0)} of its values "
+        f"differ, by up to {layer.max_abs:.3g}{unit}"
+    )
+
+
+def _departures(layers: list[TracedLayer], min_sqnr: float | None) -> Iterator[Finding]:
+    compared = [layer for layer in layers if layer.compared]
+    first = next((layer for layer in compared if layer.status == "departs"), None)
+    if first is not None:
+        before = compared[: compared.index(first)]
+        evidence = [_describe(first)]
+        if not before:
+            cure = "The runs differ from their start: check that both got the same input."
+        elif min_sqnr is None:
+            evidence.append("every layer before it is identical")
+            cure = (
+                "Runs in the same types should be identical. Check that both use the same "
+                "artifacts and firmware; if they do, report this layer."
+            )
+        else:
+            evidence.append(
+                f"every layer before it has {min_sqnr:g} dB; {before[-1].name!r} is "
+                + (
+                    "identical"
+                    if before[-1].status == "identical"
+                    else f"at {before[-1].sqnr_db:.1f} dB"
+                )
+            )
+            cure = (
+                "Give this layer 16 bits. `qopt analyze` tells why it loses, and if that matters."
+            )
+        yield _finding(
+            "departs", first, f"{first.name!r} is the first layer that departs.", evidence, cure
+        )
+    # Any rounding is a long way down from an identical layer.
+    steps = [(p, q) for p, q in pairwise(compared) if p.status != "identical"]
+    drops = [((p.sqnr_db or 0) - (q.sqnr_db or 0), q) for p, q in steps]
+    drop, layer = max(drops, key=lambda entry: entry[0], default=(0, None))
+    if layer is not None and layer is not first and drop >= _SUDDEN_DB:
+        message = f"The SQNR falls most at {layer.name!r}, by {drop:.0f} dB."
+        cure = "Look at this layer's range, and try it in 16 bits."
+        yield _finding("sudden_drop", layer, message, [_describe(layer)], cure, "warning")
+    for layer in [layer for layer in layers if layer.status == "size"][:1]:
+        count = sum(layer.status == "size" for layer in layers)
+        evidence = [f"{count:,} of the layers cannot be compared for that reason"]
+        cure = "Trace the same model at the same shapes, each run with its own layer_info.txt."
+        yield _finding("sizes_differ", layer, f"{layer.name!r} has two sizes.", evidence, cure)
+
+
+def _stops(layers: list[TracedLayer], a: Folder, b: Folder) -> Iterator[Finding]:
+    last = max(
+        index for index, layer in enumerate(layers) if layer.compared or layer.status == "size"
+    )
+    for layer in [layer for layer in layers[:last] if layer.status == "truncated"][:1]:
+        message = f"A file of {layer.name!r} is cut short."
+        yield _finding(
+            "truncated", layer, message, [], "Copy the traces again, and check for a full disk."
+        )
+    after = [layer for layer in layers[last + 1 :] if _was_due(layer, a, b)]
+    if after:
+        first, final = after[0], after[-1]
+        who = "Run A" if final.id_a is None else "Run B" if final.id_b is None else "One run"
+        yield _finding(
+            "stopped",
+            first,
+            f"{who} stopped {'in' if first.status == 'truncated' else 'before'} {first.name!r}.",
+            [f"its last whole layer is {layers[last].name!r}; the other has {len(after):,} more"],
+            "A run stops at a layer that hangs or fails, or when /tmp is full: see its log.",
+        )
+
+
+def _was_due(layer: TracedLayer, a: Folder, b: Folder) -> bool:
+    """A run does not miss what its own list lacks: the CPU's layers, or another's converters."""
+    lacking = a if layer.id_a is None else b
+    if layer.status == "truncated":
+        return True
+    if lacking.is_qopts:
+        return False  # its index is written last
+    listed = {name for _, name in lacking.names.values()}
+    return not listed or layer.name.partition(" (core ")[0] in listed

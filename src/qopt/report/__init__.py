@@ -1,0 +1,63 @@
+"""A report as one HTML page that needs no other file and no network.
+
+It sees only the report's JSON object. Jinja2 escapes every name, the script sets names only as
+text, and the page's policy lets no other script run and nothing load.
+"""
+
+import base64
+import hashlib
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+_FOLDER = "templates"
+_EXACT_DB = 150
+
+
+def render(page: str, report: dict[str, Any]) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__name__, _FOLDER),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(db=_decibels, percent=_percent, counted=_counted)
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    style, script = (
+        (files(__name__) / _FOLDER / name).read_text("utf-8") for name in ("page.css", "layers.js")
+    )
+    return environment.get_template(f"{page}.html").render(
+        report=_shown(report),
+        style=Markup(style),
+        script=Markup(script),
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+def _shown(value: Any) -> Any:
+    """With control characters spelled out, as in the terminal, and no more digits than matter."""
+    if isinstance(value, dict):
+        return {_shown(key): _shown(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_shown, value))
+    if isinstance(value, str) and not value.isprintable():
+        return "".join(c if c.isprintable() else repr(c)[1:-1] for c in value)
+    return float(f"{value:.6g}") if isinstance(value, float) else value
+
+
+def _decibels(value: float | None) -> str:
+    if value is None:
+        return ""
+    return "exact" if value >= _EXACT_DB else "lost" if value <= -_EXACT_DB else f"{value:.1f} dB"
+
+
+def _percent(share: float | None) -> str:
+    """Rounding must not turn "nearly all" into 100%."""
+    return "" if share is None else f"{min(share, 0.999) if share < 1 else 1:.1%}"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
