@@ -121,12 +121,34 @@ def test_control_characters_in_a_name_do_not_reach_the_terminal():
     assert "\x1b" not in qopt("check", "in.onnx", "-t", "tidl").stdout
 
 
+def nested_functions(body):
+    head = '<domain: "l", opset_import: ["": 18, "l": 1]>'
+    text = f'<ir_version: 8, opset_import: ["": 18, "l": 1]> g (float[2] x) => (float[2] y) {{ y = l.f40(x) }} {head} f0 (a) => (b) {{ b = Relu(a) }}'
+    text += "".join(f"{head} f{n + 1} (a) => (b) {{ {body.format(n)} }}" for n in range(40))
+    return onnx.parser.parse_model(text).SerializeToString()
+
+
 BAD_FILES = {
     "is empty": b"",
     "truncated": model(TROUBLED).SerializeToString()[:60],
     "not an ONNX model": b"hello, world\n",
     "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\n",
     "PyTorch checkpoint": b"PK\x03\x04data.pkl",
+    "a pickle": b"\x80\x04\x95",
+    "over the limit": model(
+        "(float[1000000,1000000] x) => (y) { y = Relu(x) }"
+    ).SerializeToString(),
+    "'e' has shape": model(
+        "(float[1] x) => (y) <int64[2] s={1000000,1000000}> { e = Expand(x, s) y = Relu(e) }"
+    ).SerializeToString(),
+    "'w' hold NaN": model(
+        "(float[2] x) => (y) <float[2] w={1,nan}> { y = MatMul(x, w) }"
+    ).SerializeToString(),
+    "'s' hold NaN": model(
+        "(float[2] x) => (y) <int8[2] q={1,2}, float s={nan}> { w = DequantizeLinear(q, s) y = MatMul(x, w) }"
+    ).SerializeToString(),
+    "unfold to over": nested_functions("t = l.f{0}(a) b = l.f{0}(t)"),
+    "call themselves": nested_functions("b = l.f40(a)"),
     "has a cycle": model("(float[4] x) => (y) { a = Add(x, y) y = Relu(a) }").SerializeToString(),
     "nothing defines": model("(float[4] x) => (y) { y = Add(x, z) }").SerializeToString(),
     "twice": model("(float[4] x) => (y) { y = Relu(x) y = Tanh(x) }").SerializeToString(),
@@ -151,6 +173,87 @@ def test_bad_model_exits_2_and_loses_nothing(folder, message):
     assert_refused(folder, message, "rewrite", "bad.onnx", "out.onnx", "-t", "tidl")
     assert_refused(folder, message, "check", "bad.onnx", "-t", "tidl")
     assert_refused(folder, message, "verify", "in.onnx", "bad.onnx")
+    assert_refused(folder, message, "simulate", "bad.onnx", "--data", ".", "-o", "out.onnx")
+
+
+@pytest.mark.parametrize("name", ["x.npy", "x.npz", "x.png", "x.raw", "x.txt", "x.rules"])
+def test_any_file_may_be_a_git_lfs_pointer(folder, name):
+    (folder / name).write_bytes(BAD_FILES["Git LFS pointer"])
+    option = "--rules" if name == "x.rules" else "--data"
+    assert_refused(folder, "git lfs pull", "rewrite", "in.onnx", "out.onnx", *PINNED, option, name)
+
+
+def test_array_shorter_than_its_header_says(folder):
+    with open("x.npy", "wb") as file:
+        header = {"descr": "<f4", "fortran_order": False, "shape": (10**9, 2, 40, 40)}
+        np.lib.format.write_array_header_1_0(file, header)
+    assert_refused(folder, "too short", "verify", "in.onnx", "in.onnx", "--data", "x.npy")
+
+
+def test_models_that_would_never_finish_are_not_run(folder, monkeypatch):
+    monkeypatch.setattr("qopt.graph.runtime.MOST_LOOP_SECONDS", 0.1)
+    endless = """(float[N] x) => (float[N] y) <bool c={1}> { y = Loop(, c, x)
+        <body = b (int64 i, bool k, float[N] v) => (bool o, float[N] u) { o = Identity(k) u = Neg(v) }> }"""
+    vast = "(float[1] x) => (y) <int64[2] s={100000,40000}> { e = Expand(x, s) y = ReduceSum(e) }"
+    for text, message in ((endless, "Loop has not ended"), (vast, "4,000,000,000 elements")):
+        onnx.save(model(text), "bad.onnx")
+        assert_refused(folder, message, "verify", "bad.onnx", "bad.onnx")
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs Linux's devices")
+def test_devices_in_place_of_files(folder):
+    assert_refused(folder, "is a device", "check", "/dev/zero", "-t", "tidl")
+    with open("/dev/full", "w") as full:
+        command = [sys.executable, "-m", "qopt", "targets"]
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr.splitlines()[0]) == (2, "error: No space left on device")
+
+
+@pytest.mark.parametrize(
+    ("line", "offered"),
+    [
+        ("rew", "plain,rewrite"),
+        ("check --tar", "plain,--target"),
+        ("check --target t", "plain,tidl"),
+        ("check --soc am62", "plain,AM62A"),
+        ("rules show slice_per", "plain,slice_per_axis"),
+        ("rewrite in", "file,in"),
+        ("simulate --data in", "file,in"),
+    ],
+)
+def test_shell_completion(line, offered):
+    asked = {"_QOPT_COMPLETE": "bash_complete", "COMP_WORDS": f"qopt {line}"}
+    asked["COMP_CWORD"] = str(len(line.split()))
+    assert CliRunner().invoke(main, env=asked, prog_name="qopt").stdout.split() == [offered]
+
+
+@pytest.mark.parametrize(
+    ("line", "meant"),
+    [("rewrit", "rewrite"), ("rules lst", "list"), ("check in.onnx --taget tidl", "--target")],
+)
+def test_mistyped_command_or_option_gets_a_suggestion(line, meant):
+    result = qopt(*line.split())
+    assert result.exit_code == 2
+    assert meant in result.stderr.partition("Did you mean")[2]
+
+
+def test_every_command_has_an_example():
+    groups = [main, main.commands["rules"]]
+    leaves = [c for group in groups for c in group.commands.values() if c not in groups]
+    assert [command.name for command in leaves if "Example" not in command.help] == []
+
+
+def test_colour_only_on_a_terminal_and_without_no_color():
+    def coloured(terminal, no_color):
+        arguments = ["check", "in.onnx", *PINNED]
+        result = CliRunner().invoke(main, arguments, color=terminal, env={"NO_COLOR": no_color})
+        return "\x1b" in result.output
+
+    assert (coloured(True, None), coloured(True, "1"), coloured(False, None)) == (
+        True,
+        False,
+        False,
+    )
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,19 @@ def test_external_data_is_read_and_verified(tmp_path):
     assert_equal(model(HEAVY), result.model)
 
 
+def test_model_and_data_may_be_links_into_a_download_cache(tmp_path):
+    for name in ("blobs", "snapshot"):
+        (tmp_path / name).mkdir()
+    external(tmp_path)
+    for name, blob in (("in.onnx", "1f"), ("weights.bin", "2e")):
+        (tmp_path / "snapshot" / name).symlink_to(
+            (tmp_path / name).rename(tmp_path / "blobs" / blob)
+        )
+    result = qopt.rewrite(tmp_path / "snapshot" / "in.onnx", "tidl")
+    assert result.report.verification.status == "equal"
+    assert_equal(model(HEAVY), result.model)
+
+
 def test_model_too_large_for_one_file_gets_a_data_file_and_may_replace_itself(
     tmp_path, monkeypatch
 ):
@@ -53,12 +66,16 @@ def test_model_too_large_for_one_file_gets_a_data_file_and_may_replace_itself(
     [
         ("gone.bin", "copy that file"),
         ("../weights.bin", "outside the model's folder"),
+        ("link.bin", "outside the model's folder"),
         ("short.bin", "too short"),
+        ("pointer.bin", "git lfs pull"),
     ],
 )
 def test_bad_external_data_is_named(tmp_path, location, message):
     proto = onnx.load(external(tmp_path), load_external_data=False)
     (tmp_path / "short.bin").write_bytes(b"1234")
+    (tmp_path / "pointer.bin").write_bytes(b"version https://git-lfs.github.com/spec/v1")
+    (tmp_path / "link.bin").symlink_to(np.__file__)
     proto.graph.initializer[0].external_data[0].value = location
     (tmp_path / "in.onnx").write_bytes(proto.SerializeToString())
     with pytest.raises(qopt.QoptError, match=message):

@@ -5,13 +5,14 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from qopt.errors import QoptError
 
 Chunk = bytes | memoryview
 
+LFS_POINTER = b"version https://git-lfs"
 MAX_TEXT_BYTES = 4 << 20
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -19,6 +20,13 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    """For a file that could not be read as what it should be."""
+    with suppress(OSError), path.open("rb") as file:
+        if file.read(len(LFS_POINTER)) == LFS_POINTER:
+            raise QoptError(f"{path} is a Git LFS pointer", "fetch the file with `git lfs pull`")
 
 
 def read_text(path: Path) -> str:
@@ -30,6 +38,8 @@ def read_text(path: Path) -> str:
         raise QoptError(f"cannot read {path}: {error.strerror}", "check the path") from None
     if len(data) > MAX_TEXT_BYTES:
         raise QoptError(f"{path} is larger than 4 MB", "check the path, or split the file")
+    if data.startswith(LFS_POINTER):
+        refuse_lfs_pointer(path)
     encoding = next((e for mark, e in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8-sig")
     try:
         text = data.decode(encoding)

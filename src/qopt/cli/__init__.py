@@ -7,6 +7,7 @@ import click
 from qopt.cli.analyze import analyze, traces
 from qopt.cli.bench import bench
 from qopt.cli.catalog import rules, targets
+from qopt.cli.completion import add_completion
 from qopt.cli.models import check, rewrite, verify
 from qopt.cli.quantize import quantize
 from qopt.cli.simulate import simulate
@@ -16,16 +17,25 @@ from qopt.errors import QoptError
 BAD_INPUT, INTERRUPTED = 2, 130
 
 
+def _explain(cause: str, fix: str | None) -> None:
+    say(f"error: {cause}", "red", err=True)
+    if fix:
+        say(f"  help: {fix}", err=True)
+
+
 class _Program(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
         except QoptError as error:
-            say(f"error: {error.message}", "red", err=True)
-            if error.help:
-                say(f"  help: {error.help}", err=True)
+            _explain(error.message, error.help)
         except MemoryError:
-            say("error: out of memory\n  help: use a smaller --shape, or --no-verify", err=True)
+            _explain("out of memory", "use a smaller --shape")
+        except BrokenPipeError:
+            raise  # the reader has seen enough, and click leaves quietly
+        except OSError as error:  # what no step foresaw, such as a full disk under stdout
+            place = f"{error.filename}: " if error.filename else ""
+            _explain(f"{place}{error.strerror or error}", "check the paths and the free space")
         except KeyboardInterrupt:
             say("interrupted", err=True)
             ctx.exit(INTERRUPTED)
@@ -47,3 +57,6 @@ def main() -> None:
 
     Exit status: 0 done, 1 the answer is no, 2 bad input.
     """
+
+
+add_completion(main)

@@ -22,7 +22,12 @@ if TYPE_CHECKING:
 @click.option("--only", default="", metavar="TEXT", help="Only layers whose name contains TEXT.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def bench(peers: bool, threads: tuple[int, ...], only: str, as_json: bool) -> None:
-    """Time the fixed-point kernels beside onnxruntime."""
+    """Time the fixed-point kernels beside onnxruntime.
+
+    \b
+    Example:
+      qopt bench --peers --threads 1 --only depthwise
+    """
     from qopt.bench import run_bench
 
     report = run_bench(

@@ -140,7 +140,9 @@ def verify(as_json: bool, **arguments: Any) -> None:
     if as_json:
         say_json(report.to_dict())
     if report.status == "unverified":
-        raise qopt.QoptError(f"nothing was verified: {report.notes[0]}")
+        raise qopt.QoptError(
+            f"nothing was verified: {report.notes[0]}", "A must run in onnxruntime"
+        )
     if not as_json:
         render.verification(report, with_outputs=True)
     sys.exit(0 if report.ok else NO)

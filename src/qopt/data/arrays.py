@@ -12,6 +12,7 @@ from typing import IO, Any
 import numpy as np
 
 from qopt.errors import QoptError
+from qopt.files import refuse_lfs_pointer
 from qopt.graph.core import Array, Value
 from qopt.graph.dims import is_fixed, show_shape
 from qopt.graph.protos import dtype_name, is_plain, numpy_dtype
@@ -28,6 +29,7 @@ def _reading(path: Path) -> Iterator[None]:
     except OSError as error:
         raise QoptError(f"cannot read {path}: {error.strerror}", "mend or remove it") from None
     except _DAMAGE:
+        refuse_lfs_pointer(path)
         raise QoptError(
             f"{path} is damaged, or holds Python objects", "save plain arrays with numpy.save"
         ) from None
@@ -57,15 +59,22 @@ class StoredArray:
                 yield file, self._raw[0], False, self._raw[1]
                 return
             member: IO[bytes] = file
+            size = self._path.stat().st_size
             if self._key is not None:
                 archive = stack.enter_context(zipfile.ZipFile(file))
                 member = stack.enter_context(archive.open(f"{self._key}.npy"))
+                size = archive.getinfo(f"{self._key}.npy").file_size
             if np.lib.format.read_magic(member) == (1, 0):
                 shape, by_columns, dtype = np.lib.format.read_array_header_1_0(member)
             else:
                 shape, by_columns, dtype = np.lib.format.read_array_header_2_0(member)
-            if dtype.hasobject:
+            if dtype.hasobject or min(shape, default=0) < 0:
                 raise ValueError
+            if member.tell() + math.prod(shape) * dtype.itemsize > size:
+                raise QoptError(
+                    f"{self._path} is too short for its shape {list(shape)}",
+                    "save or copy it again",
+                )
             yield member, shape, by_columns, dtype
 
     def pieces(self, count: int, piece: Sizes) -> Iterator[Array]:
@@ -107,6 +116,7 @@ def _raw_form(path: Path, value: Value) -> tuple[Sizes, np.dtype[Any]]:
     for candidate in (shape, shape[1:]):
         if size == math.prod(candidate) * dtype.itemsize:
             return candidate, dtype
+    refuse_lfs_pointer(path)
     raise QoptError(
         f"{path} has {size:,} bytes, and {value.name!r} takes {dtype_name(value.dtype)}"
         f"{list(shape)}, which is {math.prod(shape) * dtype.itemsize:,}",

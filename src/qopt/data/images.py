@@ -8,6 +8,7 @@ import numpy as np
 
 from qopt.data.preprocessing import Fit, Preprocessing, channel_axis
 from qopt.errors import QoptError
+from qopt.files import refuse_lfs_pointer
 from qopt.graph.core import Array, Value
 from qopt.graph.dims import Dim
 
@@ -70,6 +71,7 @@ def _decode(path: Path, channels: int) -> tuple[list["Image"], bool]:
                 image = image.convert("RGBA")
             image = image.convert(_MODES[channels])
     except (OSError, ValueError, SyntaxError, struct.error, Image.DecompressionBombError) as error:
+        refuse_lfs_pointer(path)
         why = "it is no image" if isinstance(error, UnidentifiedImageError) else error
         raise QoptError(f"cannot read the image {path}: {why}", "mend or remove it") from None
     return list(image.split()) if image.mode.endswith("A") else [image], False

@@ -25,6 +25,7 @@ from qopt.graph.spelling import Unbuildable, spell
 
 _FLOAT, _INT64 = onnx.TensorProto.FLOAT, onnx.TensorProto.INT64
 _ATTRIBUTE = onnx.AttributeProto
+_MOST_RESULTS = 1 << 16
 
 
 class Builder:
@@ -65,6 +66,8 @@ class Builder:
         first = values.get(named.inputs[0]) if named.inputs else None
         first = first[0] if named.variadic and first else first
         count = results or _result_count(kind, values)
+        if count > _MOST_RESULTS:
+            raise Unbuildable(f"a {kind} into at most {_MOST_RESULTS:,} parts")
         op = spell(kind, values, first if isinstance(first, Value) else None, self.opset)
         schema = schema_of(op, self.opset)
         if schema is None:
@@ -206,6 +209,8 @@ def _attributes(schema: OpSchema, values: dict[str, Any]) -> tuple[bytes, ...]:
         elif kind in (_ATTRIBUTE.FLOAT, _ATTRIBUTE.FLOATS):
             value = _array(value).astype(np.float64)
             value = value.item() if kind == _ATTRIBUTE.FLOAT else value.tolist()
+        elif kind == _ATTRIBUTE.STRING and not isinstance(value, str | bytes):
+            raise TypeError(f"{name} of {schema.name} must be text")
         written.append(
             onnx.helper.make_attribute(name, value, attr_type=int(kind)).SerializeToString()
         )

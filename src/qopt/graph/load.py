@@ -12,6 +12,7 @@ from qopt.errors import QoptError, unknown_name
 from qopt.graph.core import Array, Graph, Node, Value
 from qopt.graph.dims import Free, Shape, is_fixed, show_shape
 from qopt.graph.fold import CONTROL_FLOW
+from qopt.graph.limits import check_inlined_size, check_size, check_weights
 from qopt.graph.origin import Origin
 from qopt.graph.protos import captured_names, declared_value, defined_names, nested_graphs
 from qopt.graph.schemas import OLDEST_OPSET
@@ -56,13 +57,17 @@ def load(source: Source, shapes: Shapes | None = None) -> Graph:
     graph.outputs = tuple(values[info.name] for info in model.graph.output)
     graph.names.update(values)
     graph.journal.clear()
+    for value in inputs:
+        check_size(value)
     _infer_all(graph, sizes)
+    check_weights(graph)
     return graph
 
 
 def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
     if not model.functions:
         return model
+    check_inlined_size(model)
     try:
         return onnx.inliner.inline_local_functions(model, convert_version=True)
     except Exception as error:  # the inliner raises bare C++ errors
@@ -259,6 +264,7 @@ def _infer_all(graph: Graph, sizes: dict[Free, int]) -> None:
                     _with_sizes(stated.shape, sizes),
                 )
                 value.other_type = stated.other_type
+            check_size(value)
 
 
 def _cyclic(cycle: list[Node]) -> QoptError:

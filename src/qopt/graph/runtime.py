@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -15,12 +16,18 @@ from qopt.graph.protos import is_plain
 
 _FATAL_ONLY = 4
 IR_VERSION = 10
+MOST_LOOP_SECONDS = 120
+_LOOP_NODE = onnx.NodeProto(op_type="Loop").SerializeToString()
 # In float32, with int64 indices, onnxruntime runs every operator that a rule would build.
 _ALWAYS_RUNS = onnx.TensorProto.FLOAT
 
 
 class RunError(Exception):
     """onnxruntime cannot load or run the model."""
+
+
+class Endless(RunError):
+    """The model was stopped. Another try would cost as long again."""
 
 
 def _run_error(error: Exception) -> RunError:
@@ -52,13 +59,30 @@ class Session:
         self.outputs: list[str] = [output.name for output in self._session.get_outputs()]
         self._options = onnxruntime.RunOptions()
         self._options.log_severity_level = _FATAL_ONLY
+        self._loops = _LOOP_NODE in model
 
     def run(self, feeds: dict[str, Any]) -> dict[str, Any]:
         try:
-            results = self._session.run(self.outputs, feeds, self._options)
+            if self._loops:
+                results = self._run_stoppably(feeds)
+            else:
+                results = self._session.run(self.outputs, feeds, self._options)
+        except TimeoutError:
+            raise Endless(f"its Loop has not ended after {MOST_LOOP_SECONDS} s") from None
         except Exception as error:
             raise _run_error(error) from None
         return dict(zip(self.outputs, results, strict=True))
+
+    def _run_stoppably(self, feeds: dict[str, Any]) -> Any:
+        """In another thread, since onnxruntime does not return for Ctrl-C."""
+        options = onnxruntime.RunOptions()
+        options.log_severity_level = _FATAL_ONLY
+        with ThreadPoolExecutor(1) as pool:
+            try:
+                running = pool.submit(self._session.run, self.outputs, feeds, options)
+                return running.result(MOST_LOOP_SECONDS)
+            finally:
+                options.terminate = True
 
 
 @lru_cache(maxsize=512)

@@ -10,6 +10,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from qopt.errors import QoptError
+from qopt.files import LFS_POINTER, refuse_lfs_pointer
 from qopt.graph.core import Array
 from qopt.graph.protos import is_plain, numpy_dtype
 from qopt.graph.wire import IN_THIS_FILE, parse_around_weights
@@ -17,9 +18,16 @@ from qopt.graph.wire import IN_THIS_FILE, parse_around_weights
 ModelLike = str | os.PathLike[str] | onnx.ModelProto
 
 _LOOKALIKES = (
-    (b"version https://git-lfs", "a Git LFS pointer", "fetch the model with `git lfs pull`"),
+    (LFS_POINTER, "a Git LFS pointer", "fetch the model with `git lfs pull`"),
     (b"PK\x03\x04", "a zip file or PyTorch checkpoint", "export it with torch.onnx.export"),
-    (b"\x80\x02", "a pickle or PyTorch checkpoint", "export it with torch.onnx.export"),
+    *(
+        (
+            bytes([0x80, protocol]),
+            "a pickle or PyTorch checkpoint",
+            "export it with torch.onnx.export",
+        )
+        for protocol in range(2, 6)
+    ),
     (b"\x89HDF", "an HDF5 (Keras) file", "convert it with tf2onnx"),
     (b"<!", "a web page", "download the raw file"),
 )
@@ -37,11 +45,30 @@ class Source:
 
     def files(self) -> list[Path]:
         """The model's own file, then those of its external data."""
-        if self.path is None:
+        if self.path is None or self.folder is None:
             return []
-        entries = (e for tensor in self.model.graph.initializer for e in tensor.external_data)
-        names = {entry.value for entry in entries if entry.key == "location"} - {IN_THIS_FILE}
-        return [self.path, *(self.path.parent / name for name in sorted(names))]
+        names = {entry.value for entry in _locations(self.model)}
+        return [self.path, *(self.folder / name for name in sorted(names))]
+
+
+def _locations(model: onnx.ModelProto) -> list[onnx.StringStringEntryProto]:
+    entries = (e for tensor in model.graph.initializer for e in tensor.external_data)
+    return [entry for entry in entries if entry.key == "location" and entry.value != IN_THIS_FILE]
+
+
+def _follow_links(source: Source, link: Path) -> None:
+    """A download cache keeps a model and its data as links into one other folder."""
+    folder, entries = _real(link).parent, _locations(source.model)
+    if all(isinstance(entry.value, str) and "\0" not in entry.value for entry in entries):
+        files = [_real(link.parent / entry.value) for entry in entries]
+        if files and all(file.is_relative_to(folder) for file in files):
+            source.folder = folder
+            for entry, file in zip(entries, files, strict=True):
+                entry.value = str(file.relative_to(folder))
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))  # `resolve` raises on a loop of links
 
 
 def open_model(given: ModelLike, runnable: bool = False) -> Source:
@@ -52,6 +79,8 @@ def open_model(given: ModelLike, runnable: bool = False) -> Source:
         path = Path(given)
         source, name = _read(path, runnable), str(path)
         source.path = path.absolute()
+        if path.is_symlink():
+            _follow_links(source, path)
     else:
         raise QoptError(
             f"a model cannot be a {type(given).__name__}", "pass a path or an onnx.ModelProto"
@@ -66,11 +95,13 @@ def _read(path: Path, runnable: bool) -> Source:
     try:
         if path.is_file() and path.stat().st_size >= 2**31:
             raise QoptError(f"{path} is over 2 GB, which no ONNX file is", "use external data")
-        data = (
-            np.fromfile(path, np.uint8)
-            if path.is_file()
-            else np.frombuffer(path.read_bytes(), np.uint8)
-        )
+        if path.is_char_device() or path.is_block_device():
+            raise QoptError(f"{path} is a device", "give the path of a model")
+        if path.is_file():
+            data = np.fromfile(path, np.uint8)
+        else:
+            with path.open("rb") as pipe:
+                data = np.frombuffer(pipe.read(2**31), np.uint8)
     except OSError as error:
         raise QoptError(f"cannot read {path}: {error.strerror}", "check the path") from None
     if not data.size:
@@ -143,6 +174,8 @@ class Weights:
         else:
             length = data.size - start
         if start < 0 or length < 0 or start + length > data.size:
+            if self._folder is not None:
+                refuse_lfs_pointer(self._folder / location)
             raise QoptError(f"{location} is too short to hold {tensor.name!r}", _EXPORT_AGAIN)
         return data[start : start + length]
 
@@ -152,12 +185,13 @@ class Weights:
                 f"the weights of {name!r} are in {location}, which was not loaded",
                 "pass the model's path, or load it with its external data",
             )
-        if Path(location).is_absolute() or ".." in Path(location).parts:
+        path = self._folder / location
+        strays = Path(location).is_absolute() or ".." in Path(location).parts
+        if strays or not _real(path).is_relative_to(_real(self._folder)):
             raise QoptError(
                 f"the external data of {name!r} lies outside the model's folder: {location}",
                 "save the model with its data beside it",
             )
-        path = self._folder / location
         try:
             if not path.stat().st_size:
                 return np.zeros(0, np.uint8)

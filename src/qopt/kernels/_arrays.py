@@ -1,7 +1,8 @@
 """Checks on arguments. The C kernels trust whatever has passed them."""
 
 import operator
-from typing import Any, TypeAlias
+from collections.abc import Iterable
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -11,6 +12,7 @@ from qopt.errors import QoptError
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]
+Item = TypeVar("Item")
 
 CODE_TYPES = tuple(np.dtype(name) for name in ("int8", "uint8", "int16", "uint16"))
 INT32, INT64, FLOAT32 = np.dtype("int32"), np.dtype("int64"), np.dtype("float32")
@@ -125,6 +127,14 @@ def reals(values: ArrayLike, dtype: DTypeLike, what: str, *, allow_zero: bool = 
 def instance(value: object, kind: type, what: str) -> None:
     if not isinstance(value, kind):
         raise KernelError(f"{what} must be a {kind.__name__}, not {type(value).__name__}")
+
+
+def listed(items: Iterable[Item], what: str) -> tuple[Item, ...]:
+    try:
+        each = iter(items)
+    except TypeError:
+        raise KernelError(f"{what} must be a list, not {type(items).__name__}") from None
+    return tuple(each)
 
 
 def check_count(count: int, channels: int, what: str) -> None:

@@ -18,6 +18,7 @@ from qopt.kernels._arrays import (
     code_type,
     instance,
     integer,
+    listed,
 )
 from qopt.kernels._tables import Table
 
@@ -27,7 +28,7 @@ class Concat(SetOnce):
 
     def __init__(self, tables: Sequence[Table | None], *, dtype: DTypeLike, axis: int = -1) -> None:
         self.output_dtype = code_type(dtype, "dtype")
-        self._tables = tuple(tables)
+        self._tables = listed(tables, "tables")
         self._axis = integer(axis, -64, 63, "the axis")
         if not self._tables:
             raise KernelError(

@@ -16,6 +16,7 @@ from qopt.kernels._arrays import (
     instance,
     integer,
     limits,
+    listed,
 )
 from qopt.kernels._quantization import Quantization
 from qopt.kernels._tables import Function, Table, ideal_codes
@@ -59,6 +60,7 @@ class PiecewiseLinear(Table):
         dtype, output_dtype = code_type(dtype, "dtype"), code_type(output_dtype, "output_dtype")
         low, high = limits(dtype)
         self.fraction_bits = integer(fraction_bits, 0, 15, "fraction_bits")
+        pieces = listed(pieces, "pieces")
         for piece in pieces:
             instance(piece, Piece, "each piece")
         self.pieces = tuple(

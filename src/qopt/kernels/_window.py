@@ -14,7 +14,8 @@ _LARGEST = 2**16
 
 
 def sizes(given: Sizes, count: int, low: int, what: str) -> tuple[int, ...]:
-    values = list(given) if isinstance(given, Sequence) or np.ndim(given) else [given] * count  # type: ignore[arg-type]
+    several = isinstance(given, Sequence) or (isinstance(given, np.ndarray) and given.ndim)
+    values = list(given) if several else [given] * count  # type: ignore[arg-type]
     if len(values) != count:
         order = "(height, width)" if count == 2 else "(top, left, bottom, right)"
         raise KernelError(f"{what} must be one integer or {order}, not {given!r}")

@@ -92,7 +92,11 @@ def _results(rule: Rule, root: Node, returned: Any, builder: Builder) -> dict[Va
     for before, after in zip(root.results, given, strict=False):
         if builder.graph.is_used(before):
             if isinstance(after, int | float | list | np.ndarray):
-                after = builder.constant(after, before.dtype)
+                try:
+                    after = builder.constant(after, before.dtype)
+                except (TypeError, ValueError):
+                    problem = f"{rule.name} returned {show(after)}, which is no array of numbers"
+                    raise RuleError(rule.path, rule.line, problem) from None
             if not isinstance(after, Value):
                 raise RuleError(rule.path, rule.line, f"{rule.name} returned {show(after)}")
             _check_type(before, after)

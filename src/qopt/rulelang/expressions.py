@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import inspect
+import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -21,13 +22,14 @@ from qopt.graph.schemas import operator_names, signature
 from qopt.rulelang import values
 from qopt.rulelang.frame import Frame
 from qopt.rulelang.helpers import CONSTANTS, HELPERS
-from qopt.rulelang.outcomes import RuleError
+from qopt.rulelang.outcomes import Declined, Reason, RuleError
 from qopt.rulelang.values import Operator, bounded, data, items, numbers, plain, truth
 
 Env = dict[str, Any]
 Code = Callable[[Env, Frame], Any]
 
 CHIP_NAMES = ("sdk", "soc")
+_MOST_PRODUCTS = 1 << 36
 _BINARY: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -72,6 +74,8 @@ def arithmetic(apply: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
         a, b = (x if isinstance(x, int | float) else numbers(x) for x in (a, b))
         left, right = np.shape(a), np.shape(b)
         if apply is operator.matmul:
+            if math.prod(left) * math.prod(right) // max([*left[-1:], 1]) > _MOST_PRODUCTS:
+                raise Declined(Reason(f"a product of at most {_MOST_PRODUCTS:,} terms"))
             left, right = (*left[:-1], 1), (*right[:-2], 1, *right[-1:])
         values.check_shape(np.broadcast_shapes(left, right))
         with np.errstate(all="ignore"):
@@ -324,6 +328,7 @@ def _comprehension(tree: ast.ListComp | ast.GeneratorExp, scope: Scope) -> Code:
         choices = items(source(env, frame))
         frame.spend(len(choices))
         for item in choices:
+            frame.watch_clock()
             assign(env, item)
             if all(truth(condition(env, frame)) for condition in conditions):
                 if depth + 1 < len(loops):
@@ -409,6 +414,7 @@ def _function_call(function: Function, inputs: Code, keywords: Code) -> Code:
             bound.apply_defaults()
             given = list(bound.args)
         frame.spend(1)
+        frame.watch_clock()
         assert function.body is not None
         return function.body(dict(zip(names, given, strict=True)), frame)
 

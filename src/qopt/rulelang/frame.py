@@ -1,5 +1,6 @@
 """The state of one evaluation of a rule's body."""
 
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from qopt.rulelang.values import Operator, show
 
 MOST_STEPS = 1_000_000
 MOST_NODES = 4096
+MOST_SECONDS = 30
 
 
 @dataclass(slots=True)
@@ -25,6 +27,15 @@ class Frame:
     undecided: bool = False  # a limit was skipped because it rests on a free dimension
     looked_around: bool = False  # the rule asked about nodes outside its match
     steps: int = 0
+    seconds: int = 0
+    next_second: float = 0.0
+
+    def watch_clock(self) -> None:
+        """Few steps can take hours on large arrays. A pause of the process counts as one second."""
+        if (now := time.monotonic()) > self.next_second:
+            if self.seconds > MOST_SECONDS:
+                raise OverflowError(f"the rule takes more than {MOST_SECONDS} s")
+            self.seconds, self.next_second = self.seconds + 1, now + 1
 
     def spend(self, steps: int) -> None:
         self.steps += steps

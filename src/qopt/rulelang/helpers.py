@@ -122,7 +122,11 @@ _reduction("any", lambda xs: any(map(truth, xs)))
 
 
 def _elementwise(name: str) -> None:
-    HELPERS[name] = lambda x: getattr(np, name)(numbers(x))
+    def apply(x: Any) -> Any:
+        with np.errstate(all="ignore"):
+            return getattr(np, name)(numbers(x))
+
+    HELPERS[name] = apply
 
 
 for _name in ("abs", "ceil", "exp", "floor", "isfinite", "log", "log2", "sqrt"):

@@ -103,6 +103,7 @@ def _loop(tree: ast.For, scope: Scope) -> Code:
         choices = items(source(env, frame))
         frame.spend(len(choices))
         for item in choices:
+            frame.watch_clock()
             assign(env, item)
             if (result := step(env, frame)) is not _GO_ON:
                 return result

@@ -14,7 +14,7 @@ from qopt.graph.dims import Shape
 from qopt.graph.fold import is_random
 from qopt.graph.operands import read
 from qopt.graph.protos import FLOATS, dtype_name, is_plain, numpy_dtype
-from qopt.graph.runtime import RunError, Session
+from qopt.graph.runtime import Endless, RunError, Session
 from qopt.graph.source import Source
 from qopt.rewriter.verify.measure import near_ranking_ties, near_rounding_ties
 from qopt.rewriter.verify.samples import (
@@ -29,6 +29,7 @@ from qopt.rewriter.verify.samples import (
 Feeds = dict[str, Any]
 _TOLERANCES = {"float16": 1e-2, "bfloat16": 5e-2}
 TOLERANCE = 1e-4
+_MOST_ELEMENTS = 1 << 30
 # Operators whose result can jump when an input moves by one rounding step.
 _JUMPS = frozenset(
     {"ArgMax", "ArgMin", "Ceil", "DynamicQuantizeLinear", "Floor", "Hardmax", "Mod", "Round"}
@@ -108,6 +109,9 @@ class Reference:
         self, probes: Sequence[str], data: Iterable[Feeds] | None, bridges: Mapping[str, Bridge]
     ) -> Iterator[Sample]:
         """Raises `RunError` or `NoSample` if the model runs on nothing."""
+        for name, tensor in self.tensors.items():
+            if tensor.elements > _MOST_ELEMENTS:  # the system would kill us, not refuse
+                raise RunError(f"{name!r} would have {tensor.elements:,} elements")
         session = self._session(probes)
 
         def run(feeds: Feeds) -> Sample:
@@ -170,6 +174,8 @@ def _random_samples(specs: list[InputSpec], run: Callable[[Feeds], Sample]) -> I
         for sizes in size_choices(specs, turn):
             try:
                 sample = run(draw(specs, turn, sizes))
+            except Endless:
+                raise
             except RunError as error:
                 failure = failure if isinstance(failure, RunError) else error
                 continue

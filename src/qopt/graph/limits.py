@@ -1,0 +1,70 @@
+"""Refuse a model that no machine could run, or whose weights are broken. See docs/limits.md."""
+
+from collections.abc import Iterable
+from functools import cache
+
+import numpy as np
+import onnx
+
+from qopt.errors import QoptError
+from qopt.graph.core import Node, Value
+from qopt.graph.cost import elements
+from qopt.graph.dims import show_shape
+from qopt.graph.protos import FLOATS, nested_graphs
+
+MOST_ELEMENTS = 1 << 36
+MOST_NODES = 2_000_000
+# Elsewhere a NaN may be meant, as in a Where that marks missing values.
+_WEIGHTED = frozenset(
+    {"BatchNormalization", "Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu", "GRU", "LSTM", "RNN"}
+    | {"GroupNormalization", "InstanceNormalization", "LayerNormalization", "RMSNormalization"}
+)
+
+
+def check_size(value: Value) -> None:
+    if elements(value) > MOST_ELEMENTS:
+        raise QoptError(
+            f"{value.name!r} has shape {show_shape(value.shape)}, which is over the limit of "
+            f"{MOST_ELEMENTS:,} elements",
+            "check --shape, or export the model with smaller inputs",
+        )
+
+
+def check_weights(nodes: Iterable[Node]) -> None:
+    pending = [value for node in nodes if node.kind in _WEIGHTED for value in node.reads]
+    pending = [value for value in dict.fromkeys(pending) if value.is_weight]
+    for value in pending:
+        if value.producer is not None:
+            pending += value.producer.reads
+        elif value.dtype in FLOATS and value.const is not None and value.const.size:
+            with np.errstate(invalid="ignore"):
+                broken = np.isnan(value.const.min())
+            if broken:
+                raise QoptError(
+                    f"the weights {value.name!r} hold NaN",
+                    "export the model again, from a checkpoint whose training did not diverge",
+                )
+
+
+def check_inlined_size(model: onnx.ModelProto) -> None:
+    """Forty functions that each call the next twice would inline to a million million nodes."""
+    functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+
+    def count(nodes: Iterable[onnx.NodeProto]) -> int:
+        every = [
+            inner
+            for node in nodes
+            for inner in (node, *(n for body in nested_graphs(node) for n in body.node))
+        ]
+        return sum(size((node.domain, node.op_type, node.overload)) for node in every)
+
+    @cache
+    def size(key: tuple[str, str, str]) -> int:
+        return max(count(functions[key].node), 1) if key in functions else 1
+
+    try:
+        problem = f"unfold to over {MOST_NODES:,} nodes" * (count(model.graph.node) > MOST_NODES)
+    except RecursionError:
+        problem = "call themselves, or nest too deeply"
+    if problem:
+        raise QoptError(f"the model's functions {problem}", "export it without functions")
