@@ -243,12 +243,12 @@ def test_opset_and_ir_version_come_down_to_what_the_sdk_reads(opset):
 
 
 def test_what_keeps_the_opset_high_is_named():
-    text = "(float[4] x) => (y) <float s={0.1}, int16 z={0}> { [wide] q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, s, z) }"
+    text = "(float[4] x) => (y) <float s={0.1}> { [int4] q = QuantizeLinear<output_dtype=22>(x, s) y = DequantizeLinear(q, s) }"
     original = model(text, 21)
     original.ir_version = 10
     report = rewritten(original).report
     assert not report.ok
-    assert any("the opset stays 21: QuantizeLinear 'wide'" in note for note in report.notes)
+    assert any("the opset stays 21: QuantizeLinear 'int4'" in note for note in report.notes)
 
 
 def test_metadata_and_names_survive_and_new_nodes_say_where_they_came_from():
