@@ -4,8 +4,12 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
 NATIVE := setup.py $(wildcard csrc/* src/qopt/kernels/*.pyx)
+# Asked for '.[NAME]', pip would build the extension again.
+LIST_EXTRA := import sys, tomllib; \
+	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"][sys.argv[1]])
+install-extra = $(PIP) install $$($(BIN)/python -c '$(LIST_EXTRA)' $(1))
 
-.PHONY: demo test lint test-wheel docs
+.PHONY: demo test lint test-wheel test-oldest docs
 
 demo: $(READY)
 	@mkdir -p build/demo
@@ -19,7 +23,7 @@ test: $(READY)
 	$(BIN)/pytest -q -n auto --dist worksteal
 
 lint: $(READY)
-	$(PIP) install -e '.[lint]'
+	$(call install-extra,lint)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -29,6 +33,10 @@ lint: $(READY)
 test-wheel: $(READY)
 	$(PIP) install build
 	bash tests/wheel.sh $(abspath $(BIN))/python
+
+# The last commit through `pip install git+file://`, with each dependency at its lower bound.
+test-oldest:
+	bash tests/oldest.sh $(PYTHON)
 
 docs: $(READY)
 	$(BIN)/python docs/rule_pages.py

@@ -3,11 +3,9 @@ REBUILD_AND_TEST := bash tests/kernels/rebuild_and_test.sh
 
 .PHONY: test-litert test-avx512 test-neon test-sanitizers test-clang test-no-compiler bench kernel-tools
 
-# Asked for '.[peers]', pip would build the extension again.
-LIST_PEERS := import tomllib; \
-	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["peers"])
 kernel-tools: $(READY)
-	$(PIP) install Cython $$($(BIN)/python -c '$(LIST_PEERS)')
+	$(PIP) install Cython
+	$(call install-extra,peers)
 
 # Without the peers, `make test` skips these.
 test-litert: kernel-tools

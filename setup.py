@@ -11,7 +11,10 @@ native = Extension(
     depends=sorted(glob("csrc/*.h")),
     include_dirs=["csrc"],
     # csrc/qopt.h says why the results depend on -fwrapv and -ffp-contract=off.
-    extra_compile_args=["-O3", "-fwrapv", "-ffp-contract=off", "-fno-strict-aliasing", "-pthread"],
+    extra_compile_args=[
+        *("-O3", "-fwrapv", "-ffp-contract=off", "-fno-strict-aliasing", "-pthread"),
+        "-g0",  # Python's own -g would only make the build slower and the wheel larger
+    ],
     extra_link_args=["-pthread"],
 )
 (native,) = cythonize([native], build_dir="build/cython")

@@ -15,3 +15,4 @@ venv/bin/qopt rewrite model.onnx out.onnx --target tidl --strict
 venv/bin/qopt check out.onnx
 venv/bin/qopt rules test
 QOPT_BACKEND=c venv/bin/qopt bench --threads 1 --only table
+test -f venv/lib/python*/site-packages/qopt/py.typed
