@@ -11,7 +11,7 @@ import tomllib
 for requirement in tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"]:
     print(requirement.replace(">=", "=="))
 PYTHON
-"${pip[@]}" install -r "$work/bounds.txt" "qopt-npu[test] @ git+file://$PWD"
+"${pip[@]}" install -r "$work/bounds.txt" "git+file://$PWD" pytest pytest-xdist
 "${pip[@]}" install --no-deps --ignore-requires-python rapidocr-onnxruntime==1.4.4
 QOPT_BACKEND=c "$work/bin/qopt" bench --threads 1 --only table
 "$work/bin/pytest" -q -n auto --dist worksteal

@@ -2,6 +2,7 @@
 
 import logging
 import platform
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -84,6 +85,23 @@ def test_a_whole_network_in_each_tools_style(style, per_channel):
     simulator = qopt.Simulator(styled.model)
     assert_same(simulator.run(plain.feeds), fused_run(plain.model, plain.feeds))
     assert not {"float", "sums"} & set(forms(simulator).values())
+
+
+@needs_fma
+def test_a_file_that_aimet_wrote():
+    model = onnx.load(Path(__file__).parent / "tools" / "aimet.onnx")
+    simulator, feeds = qopt.Simulator(model), oracle.feeds_for(model)
+    assert_same(simulator.run(feeds), fused_run(model, feeds))
+    assert not {"float", "sums"} & set(forms(simulator).values())
+
+
+def test_a_file_that_nncf_wrote():
+    """NNCF leaves the SiLU and the output in float, and the biases, which are rounded here."""
+    model = onnx.load(Path(__file__).parent / "tools" / "nncf.onnx")
+    simulator, feeds = qopt.Simulator(model), oracle.feeds_for(model)
+    np.testing.assert_allclose(simulator.run(feeds)["y"], float_run(model, feeds)["y"], atol=1e-3)
+    left = [layer.ops for layer in simulator.layers if layer.form in ("float", "sums")]
+    assert left == [["Add"], ["Sigmoid"], ["Mul"], ["Gemm"]]
 
 
 @needs_fma
