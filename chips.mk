@@ -4,3 +4,18 @@
 test-qnn: $(READY)
 	$(call install-extra,qnn)
 	$(BIN)/pytest -q -n auto tests/chips/qnn_checks.py
+	$(PIP) install -e '.[qnn]'
+	$(BIN)/pytest -q -n auto tests/chips/qnn_checks.py tests/export/qnn_export_checks.py
+
+.PHONY: test-luxonis
+
+# modelconverter is 1.3 GB and pins its own onnx, so it gets a venv of its own.
+LUXONIS ?= build/luxonis
+test-luxonis: $(READY) $(LUXONIS)/.ready
+	LUXONIS_PYTHON=$(abspath $(LUXONIS))/bin/python $(BIN)/pytest -q tests/export/luxonis_checks.py
+
+$(LUXONIS)/.ready:
+	$(PYTHON) -m venv $(LUXONIS)
+	$(LUXONIS)/bin/python -m pip --disable-pip-version-check --quiet install --no-compile \
+	    modelconv==0.6.2 luxonis-ml==0.10.2 depthai==3.12.0
+	touch $@

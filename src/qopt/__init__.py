@@ -23,6 +23,14 @@ if TYPE_CHECKING:
     from qopt.quant.api import QuantizeReport, QuantizeResult, quantize
     from qopt.reports import CheckReport, RewriteReport, VerifyReport
     from qopt.sim.api import SimulateReport, Simulator, simulate
+    from qopt.vendors.api import (
+        ExportReport,
+        FinishReport,
+        ScriptReport,
+        check_alls,
+        export,
+        finish,
+    )
 
 # onnxruntime reads this once, on import.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -30,18 +38,24 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 __all__ = [
     "AnalyzeReport",
     "CheckReport",
+    "ExportReport",
+    "FinishReport",
     "QoptError",
     "QuantizeReport",
     "QuantizeResult",
     "RewriteReport",
     "RewriteResult",
+    "ScriptReport",
     "SimulateReport",
     "Simulator",
     "TracesReport",
     "VerifyReport",
     "analyze",
     "check",
+    "check_alls",
     "check_rules",
+    "export",
+    "finish",
     "list_rules",
     "list_targets",
     "quantize",
@@ -60,6 +74,8 @@ def __getattr__(name: str) -> Any:
         return getattr(importlib.import_module("qopt.quant.api"), name)
     if name in ("AnalyzeReport", "TracesReport", "analyze", "traces"):
         return getattr(importlib.import_module("qopt.analysis.api"), name)
+    if name in ("ExportReport", "FinishReport", "ScriptReport", "check_alls", "export", "finish"):
+        return getattr(importlib.import_module("qopt.vendors.api"), name)
     if name in __all__:
         return getattr(importlib.import_module("qopt.api"), name)
     if name == "__version__":

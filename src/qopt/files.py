@@ -29,15 +29,15 @@ def refuse_lfs_pointer(path: Path) -> None:
             raise QoptError(f"{path} is a Git LFS pointer", "fetch the file with `git lfs pull`")
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, most: int = MAX_TEXT_BYTES) -> str:
     """A text file in UTF-8, or in UTF-16 or UTF-32 with a byte-order mark."""
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_TEXT_BYTES + 1)
+            data = file.read(most + 1)
     except OSError as error:
         raise QoptError(f"cannot read {path}: {error.strerror}", "check the path") from None
-    if len(data) > MAX_TEXT_BYTES:
-        raise QoptError(f"{path} is larger than 4 MB", "check the path, or split the file")
+    if len(data) > most:
+        raise QoptError(f"{path} is larger than {most >> 20} MB", "check the path, or split it")
     if data.startswith(LFS_POINTER):
         refuse_lfs_pointer(path)
     encoding = next((e for mark, e in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8-sig")

@@ -8,6 +8,7 @@ from qopt.cli.analyze import analyze, traces
 from qopt.cli.bench import bench
 from qopt.cli.catalog import rules, targets
 from qopt.cli.completion import add_completion
+from qopt.cli.export import export, finish
 from qopt.cli.models import check, rewrite, verify
 from qopt.cli.quantize import quantize
 from qopt.cli.simulate import simulate
@@ -44,7 +45,20 @@ class _Program(click.Group):
 
 @click.group(
     cls=_Program,
-    commands=[check, rewrite, verify, quantize, simulate, analyze, traces, rules, targets, bench],
+    commands=[
+        check,
+        rewrite,
+        verify,
+        quantize,
+        simulate,
+        analyze,
+        traces,
+        export,
+        finish,
+        rules,
+        targets,
+        bench,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="qopt-npu")

@@ -8,6 +8,7 @@ import click
 
 import qopt
 from qopt.cli import options, pages, render
+from qopt.cli.export import check_script
 from qopt.cli.terminal import progress, say, say_json
 from qopt.files import check_writable
 
@@ -15,23 +16,44 @@ NO = 1
 
 
 @click.command()
-@click.argument("model")
+@click.argument("model", required=False)
 @options.target
 @options.shape
 @click.option("--compiler", is_flag=True, help="Ask the vendor's compiler too, where qopt can.")
 @click.option("--har", metavar="PATH", help="Take layer names from the vendor's .har or .hn file.")
 @click.option(
+    "--alls", metavar="FILE", help="Explain the traps in this Hailo model script instead."
+)
+@click.option(
+    "--images", metavar="N", help="With --alls: the calibration images' number, folder or .npy."
+)
+@click.option(
     "--all", "everything", is_flag=True, help="List every node, not a few for each cause."
 )
 @pages.option
 @options.as_json
-def check(as_json: bool, everything: bool, html: str | None, **arguments: Any) -> None:
+def check(
+    alls: str | None,
+    images: str | None,
+    as_json: bool,
+    everything: bool,
+    html: str | None,
+    **arguments: Any,
+) -> None:
     """Say which nodes the target leaves on the CPU, and why.
 
     \b
     Example:
       qopt check model.onnx --target tidl --soc AM62A --sdk 10.1
     """
+    if alls is not None:
+        if html is not None or arguments["compiler"]:
+            raise qopt.QoptError("--alls reads only a script", "leave out --html and --compiler")
+        return check_script(alls, images, as_json, arguments)
+    if images is not None:
+        raise qopt.QoptError("--images is for a model script", "add --alls FILE")
+    if arguments["model"] is None:
+        raise click.MissingParameter(param_type="argument", param_hint="'MODEL'")
     pages.check(html, arguments["model"], arguments["har"])
     report = qopt.check(**arguments)
     pages.write(html, report)

@@ -217,3 +217,24 @@ calibration = _together(
         help="Widen few tensors, until every output has this SQNR.",
     ),
 )
+optional_data = _together(
+    _source("Calibration inputs for the vendor's tool", required=False), _pixels, _resizing
+)
+float_precision = click.option(
+    "--precision",
+    multiple=True,
+    callback=_precision,
+    metavar="[NAME=]P",
+    help="int8, int16 or fp16, for a float model: for all of it, or for one tensor.",
+)
+handover = _together(
+    click.option(
+        "--deny",
+        multiple=True,
+        metavar="NAME",
+        help="For tidl: keep this node or operator on the CPU.",
+    ),
+    click.option(
+        "--no-nms", is_flag=True, help="For hailo: leave a detector's decoding to the tail."
+    ),
+)

@@ -10,14 +10,14 @@ from qopt.targets.target import SETTINGS_FILE, Target
 from qopt.vendors.hailo.shortcuts import with_shortcuts
 from qopt.vendors.qualcomm.compiler import compiler_verdict
 
-_VENDORS = ("hailo", "qualcomm")
+VENDORS = ("hailo", "qualcomm", "ti")
 
 
 def name_layers(
     report: CheckReport, graph: Graph, target: Target, har: str | os.PathLike[str] | None
 ) -> CheckReport:
     """The report with the lines that its remedies need in the vendor's script."""
-    if _vendor(target) == "hailo":
+    if vendor_of(target) == "hailo":
         return with_shortcuts(report, graph, har)
     if har is not None:
         raise QoptError(f"--har is for Hailo's files, and the target is {target.name}", "drop it")
@@ -25,7 +25,7 @@ def name_layers(
 
 
 def ask_compiler(report: CheckReport, graph: Graph, target: Target) -> CheckReport:
-    if _vendor(target) != "qualcomm":
+    if vendor_of(target) != "qualcomm":
         raise QoptError(
             f"qopt cannot ask the compiler of {target.name}", "--compiler works with --target rvc4"
         )
@@ -33,8 +33,8 @@ def ask_compiler(report: CheckReport, graph: Graph, target: Target) -> CheckRepo
     return replace(report, ok=report.ok and verdict.ok, compiler=verdict)
 
 
-def _vendor(target: Target) -> str:
-    if target.vendor and target.vendor not in _VENDORS:
-        error = unknown_name("vendor", target.vendor, _VENDORS, "(or leave the setting out)")
+def vendor_of(target: Target) -> str:
+    if target.vendor and target.vendor not in VENDORS:
+        error = unknown_name("vendor", target.vendor, VENDORS, "(or leave the setting out)")
         raise QoptError(f"{target.folder / SETTINGS_FILE}: {error.message}", error.help)
     return target.vendor

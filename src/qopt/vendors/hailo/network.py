@@ -1,6 +1,7 @@
 """Read the layers of a parsed network: a .hn file, which is JSON, or a .har archive with one."""
 
 import json
+import re
 import tarfile
 import zlib
 from lzma import LZMAError
@@ -11,6 +12,7 @@ from qopt.errors import QoptError
 
 MOST_BYTES = 64 << 20
 _OTHER_STAGES = (".native.hn", ".fp.hn")
+_BARE_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _FIX = "give the .har that `hailo parser` or `hailo optimize` wrote, or the .hn in it"
 
 
@@ -19,6 +21,7 @@ class Layer(NamedTuple):
     type: str
     inputs: list[str]
     original_names: list[str]  # of the ONNX nodes that it came from
+    shape: list[int]  # of its first output, without the batch; empty if the file does not say
 
 
 def read_layers(path: Path) -> dict[str, Layer]:
@@ -41,7 +44,19 @@ def _layer(name: str, entry: dict[str, Any]) -> Layer:
     for texts in ([entry["type"]], inputs, originals):
         if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
             raise TypeError
-    return Layer(name, entry["type"], inputs, originals)
+    shape: list[int] = next(iter(entry.get("output_shapes") or []), [])
+    return Layer(name, entry["type"], inputs, originals, list(shape[1:]))
+
+
+def bare_name(name: str, file: str) -> str:
+    """A script has no quoting for layers, so anything else in a name would become a command."""
+    bare = name.rpartition("/")[2]
+    if not _BARE_NAME.fullmatch(bare):
+        raise QoptError(
+            f"{file} has a layer {name!r}, which a model script cannot name",
+            "give the file as Hailo's parser wrote it",
+        )
+    return bare
 
 
 def _content(path: Path) -> bytes:

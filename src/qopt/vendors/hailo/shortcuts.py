@@ -4,18 +4,20 @@ The parser's numbering of layers is not known, so real names come only from its 
 """
 
 import os
-import re
 from dataclasses import replace
 from pathlib import Path
 
 from qopt.errors import QoptError
 from qopt.graph.core import Graph
 from qopt.reports import CheckReport, Risk
-from qopt.vendors.hailo.network import Layer, read_layers
+from qopt.vendors.hailo.network import Layer, bare_name, read_layers
 
 RULE = "attention_fan_out"
-_NO_RESHAPES = "allocator_param(automatic_reshapes=disabled)"
-_BARE_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+NO_RESHAPES = "allocator_param(automatic_reshapes=disabled)"
+REPORTED_LINES = (
+    "shortcut1 = shortcut(matmul1, [reduce_max_softmax1, ew_sub_softmax1])",
+    NO_RESHAPES,
+)
 
 
 def with_shortcuts(
@@ -25,13 +27,18 @@ def with_shortcuts(
 
     def completed(risk: Risk) -> Risk:
         if layers is None:
-            lines = [
-                "# The names in the reports. Yours may differ: --har reads them from your .har.",
-                _shortcut("shortcut1", "matmul1", _parts("softmax1")),
-            ]
-        else:
-            lines = _named_lines(_known_as(graph, risk.nodes), layers, str(har))
-        return replace(risk, script=[*lines, _NO_RESHAPES])
+            remark = (
+                "# The names in the reports. Yours may differ: --har reads them from your .har."
+            )
+            return replace(risk, script=[remark, *REPORTED_LINES])
+        lines, missing = find_shortcuts(_known_as(graph, risk.nodes), layers, str(har))
+        if not lines:
+            raise QoptError(
+                f"no matmul layer of {har} comes from {missing[0]!r} and feeds a softmax",
+                "give the .har that was parsed from this very model",
+            )
+        lines += [f"# No such layer in the network: {label!a}" for label in missing]
+        return replace(risk, script=[*lines, NO_RESHAPES])
 
     return replace(
         report, warnings=[completed(r) if r.rule == RULE else r for r in report.warnings]
@@ -44,7 +51,10 @@ def _known_as(graph: Graph, labels: list[str]) -> dict[str, set[str]]:
     return {label: {label, *sources.get(label, ())} for label in labels}
 
 
-def _named_lines(nodes: dict[str, set[str]], layers: dict[str, Layer], file: str) -> list[str]:
+def find_shortcuts(
+    nodes: dict[str, set[str]], layers: dict[str, Layer], file: str
+) -> tuple[list[str], list[str]]:
+    """The lines, and the nodes for which the network has no layer."""
     taken = {name.rpartition("/")[2] for name in layers}
     fresh = (f"shortcut{n}" for n in range(1, len(layers) + len(nodes) + 1))
     free, lines, missing = (name for name in fresh if name not in taken), [], []
@@ -61,16 +71,11 @@ def _named_lines(nodes: dict[str, set[str]], layers: dict[str, Layer], file: str
             )
         readers = _softmax_readers(found[0], layers) if found else []
         if readers:
-            bare = [_bare(name, file) for name in readers]
-            lines.append(_shortcut(next(free), _bare(found[0].name, file), bare))
+            bare = [bare_name(name, file) for name in readers]
+            lines.append(_shortcut(next(free), bare_name(found[0].name, file), bare))
         else:
             missing.append(label)
-    if not lines:
-        raise QoptError(
-            f"no matmul layer of {file} comes from {missing[0]!r} and feeds a softmax",
-            "give the .har that was parsed from this very model",
-        )
-    return lines + [f"# No such layer in the network: {label!a}" for label in missing]
+    return lines, missing
 
 
 def _softmax_readers(matmul: Layer, layers: dict[str, Layer]) -> list[str]:
@@ -93,14 +98,3 @@ def _parts(softmax: str) -> list[str]:
 
 def _shortcut(name: str, source: str, readers: list[str]) -> str:
     return f"{name} = shortcut({source}, [{', '.join(readers)}])"
-
-
-def _bare(name: str, file: str) -> str:
-    """A script has no quoting for layers, so anything else in a name would become a command."""
-    bare = name.rpartition("/")[2]
-    if not _BARE_NAME.fullmatch(bare):
-        raise QoptError(
-            f"{file} has a layer {name!r}, which a model script cannot name",
-            "give the file as Hailo's parser wrote it",
-        )
-    return bare

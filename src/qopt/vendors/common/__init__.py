@@ -1,0 +1,1 @@
+"""What every vendor's export needs: a float model, its quantizer's choices, data, and a folder."""

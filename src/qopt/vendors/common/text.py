@@ -1,0 +1,52 @@
+"""Write a folder's README and YAML files."""
+
+import json
+import textwrap
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jinja2
+
+from qopt.graph.core import Value
+from qopt.graph.dims import show_shape
+from qopt.graph.protos import dtype_name
+
+
+def readme(vendor: str, **facts: Any) -> str:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("qopt", "vendors"),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.filters |= {"literal": _literal, "typed": _typed}
+    return templates.get_template(f"{vendor}/README.md.jinja").render(facts)
+
+
+def _literal(text: str) -> str:
+    """As an indented code block, in which a model's own words cannot become markup."""
+    shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    return textwrap.fill(shown, 96, initial_indent="    ", subsequent_indent="      ")
+
+
+def _typed(value: Value) -> str:
+    return dtype_name(value.dtype) + show_shape(value.shape)
+
+
+def as_yaml(content: Mapping[str, Any]) -> str:
+    """Keys must be plain words. Each value is written as JSON, which YAML reads as such."""
+    return "".join(f"{line}\n" for line in _lines(content))
+
+
+def _lines(content: Mapping[str, Any]) -> Iterator[str]:
+    for key, value in content.items():
+        if isinstance(value, dict):
+            yield f"{key}:"
+            yield from (f"  {line}" for line in _lines(value))
+        elif isinstance(value, list) and value and isinstance(value[0], dict):
+            yield f"{key}:"
+            for item in value:
+                yield from (f"  {' ' if i else '-'} {line}" for i, line in enumerate(_lines(item)))
+        else:
+            yield f"{key}: {json.dumps(value)}"

@@ -1,0 +1,309 @@
+"""Write the folder for Hailo's Dataflow Compiler."""
+
+import math
+import shlex
+from dataclasses import asdict
+from importlib import resources
+from typing import Any
+
+import numpy as np
+
+from qopt.errors import QoptError
+from qopt.graph.core import Array, Graph, Node, Value
+from qopt.graph.cost import elements
+from qopt.graph.extract import extract
+from qopt.graph.runtime import RunError, Session
+from qopt.graph.save import to_model
+from qopt.rewriter.edits.chip_part import needed_cut
+from qopt.rewriter.edits.cuts import cut
+from qopt.targets.judge import Judge
+from qopt.targets.survey import survey
+from qopt.vendors.common.choices import PRODUCTS, has_weights, is_activation
+from qopt.vendors.common.folder import Draft
+from qopt.vendors.common.handover import MODEL, Handover, Written
+from qopt.vendors.common.inputs import Picture, channels_last
+from qopt.vendors.common.names import word
+from qopt.vendors.common.stacks import Stack
+from qopt.vendors.common.text import as_yaml
+from qopt.vendors.hailo import levels, shortcuts
+from qopt.vendors.hailo.detector import USUAL_BINS, Detector, find_detector
+from qopt.vendors.hailo.finish import BEGIN, END, NMS, Input, Plan, normalization_lines, script_name
+
+NET, FRONT = "model", "front.onnx"
+_MOST_FLOAT_BYTES = 2 << 30
+_LEAST_USUAL_SHARE = 0.9
+# The Model Zoo's functions that size an image in these ways, and leave its pixels from 0 to 255.
+_ZOO_RESIZES = {"stretch": "regnet_detection", "crop": "fastvit", "letterbox": "yolo_v5"}
+
+
+def write(handover: Handover, draft: Draft) -> Written:
+    part, front = _chip_part(handover)
+    # Behind a part that the host runs, the pixels never reach the chip.
+    pictures = {} if front else {v.name: picture for v, picture in handover.pictures.items()}
+    draft.model(MODEL, part)
+    if front:
+        draft.model(FRONT, front)
+    check = survey(Judge(part, handover.target))
+    inputs = [_input(handover, part, value, pictures.get(value.name)) for value in part.inputs]
+    _write_calibration(handover, draft, inputs, pictures, front)
+    images = handover.samples.written if handover.samples else 0
+    detector = _detector(handover, part) if handover.nms and not front else None
+    ends = list(dict.fromkeys(_node(value) for value in part.outputs if value.producer))
+    plan = Plan(
+        inputs=inputs,
+        wide=_wide_nodes(handover, part),
+        wide_ends=_wide_ends(handover, part, detector),
+        weighted=[node.name for node in part.ordered() if has_weights(node)],
+        attention=[n for risk in check.warnings if risk.rule == shortcuts.RULE for n in risk.nodes],
+        heads=[[_node(head.box), _node(head.classes)] for head in detector.heads]
+        if detector
+        else [],
+    )
+    # With as many classes as box channels, the compiler may not tell the heads apart.
+    ambiguous = detector is not None and detector.classes == 4 * detector.bins
+    pending = plan.pending(ambiguous)
+    if detector:
+        draft.json(NMS, detector.config())
+    batch = levels.batch_size(part)
+    for level in levels.LEVELS:
+        lines = _script(plan, pending, levels.settings(level, images, batch))
+        draft.text(script_name(level.number), "\n".join(lines) + "\n")
+    starts = [value.name for value in part.inputs]
+    for_zoo = len(inputs) == 1 and _is_colour(part.inputs[0])
+    if for_zoo:
+        draft.text("network.yaml", as_yaml(_zoo_network(starts, ends, pictures.get(starts[0]))))
+    if len(inputs) > 1:
+        draft.text("optimize.py", (resources.files(__package__) / "script.py").read_text())
+    form = ["a float model" + ", cut for the chip" * (part is not handover.graph)]
+    form += ["NMS on the host"] * bool(detector)
+    form += [f"{len(plan.wide):,} nodes in 16 bits"] * bool(plan.wide)
+    return Written(
+        form=", with ".join([form[0], " and ".join(form[1:])]) if form[1:] else form[0],
+        check=check,
+        commands=_commands(inputs, starts, ends, bool(pending)),
+        readme={
+            "inputs": [
+                (v, pictures.get(v.name), i) for v, i in zip(part.inputs, inputs, strict=True)
+            ],
+            "front": front,
+            "front_pictures": {v.name: picture for v, picture in handover.pictures.items()},
+            "ends": ends,
+            "pending": pending,
+            "attention": bool(plan.attention),
+            "detector": detector,
+            "for_zoo": for_zoo,
+            "own_weights": handover.own_weights,
+            "batch": batch,
+            "images": [levels.images_for(level, images) for level in levels.LEVELS],
+            "disk": [
+                levels.adaround_disk(part, levels.images_for(le, images)) for le in levels.LEVELS
+            ],
+        },
+        plan=asdict(plan),
+        float_models=[FRONT, MODEL] if front else [MODEL],
+    )
+
+
+def _node(value: Value) -> str:
+    assert value.producer is not None
+    return value.producer.name
+
+
+def _chip_part(handover: Handover) -> tuple[Graph, Graph | None]:
+    """The part that the chip runs, and what comes before it. What follows joins the tails."""
+    whole = handover.graph
+    needed = needed_cut(whole, handover.target)
+    if needed is None:
+        return whole, None
+    if not needed.end_nodes:
+        raise QoptError(
+            f"{handover.target.name} takes no part of this model",
+            "`qopt check` says why; try `qopt convert`",
+        )
+    # By tensors, since a node's name may also be another tensor's.
+    nodes = {node.name: node for node in whole}
+    own = {value.name: value for value in whole.inputs}
+    starts = [
+        value
+        for name in needed.start_nodes
+        for value in ([own[name]] if name in own else nodes[name].reads)
+        if not value.is_weight
+    ]
+    ends = [v for name in needed.end_nodes for v in nodes[name].results if whole.is_used(v)]
+    part, tail = cut(whole, [value.name for value in starts], [value.name for value in ends])
+    handover.tails[:0] = [tail] if tail else []
+    if 1 - needed.host_share < _LEAST_USUAL_SHARE:
+        handover.warnings.append(
+            f"the host is left with {needed.host_share:.0%} of the multiply-accumulates; "
+            "`qopt check` says why, and `qopt convert` rewrites a model before it exports it"
+        )
+    computed = [value for value in dict.fromkeys(starts) if not value.is_input]
+    return part, extract(whole, [], computed) if computed else None
+
+
+def _is_colour(value: Value) -> bool:
+    return len(value.shape or ()) == 4 and _laid_out(value)[-1] == 3
+
+
+def _laid_out(value: Value) -> list[int]:
+    sizes: Any = value.shape
+    return list(_as_hailo(np.broadcast_to(0, sizes), value.name).shape[1:])
+
+
+def _as_hailo(array: Array, name: str) -> Array:
+    """Hailo's tensors are NHWC or NC. Tokens are taken to lie along the width."""
+    return array[:, None] if array.ndim == 3 else channels_last(np.atleast_2d(array), name)
+
+
+def _input(handover: Handover, part: Graph, value: Value, picture: Picture | None) -> Input:
+    mean, std = picture.mean_and_std if picture and picture.normalizes else ([], [])
+    is_bytes = picture is not None and picture.channels == 3
+    number = part.inputs.index(value)
+    return Input(
+        name=value.name,
+        file="calibration.npy"
+        if len(part.inputs) == 1
+        else f"calibration{number}_{word(value.name)}.npy",
+        shape=_laid_out(value),
+        mean=mean,
+        std=std,
+        swap_rb=picture is not None and picture.step.swap_rb,
+        wide=not is_bytes and _is_wide(handover, value),
+    )
+
+
+def _is_wide(handover: Handover, copy: Value) -> bool:
+    return handover.choices.is_wide(handover.values.get(copy.name, copy))
+
+
+def _wide_nodes(handover: Handover, part: Graph) -> list[str]:
+    """Both ends of a 16-bit tensor: widening only a layer's output is reported to wrap."""
+
+    def may_be_wide(node: Node) -> bool:
+        variables = sum(map(is_activation, node.reads))
+        return node.kind != "Softmax" and not (node.kind in PRODUCTS and variables > 1)
+
+    def touches_wide(node: Node) -> bool:
+        tensors = [value for value in node.reads + node.results if is_activation(value)]
+        weights = [
+            v for v in node.reads[1:2] if handover.values[v.name] in handover.choices.constants
+        ]
+        return any(_is_wide(handover, value) for value in tensors + weights * has_weights(node))
+
+    return [node.name for node in part.ordered() if may_be_wide(node) and touches_wide(node)]
+
+
+def _wide_ends(handover: Handover, part: Graph, detector: Detector | None) -> list[str]:
+    wide = {value for value in part.outputs if value.producer and _is_wide(handover, value)}
+    for head in detector.heads if detector else ():
+        if not wide.isdisjoint(pair := (head.box, head.classes)):  # HailoRT needs one type for both
+            wide.update(pair)
+    return [_node(value) for value in part.outputs if value in wide]
+
+
+def _detector(handover: Handover, part: Graph) -> Detector | None:
+    if len(part.inputs) != 1 or len(part.inputs[0].shape or ()) != 4:
+        return None
+    height, width, _ = _laid_out(part.inputs[0])
+    found = find_detector(part, (height, width), handover.tails[0] if handover.tails else None)
+    if found and not handover.tails:
+        handover.notes.append(
+            f"the outputs look like a YOLOv8-style detector's, with {USUAL_BINS} bins a side; "
+            "if they are not, export with --no-nms"
+        )
+    return found
+
+
+def _write_calibration(
+    handover: Handover,
+    draft: Draft,
+    inputs: list[Input],
+    pictures: dict[str, Picture],
+    front: Graph | None,
+) -> None:
+    samples = handover.samples
+    if samples is None:
+        handover.notes.append("there are no calibration data: add --data, or see the README")
+        return
+    stacks, as_bytes = {entry.name: Stack(draft.file(entry.file)) for entry in inputs}, set[str]()
+    for value, picture in handover.pictures.items():
+        size = 4 * elements(value) * (samples.count(levels.MOST_IMAGES) or 0)
+        whole = (
+            picture.channels == 3 and samples.are_images(value) and picture.step.fit.amount <= 255
+        )
+        if whole and value.name in pictures and size > _MOST_FLOAT_BYTES:
+            as_bytes.add(value.name)
+            handover.notes.append(
+                f"the calibration images are saved as uint8, since float32, the usual type, would "
+                f"take {size / 1e9:.1f} GB; if Hailo's tool refuses that, convert them with NumPy"
+            )
+    try:
+        session = Session(to_model(front).SerializeToString()) if front else None
+        for sample in samples.stream(levels.MOST_IMAGES):
+            if session and front:
+                sample |= session.run({value.name: sample[value.name] for value in front.inputs})
+            for name, stack in stacks.items():
+                array = _before_the_script(sample[name], name, pictures.get(name))
+                stack.append(
+                    array.round().astype(np.uint8) if name in as_bytes else array.astype(np.float32)
+                )
+    except RunError as error:
+        raise QoptError(
+            f"the host's part does not run on the data: {error}", "check them"
+        ) from None
+
+
+def _before_the_script(array: Array, name: str, picture: Picture | None) -> Array:
+    if picture is None:
+        return _as_hailo(array, name)
+    pixels = _as_hailo(picture.pixels(array), name)
+    order = picture.step.per_channel(name, picture.channels)[0]
+    return pixels[..., order] if picture.step.swap_rb else pixels
+
+
+def _script(plan: Plan, pending: list[str], settings: list[str]) -> list[str]:
+    lines = normalization_lines(plan.inputs[0], 1, None) if len(plan.inputs) == 1 else []
+    lines += [BEGIN, *(f"# Still missing: {what}." for what in pending)]
+    if plan.attention:
+        lines += ["# As reported, with another model's names:"]
+        lines += [f"#   {line}" for line in shortcuts.REPORTED_LINES]
+    lines += [END]
+    if plan.heads:
+        lines += [
+            f'nms_postprocess("{NMS}", meta_arch=yolov8, engine=cpu)',
+            "allocator_param(width_splitter_defuse=disabled)",
+        ]
+    return lines + settings
+
+
+def _commands(inputs: list[Input], starts: list[str], ends: list[str], named: bool) -> list[str]:
+    parse = f"hailo parser onnx {MODEL} --hw-arch hailo8 --net-name {NET} --har-path {NET}.har"
+    optimize = (
+        f"hailo optimize {NET}.har --hw-arch hailo8 --model-script {script_name(0)} "
+        f"--calib-set-path {inputs[0].file} --output-har-path optimized.har"
+    )
+    return [
+        f"{parse} --start-node-names {shlex.join(starts)} --end-node-names {shlex.join(ends)}",
+        *[f"qopt finish . {NET}.har"] * named,
+        optimize if len(inputs) == 1 else f"python3 optimize.py {script_name(0)}",
+        "hailo compiler optimized.har",
+    ]
+
+
+def _zoo_network(starts: list[str], ends: list[str], picture: Picture | None) -> dict[str, Any]:
+    fit = picture.step.fit if picture else None
+    preprocessing: dict[str, Any] = {
+        "network_type": "classification",
+        "meta_arch": _ZOO_RESIZES[fit.mode if fit else "stretch"],
+    }
+    if fit and fit.mode == "letterbox":
+        preprocessing["padding_color"] = math.floor(fit.amount)
+    return {
+        "base": ["base/base.yaml"],
+        "network": {"network_name": NET},
+        "paths": {"network_path": [MODEL], "alls_script": None},
+        # True keeps hailomz from normalizing the images before the script or the model does.
+        "parser": {"nodes": [starts, ends], "normalization_params": {"normalize_in_net": True}},
+        "preprocessing": preprocessing,
+        "evaluation": {"dataset_name": "imagenet"},  # read, but not used for a folder of images
+    }

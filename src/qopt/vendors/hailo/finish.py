@@ -1,0 +1,213 @@
+"""Write the lines that need Hailo's layer names into an exported folder's scripts.
+
+The parser's numbering is not known, so every name is looked up in the network that it wrote.
+"""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from qopt.errors import QoptError
+from qopt.files import read_text
+from qopt.vendors.common.folder import add_files, as_json
+from qopt.vendors.hailo import shortcuts
+from qopt.vendors.hailo.levels import LEVELS
+from qopt.vendors.hailo.network import Layer, bare_name, read_layers
+from qopt.vendors.reports import FinishReport
+
+NMS, INPUTS = "nms.json", "inputs.json"
+BEGIN = "# From here, `qopt finish` writes the lines that need Hailo's layer names."
+END = "# Up to here."
+_INPUT, _OUTPUT = "input_layer", "output_layer"
+_NEVER_WIDE = ("matmul", "softmax", "ew_mult", _INPUT, _OUTPUT)
+_THIS_MODEL = "give the .har that `hailo parser` wrote from the model.onnx in that folder"
+
+
+def script_name(level: int) -> str:
+    return f"level{level}.alls"
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    file: str
+    shape: list[int]  # as Hailo lays it out, without the batch
+    mean: list[float]  # empty where the script does not normalize
+    std: list[float]
+    swap_rb: bool
+    wide: bool
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All by the names of ONNX nodes."""
+
+    inputs: list[Input]
+    wide: list[str]
+    wide_ends: list[str]
+    weighted: list[str]  # each of these becomes a layer
+    attention: list[str]
+    heads: list[list[str]]  # for each stride, the boxes' Conv and the classes'
+
+    @staticmethod
+    def read(stored: dict[str, Any]) -> "Plan":
+        inputs = [
+            Input(
+                str(entry["name"]),
+                str(entry["file"]),
+                list(map(int, entry["shape"])),
+                list(map(float, entry["mean"])),
+                list(map(float, entry["std"])),
+                bool(entry["swap_rb"]),
+                bool(entry["wide"]),
+            )
+            for entry in stored["inputs"]
+        ]
+        names = (
+            list(map(str, stored[key])) for key in ("wide", "wide_ends", "weighted", "attention")
+        )
+        wide, ends, weighted, attention = names
+        heads = [[str(box), str(classes)] for box, classes in stored["heads"]]
+        return Plan(inputs, wide, ends, weighted, attention, heads)
+
+    def pending(self, heads_are_ambiguous: bool) -> list[str]:
+        """What a script lacks until it has the names."""
+        missing = {
+            "which layer each input is": len(self.inputs) > 1,
+            "the 16-bit layers": self.wide or self.wide_ends,
+            "the shortcut behind each attention's MatMul": self.attention,
+            "which layers give boxes, and which classes": heads_are_ambiguous,
+        }
+        return [what for what, is_missing in missing.items() if is_missing]
+
+
+def normalization_lines(entry: Input, number: int, layer: str | None) -> list[str]:
+    """Each command adds its layer right behind the input, so the later one acts first."""
+    lines = []
+    if entry.mean:
+        where = f", {layer}" if layer else ""
+        mean, std = (", ".join(map(_decimal, part)) for part in (entry.mean, entry.std))
+        lines.append(f"input_norm{number} = normalization([{mean}], [{std}]{where})")
+    if entry.swap_rb:
+        where = f"{layer}, " if layer else ""
+        lines.append(f"input_swap{number} = input_conversion({where}bgr_to_rgb)")
+    return lines
+
+
+def _decimal(number: float) -> str:
+    whole, _, fraction = f"{number:.12f}".partition(".")
+    return f"{whole}.{fraction.rstrip('0') or 0}"
+
+
+class _Network:
+    def __init__(self, file: Path) -> None:
+        self.file, self.layers = str(file), read_layers(file)
+        self._by_node: dict[str, list[Layer]] = {}
+        for layer in self.layers.values():
+            for node in set(layer.original_names) if layer.type not in (_INPUT, _OUTPUT) else ():
+                self._by_node.setdefault(node, []).append(layer)
+
+    def made_from(self, node: str) -> list[Layer]:
+        return self._by_node.get(node, [])
+
+    def bare(self, layer: Layer) -> str:
+        return bare_name(layer.name, self.file)
+
+    def only(self, found: list[Layer], what: str) -> Layer:
+        if len(found) != 1:
+            raise QoptError(f"{self.file} has {len(found)} layers for {what}, not one", _THIS_MODEL)
+        return found[0]
+
+    def input(self, entry: Input, alone: bool) -> Layer:
+        layers = [layer for layer in self.layers.values() if layer.type == _INPUT]
+        named = [layer for layer in layers if entry.name in layer.original_names]
+        shaped = [layer for layer in layers if alone or layer.shape == entry.shape]
+        return self.only(named or shaped, f"the input {entry.name!r}")
+
+    def outputs_of(self, node: str) -> list[Layer]:
+        sources = {layer.name for layer in self.made_from(node)}
+        return [la for la in self.layers.values() if la.type == _OUTPUT and sources & {*la.inputs}]
+
+
+def finish(folder: Path, plan: Plan, file: Path) -> FinishReport:
+    network, notes, warnings = _Network(file), list[str](), list[str]()
+    if plan.weighted and 2 * sum(bool(network.made_from(n)) for n in plan.weighted) <= len(
+        plan.weighted
+    ):
+        raise QoptError(f"{file} lacks most of the layers of the model in {folder}", _THIS_MODEL)
+    inputs = [network.input(entry, len(plan.inputs) == 1) for entry in plan.inputs]
+    lines, files = list[str](), dict[str, str]()
+    for number, (entry, layer) in enumerate(zip(plan.inputs, inputs, strict=True), 1):
+        if layer.shape and layer.shape != entry.shape:
+            warnings.append(
+                f"{entry.file} holds {entry.shape} for each input, and {layer.name!r} takes "
+                f"{layer.shape}: bring the data to that shape"
+            )
+        if len(inputs) > 1:
+            lines += normalization_lines(entry, number, network.bare(layer))
+    if len(inputs) > 1:
+        by_layer = {
+            layer.name: entry.file for entry, layer in zip(plan.inputs, inputs, strict=True)
+        }
+        files[INPUTS] = as_json({"version": 1, "files": by_layer})
+    if plan.heads:
+        heads = [[network.only(network.made_from(n), repr(n)) for n in pair] for pair in plan.heads]
+        lines += [f"change_output_activation({network.bare(layer)}, sigmoid)" for _, layer in heads]
+        files[NMS] = _named_heads(folder / NMS, [list(map(network.bare, pair)) for pair in heads])
+        notes.append(f"named the heads of {len(heads)} strides")
+    if wide := _wide_layers(plan, network, inputs, warnings):
+        lines.append(f"quantization_param([{', '.join(wide)}], precision_mode=a16_w16)")
+        notes.append(f"{len(wide):,} layers are in 16 bits")
+    if plan.attention:
+        nodes = {name: {name} for name in plan.attention}
+        found, missing = shortcuts.find_shortcuts(nodes, network.layers, network.file)
+        lines += [*found, shortcuts.NO_RESHAPES] if found else []
+        notes += [f"{len(found):,} of {len(nodes):,} attentions have a shortcut"]
+        warnings += [f"no matmul layer comes from {name!r} and feeds a softmax" for name in missing]
+    scripts = [folder / script_name(level.number) for level in LEVELS]
+    files |= {path.name: _with_lines(path, lines) for path in scripts if path.exists()}
+    add_files(folder, {name: [text.encode()] for name, text in files.items()})
+    written = [str(folder / name) for name in files]
+    return FinishReport(ok=not warnings, files=written, notes=notes, warnings=warnings)
+
+
+def _wide_layers(
+    plan: Plan, network: _Network, inputs: list[Layer], warnings: list[str]
+) -> list[str]:
+    names: list[str] = []
+    for number, (entry, layer) in enumerate(zip(plan.inputs, inputs, strict=True), 1):
+        if entry.wide:
+            names += [network.bare(layer)] + [f"input_norm{number}"] * bool(entry.mean)
+    weighted = set(plan.weighted)
+    for node in dict.fromkeys(plan.wide + plan.wide_ends):
+        layers = network.made_from(node)
+        names += [network.bare(layer) for layer in layers if layer.type not in _NEVER_WIDE]
+        if not layers and node in weighted:
+            warnings.append(f"no layer comes from {node!r}, so it stays in 8 bits")
+    for node in plan.wide_ends:
+        if not (outputs := network.outputs_of(node)):
+            warnings.append(f"no output layer follows {node!r}, so that output stays in 8 bits")
+        names += map(network.bare, outputs)
+    return list(dict.fromkeys(names))
+
+
+def _named_heads(path: Path, heads: list[list[str]]) -> str:
+    """The thresholds stay as the user may have set them."""
+    try:
+        config = json.loads(read_text(path))
+        for decoder, (box, classes) in zip(config["bbox_decoders"], heads, strict=True):
+            decoder.update(reg_layer=box, cls_layer=classes)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise QoptError(f"{path} no longer has a decoder for each stride", "export again") from None
+    return as_json(config)
+
+
+def _with_lines(path: Path, lines: Iterable[str]) -> str:
+    """The user's own changes outside the two marks stay."""
+    before, _, rest = read_text(path).partition(BEGIN)
+    _, found, after = rest.partition(END)
+    if not found:
+        raise QoptError(f"{path} has lost the two comments that mark qopt's lines", "export again")
+    return before + "\n".join([BEGIN, *lines, END]) + after

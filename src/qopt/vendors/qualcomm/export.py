@@ -1,0 +1,248 @@
+"""Write the folder for Luxonis's modelconverter, which drives Qualcomm's SNPE."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qopt.graph.core import Value
+from qopt.graph.metadata import read_metadata
+from qopt.graph.protos import FLOATS, dtype_name
+from qopt.sim.coding import Coding
+from qopt.targets.judge import Judge
+from qopt.targets.survey import survey
+from qopt.vendors.common.choices import FLOAT16, INT8, INT16, Choices
+from qopt.vendors.common.folder import Draft
+from qopt.vendors.common.handover import MODEL, Handover, Written
+from qopt.vendors.common.inputs import Picture, Sample, channels_last
+from qopt.vendors.common.names import word
+from qopt.vendors.common.text import as_yaml
+from qopt.vendors.qualcomm.finish import CONFIG, DLC, layout_of
+from qopt.vendors.qualcomm.overrides import overrides
+from qopt.vendors.qualcomm.pixels import BYTES, holds_bytes, take_pixels
+
+YAML, OVERRIDES = "modelconverter.yaml", "overrides.json"
+_MOST_INPUTS = 1024
+_STORED = {INT8: "uint8", INT16: "uint16", FLOAT16: "float16"}
+_NN_DATA = {"uint8": "U8F", "uint16": "U16F", "float16": "FP16", "float32": "FP32", "int8": "I8"}
+
+
+class _Input(NamedTuple):
+    value: Value
+    picture: Picture | None
+    takes_pixels: bool
+    dai_type: str | None  # of the camera's frames; None for what is sent as NNData
+    folder: str
+
+
+def write(handover: Handover, draft: Draft) -> Written:
+    graph, choices = handover.graph, handover.choices
+    in_halves, was_quantized = choices.everywhere == FLOAT16, choices.is_quantized
+    inputs = [_input(handover, number, value) for number, value in enumerate(graph.inputs)]
+    encodings = None if in_halves else _encodings(handover, inputs)
+    keeps_ports = encodings is not None and _keeps_ports(handover, inputs)
+    if encodings:
+        draft.json(OVERRIDES, encodings)
+    draft.model(MODEL, graph)
+
+    def feed(sample: Sample) -> Sample:
+        pixels = {i.value.name: i.picture for i in inputs if i.takes_pixels and i.picture}
+        return sample | {n: p.pixels(sample[n]).astype(sample[n].dtype) for n, p in pixels.items()}
+
+    if not in_halves:
+        _write_calibration(handover, draft, inputs, feed, keeps_ports)
+    draft.text(YAML, as_yaml(_converter_settings(handover, inputs, encodings is not None)))
+    config = _archive_config(handover, inputs)
+    draft.json(CONFIG, config)
+    form = f"a float model for {choices.everywhere}"
+    if was_quantized and encodings:
+        widths = [entries[0] for entries in encodings["activation_encodings"].values()]
+        counts = {
+            "8 bits": sum(entry["bitwidth"] == 8 for entry in widths),
+            "16 bits": sum((e["dtype"], e["bitwidth"]) == ("int", 16) for e in widths),
+            "float16": sum(entry["dtype"] == "float" for entry in widths),
+        }
+        tensors = ", ".join(f"{count:,} in {what}" for what, count in counts.items() if count)
+        form = f"a float model with rounded weights, and overrides for its tensors: {tensors}"
+    described = zip(inputs, config["model"]["inputs"], strict=True)
+    return Written(
+        form=form,
+        check=survey(Judge(graph, handover.target)),
+        commands=[
+            f"modelconverter convert rvc4 --path {YAML} --to native --output-dir model",
+            f"qopt finish . output/model/{DLC}",
+        ],
+        readme={
+            "inputs": [_for_readme(handover, entry, stored) for entry, stored in described],
+            "in_halves": in_halves,
+            "keeps_ports": keeps_ports,
+        },
+        plan={},
+        float_models=[MODEL],
+        feed=feed,
+    )
+
+
+def _input(handover: Handover, number: int, value: Value) -> _Input:
+    choices, picture = handover.choices, handover.pictures.get(value)
+    folder, dai_type = f"calibration/{number}_{word(value.name)}", None
+    is_frame = len(value.shape or ()) == 4 and value.shape is not None and value.shape[0] == 1
+    if picture is None and is_frame and _takes_bytes(choices, value):
+        channels = channels_last(np.broadcast_to(0, value.shape), value.name).shape[-1]  # type: ignore[arg-type]
+        dai_type = {1: "GRAY8", 3: "RGB888i"}.get(channels)
+        if value.name in read_metadata(handover.graph.header).get("two_bytes", {}):
+            dai_type = "RAW8"
+    takes_pixels = picture is not None and holds_bytes(handover, value, picture)
+    if picture and takes_pixels:
+        value = take_pixels(handover, value, picture)
+        colour = "BGR888i" if picture.step.swap_rb else "RGB888i"
+        dai_type = (colour if picture.channels == 3 else "GRAY8") if is_frame else None
+    if choices.everywhere == FLOAT16 or (
+        value.dtype in FLOATS and dtype_name(value.dtype) != "float32"
+    ):
+        dai_type = None
+    return _Input(value, picture, takes_pixels, dai_type, folder)
+
+
+def _takes_bytes(choices: Choices, value: Value) -> bool:
+    coding = choices.codings.get(value)
+    return dtype_name(value.dtype) == "uint8" or (
+        coding is not None and coding.with_sign(False) == BYTES
+    )
+
+
+def _encodings(handover: Handover, inputs: list[_Input]) -> dict[str, Any] | None:
+    choices, quantized = handover.choices, handover.choices.is_quantized
+    frames = [entry.value for entry in inputs if entry.dai_type and entry.value.dtype in FLOATS]
+    if not quantized and not choices.named and choices.everywhere == INT8:
+        return None
+    # A frame's bytes become the input's codes as they are, whatever its calibration saw.
+    choices.codings |= dict.fromkeys(frames, BYTES)
+    return overrides(handover, complete=quantized)
+
+
+def _keeps_ports(handover: Handover, inputs: list[_Input]) -> bool:
+    """modelconverter would reset each input and output to 8 bits, with a range of its own."""
+    wide = any(map(handover.choices.is_wide, handover.graph.outputs))
+    return wide or any(not entry.dai_type and entry.value.dtype in FLOATS for entry in inputs)
+
+
+def _write_calibration(
+    handover: Handover,
+    draft: Draft,
+    inputs: list[_Input],
+    feed: Callable[[Sample], Sample],
+    keeps_ports: bool,
+) -> None:
+    for entry in inputs:
+        # Even if empty: without a folder, modelconverter would calibrate on noise.
+        draft.file(entry.folder).mkdir()
+    if handover.samples is None:
+        handover.notes.append("there are no calibration data: add --data, or see the README")
+        return
+    frames = [entry.value for entry in inputs if entry.dai_type and entry.value.dtype in FLOATS]
+    lines, brightest = [], {value.name: 0.0 for value in frames if not keeps_ports}
+    for number, sample in enumerate(map(feed, handover.samples.stream(_MOST_INPUTS))):
+        files = {entry.value.name: f"{entry.folder}/{number:04}.raw" for entry in inputs}
+        for name, file in files.items():
+            array = channels_last(sample[name], name)
+            draft.file(file).write_bytes(array.astype("<f4").tobytes())
+            if name in brightest:
+                brightest[name] = max(brightest[name], float(array.max()))
+        lines.append(" ".join(f"{name}:={file}" for name, file in files.items()) + "\n")
+    draft.text("input_list.txt", "".join(lines))
+    for name, high in brightest.items():
+        if high < 254.5:
+            handover.warnings.append(
+                f"the brightest calibration pixel of {name!r} is {high:.0f}, so SNPE will not "
+                "take a camera's 255 for 255; add a frame that reaches it"
+            )
+
+
+def _converter_settings(
+    handover: Handover, inputs: list[_Input], overridden: bool
+) -> dict[str, Any]:
+    choices, entries = handover.choices, []
+    for value, _, _, dai_type, folder in inputs:
+        shape = _sizes(value)
+        entry: dict[str, Any] = {
+            "name": value.name,
+            "shape": shape or [1],
+            "layout": layout_of(shape or [1]),
+        }
+        entry["data_type"] = dtype_name(value.dtype).replace("bool", "boolean")
+        # Left out, this would make modelconverter swap red and blue.
+        entry["encoding"] = {"RGB888i": "RGB", "BGR888i": "BGR", "GRAY8": "GRAY"}.get(
+            dai_type or "", "NONE"
+        )
+        entries.append(
+            entry | ({} if choices.everywhere == FLOAT16 else {"calibration": {"path": folder}})
+        )
+    settings: dict[str, Any] = {"quantization_mode": "FP16_STANDARD"}
+    if choices.everywhere != FLOAT16:
+        wide = ["--act_bitwidth", "16"] * (choices.everywhere == INT16)
+        settings = {
+            "quantization_mode": "CUSTOM",
+            "snpe_dlc_quant_args": ["--bias_bitwidth", "32", *wide],
+        }
+    if overridden:
+        settings |= {"encodings": OVERRIDES, "strict_quantization_overrides": True}
+        settings["normalize_io_encodings"] = not _keeps_ports(handover, inputs)
+    return {
+        "name": "model",
+        "input_model": MODEL,
+        "onnx_simplification": False,
+        "onnx_optimizations": False,
+        "inputs": entries,
+        "outputs": [{"name": value.name} for value in dict.fromkeys(handover.graph.outputs)],
+        "rvc4": settings,
+    }
+
+
+def _sizes(value: Value) -> list[int]:
+    return [size for size in value.shape or () if isinstance(size, int)]
+
+
+def _stored_type(choices: Choices, value: Value) -> str:
+    if value.dtype in FLOATS:
+        return _STORED[FLOAT16 if choices.everywhere == FLOAT16 else choices.precision(value)]
+    return {"bool": "boolean", "int64": "int32"}.get(
+        dtype_name(value.dtype), dtype_name(value.dtype)
+    )
+
+
+def _archive_config(handover: Handover, inputs: list[_Input]) -> dict[str, Any]:
+    """SNPE lays inputs out channels last. The outputs' shapes are known only from the DLC."""
+    choices, described = handover.choices, []
+    for value, _, _, dai_type, _ in inputs:
+        shape = list(channels_last(np.broadcast_to(0, _sizes(value) or [1]), value.name).shape)
+        described.append(
+            {
+                "name": value.name,
+                "dtype": "uint8" if dai_type else _stored_type(choices, value),
+                "input_type": "image" if dai_type else "raw",
+                "shape": shape,
+                "layout": "NHWC" if len(shape) == 4 else layout_of(shape),
+                "preprocessing": {"dai_type": dai_type} if dai_type else {},
+            }
+        )
+    precision = "float16" if choices.everywhere == FLOAT16 else "int8"
+    outputs = dict.fromkeys(handover.graph.outputs)
+    return {
+        "config_version": "1.0",
+        "model": {
+            "metadata": {"name": "model", "path": DLC, "precision": precision},
+            "inputs": described,
+            "outputs": [{"name": v.name, "dtype": _stored_type(choices, v)} for v in outputs],
+            "heads": [],
+        },
+    }
+
+
+def _for_readme(handover: Handover, entry: _Input, stored: dict[str, Any]) -> dict[str, Any]:
+    coding: Coding | None = handover.choices.codings.get(entry.value)
+    facts = {
+        "coding": coding and coding.with_sign(False),
+        "nn_type": _NN_DATA.get(stored["dtype"], "INT"),
+    }
+    return entry._asdict() | stored | facts | {"is_float": entry.value.dtype in FLOATS}

@@ -1,0 +1,149 @@
+"""The file for SNPE's --quantization_overrides, in AIMET's encoding format 0.6.1."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from qopt.graph.core import Graph, Node, Value
+from qopt.quant.roles import moves
+from qopt.sim.coding import Coding, code_type
+from qopt.sim.constants import Quantized
+from qopt.targets.judge import Judge
+from qopt.vendors.common.choices import (
+    FLOAT16,
+    INT16,
+    has_weights,
+    is_activation,
+    output_axis,
+    scale_axes,
+)
+from qopt.vendors.common.handover import Handover
+
+Entry = dict[str, Any]
+HALF: Entry = {"dtype": "float", "bitwidth": 16}
+# The chip writes these at 16 bits, whatever it is asked for.
+_FIXED_AT_16_BITS = {
+    "Sigmoid": Coding(code_type(16, False), 2.0**-16, 0),
+    "Tanh": Coding(code_type(16, False), 2.0**-15, 2**15),
+}
+_FUSED = ("BatchNormalization", "Clip", "LeakyRelu", "PRelu", "Relu")
+
+
+def overrides(handover: Handover, complete: bool) -> dict[str, Any]:
+    """`complete` says that a tensor without a coding is meant to stay in float."""
+    graph, choices = handover.graph, handover.choices
+    if complete:
+        _complete(handover)
+    activations, parameters = dict[str, list[Entry]](), dict[str, list[Entry]]()
+    for value in (*graph.inputs, *(value for node in graph.ordered() for value in node.results)):
+        if coding := choices.codings.get(value):
+            activations[value.name] = [_entry(coding, symmetric=False)]
+        elif kind := choices.named.get(value):
+            whole = {"dtype": "int", "bitwidth": 16 if kind == INT16 else 8}
+            activations[value.name] = [HALF if kind == FLOAT16 else whole]
+    for node in graph.ordered():
+        in_halves = any(choices.named.get(value) == FLOAT16 for value in node.results)
+        for index, value in enumerate(node.reads):
+            if value in choices.constants:
+                if entries := _parameter(handover, node, index, choices.constants[value]):
+                    parameters[value.name] = entries
+            elif (
+                in_halves
+                and value.const is not None
+                and value.const.dtype.kind == "f"
+                and node.kind != "Resize"
+            ):
+                parameters.setdefault(value.name, [HALF])
+    handover.warnings += _multiplier_warnings(handover)
+    return {"version": "0.6.1", "activation_encodings": activations, "param_encodings": parameters}
+
+
+def _entry(coding: Coding, symmetric: bool) -> Entry:
+    """real = (code + offset) * scale, with codes from 0."""
+    offset = coding.lowest - coding.zero_point
+    return {
+        "dtype": "int",
+        "bitwidth": coding.bits,
+        "is_symmetric": str(symmetric),
+        "scale": coding.scale,
+        "offset": offset,
+        "min": offset * coding.scale,
+        "max": (offset + 2**coding.bits - 1) * coding.scale,
+    }
+
+
+def _complete(handover: Handover) -> None:
+    """SNPE gives 8 bits to whatever has no entry, even if the model leaves it in float."""
+    graph, choices = handover.graph, handover.choices
+    judge = Judge(graph, handover.target)
+    for node in graph.ordered():
+        for value in filter(is_activation, node.results):
+            coding = choices.codings.get(value)
+            if coding and coding.bits == 16 and node.kind in _FIXED_AT_16_BITS:
+                choices.codings[value] = _FIXED_AT_16_BITS[node.kind]
+            elif moves(graph, node) and node.reads[0] in choices.codings:
+                if coding is None or (
+                    node.kind == "Transpose" and coding.bits == choices.codings[node.reads[0]].bits
+                ):
+                    choices.codings[value] = choices.codings[node.reads[0]]
+            elif coding is None and not _is_inside_a_layer(handover, judge, value):
+                choices.named[value] = FLOAT16
+    for value in filter(is_activation, graph.inputs):
+        if value not in choices.codings:
+            choices.named[value] = FLOAT16
+
+
+def _is_inside_a_layer(handover: Handover, judge: Judge, value: Value) -> bool:
+    """Whether the chip never stores the tensor, on its way to one that is quantized."""
+    graph: Graph = handover.graph
+    assert value.producer is not None
+    if pattern := judge.pattern_around(value.producer):
+        return any(v in handover.choices.codings for node in pattern[1] for v in node.results)
+    first = value.producer
+    while value not in handover.choices.codings:
+        readers = graph.readers(value)
+        if value.is_output or len(readers) != 1 or sum(map(is_activation, readers[0].reads)) != 1:
+            return False
+        is_bias = readers[0].kind == "Add" and value.producer is first and first.kind == "MatMul"
+        if readers[0].kind not in _FUSED and not is_bias:
+            return False
+        value = readers[0].results[0]
+    return all(v in handover.choices.codings for v in first.reads if is_activation(v))
+
+
+def _parameter(handover: Handover, node: Node, index: int, constant: Quantized) -> list[Entry]:
+    dtype, axes = constant.codes.dtype, scale_axes(constant)
+    if dtype.itemsize > 2:
+        return []  # a bias, whose scale follows from the input's and the weights'
+    zeros, middle = constant.zero_point, 0 if dtype.kind == "i" else 2 ** (8 * dtype.itemsize - 1)
+    symmetric = bool((zeros == middle).all())
+    is_weight = index == 1 and has_weights(node)
+    if axes and not (symmetric and is_weight and axes == [output_axis(node)]):
+        handover.notes.append(
+            f"SNPE quantizes the constant of {node!r} anew: the chip's per-channel weights are "
+            "symmetric, along the output's axis"
+        )
+        return []
+    pairs = zip(
+        *(part.ravel().tolist() for part in np.broadcast_arrays(constant.scale, zeros)), strict=True
+    )
+    return [_entry(Coding(dtype, scale, zero), symmetric) for scale, zero in pairs]
+
+
+def _multiplier_warnings(handover: Handover) -> Iterator[str]:
+    graph, choices, most = handover.graph, handover.choices, handover.target.scheme.most_multiplier
+    for node in filter(has_weights, graph.ordered()):
+        after = [node.results[0], *(reader.results[0] for reader in graph.consumers(node))]
+        x, weights = choices.codings.get(node.reads[0]), choices.constants.get(node.reads[1])
+        y = next((choices.codings[value] for value in after if value in choices.codings), None)
+        if (
+            x
+            and weights
+            and y
+            and 0 < most < (multiplier := x.scale * weights.scale.max() / y.scale) - 0.5
+        ):
+            yield (
+                f"{node!r} has a multiplier of {multiplier:.0f}; above {most} Qualcomm's emulator "
+                "gives only zeros. `qopt quantize` keeps within that"
+            )

@@ -1,0 +1,71 @@
+"""Put an input's normalization into the model, since a camera can only send bytes.
+
+modelconverter could add it too, but as a Sub and a Mul that round twice, and that no override
+can name. One depthwise Conv has weights that are exact in 8 bits, and rounds once.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from qopt.graph.build import Builder
+from qopt.graph.core import Value
+from qopt.graph.metadata import read_metadata, update_metadata
+from qopt.rewriter.edits.retype import replace_input
+from qopt.sim.coding import Coding
+from qopt.sim.constants import Quantized
+from qopt.vendors.common.choices import span
+from qopt.vendors.common.handover import Handover
+from qopt.vendors.common.inputs import Picture
+
+BYTES = Coding(np.dtype(np.uint8), 1.0, 0)
+_TOP_CODE = 127
+_SLACK = 1.1
+
+
+def holds_bytes(handover: Handover, value: Value, picture: Picture) -> bool:
+    """Whether the pixels are a camera's. A depth frame has one channel too, and larger values."""
+    if picture.channels != 1:
+        return picture.channels == 3
+    samples, coding = handover.samples, handover.choices.codings.get(value)
+    seen = [samples.renamed(sample)[value.name] for sample in samples.first] if samples else []
+    if any(pixels.min() < -1 or pixels.max() > 256 for pixels in map(picture.pixels, seen)):
+        return False
+    ends = picture.step.apply(np.array([[0.0, 255.0]]), 0)
+    return coding is None or max(map(abs, span(coding))) <= _SLACK * np.abs(ends).max()
+
+
+def take_pixels(handover: Handover, old: Value, picture: Picture) -> Value:
+    """The input, which then takes pixels in the model's order of channels."""
+    graph, choices, new = handover.graph, handover.choices, old
+    if picture.normalizes:
+        new, builder = replace(old, is_input=False), Builder(graph, old.name)
+        mean, std = map(np.array, picture.mean_and_std)
+        x = new if picture.axis == 1 else builder.one("Transpose", new, perm=[0, 3, 1, 2])
+        x = builder.one("Conv", x, (1 / std).reshape(-1, 1, 1, 1), -mean / std, group=len(std))
+        weights = builder.nodes[-1].reads[1]
+        if picture.axis != 1:
+            builder.one("Transpose", x, perm=[0, 2, 3, 1])
+        results = [node.results[0] for node in builder.nodes]
+        replace_input(graph, old, new, results[-1], builder)
+        if coding := choices.codings.pop(old, None):
+            choices.codings |= {
+                v: BYTES if i < results.index(x) else coding for i, v in enumerate(results)
+            }
+            assert weights.const is not None
+            codes = (np.sign(weights.const) * _TOP_CODE).astype(np.int8)
+            scale = np.abs(weights.const) / np.float32(_TOP_CODE)
+            choices.constants[weights] = Quantized(codes, scale, np.zeros((1, 1, 1, 1), np.int64))
+        if old in choices.named:
+            choices.named |= dict.fromkeys(results, choices.named.pop(old))
+    if not picture.folded:
+        entry = {
+            "folded": True,
+            **picture.step.to_dict(),
+            "swap_rb": False,
+            "nhwc": False,
+            "uint8": False,
+        }
+        known = read_metadata(graph.header).get("preprocessing", {})
+        update_metadata(graph.header, preprocessing=known | {new.name: entry})
+    return new

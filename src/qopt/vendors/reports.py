@@ -1,0 +1,55 @@
+"""What `export`, `finish` and `check_alls` answer."""
+
+from dataclasses import dataclass
+
+from qopt.reports import CheckReport, _Report
+
+ERROR, WARNING, NOTE = "error", "warning", "note"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Agreement:
+    """The folder's float models, run one after the other, against the model that was given."""
+
+    sqnr_db: float | None  # of the worst output; None where all are identical
+    checked_against: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportReport(_Report):
+    ok: bool  # the target takes every node of model.onnx, but for those that were denied
+    folder: str
+    files: list[str]  # within the folder; a folder of calibration files stands for them all
+    form: str  # how the model is handed over, in words
+    calibration_inputs: int
+    renamed: dict[str, str]  # tensors, old name to new
+    commands: list[str]  # to run next, in the folder
+    agreement: Agreement | None
+    check: CheckReport
+    notes: list[str]
+    warnings: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinishReport(_Report):
+    ok: bool  # nothing is left to warn of
+    files: list[str]
+    notes: list[str]
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class ScriptFinding:
+    rule: str
+    line: int  # 0 for the script as a whole
+    severity: str
+    message: str
+    remedy: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScriptReport(_Report):
+    ok: bool  # there are only notes
+    commands: int
+    findings: list[ScriptFinding]
+    checked_against: str

@@ -1,0 +1,1 @@
+"""Texas Instruments: the compile options, script and quantization prototxt of TIDL."""
