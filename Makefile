@@ -18,6 +18,7 @@ demo: $(READY)
 	$(BIN)/qopt rewrite build/demo/model.onnx build/demo/tidl.onnx --target tidl --strict
 	$(BIN)/python examples/quantize_with_onnxruntime.py build/demo/tidl.onnx build/demo/qdq.onnx build/demo/inputs.npy
 	$(BIN)/qopt simulate build/demo/qdq.onnx --data build/demo/inputs.npy --arithmetic tidl --layers --output build/demo/outputs.npz
+	$(BIN)/qopt convert build/demo/model.onnx build/demo/for_tidl --target tidl --data build/demo/inputs.npy --strict
 
 test: $(READY)
 	$(BIN)/pytest -q -n auto --dist worksteal

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         rewrite,
         verify,
     )
+    from qopt.conversion.api import ConvertReport, convert
     from qopt.quant.api import QuantizeReport, QuantizeResult, quantize
     from qopt.reports import CheckReport, RewriteReport, VerifyReport
     from qopt.sim.api import SimulateReport, Simulator, simulate
@@ -38,6 +39,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 __all__ = [
     "AnalyzeReport",
     "CheckReport",
+    "ConvertReport",
     "ExportReport",
     "FinishReport",
     "QoptError",
@@ -54,6 +56,7 @@ __all__ = [
     "check",
     "check_alls",
     "check_rules",
+    "convert",
     "export",
     "finish",
     "list_rules",
@@ -76,6 +79,8 @@ def __getattr__(name: str) -> Any:
         return getattr(importlib.import_module("qopt.analysis.api"), name)
     if name in ("ExportReport", "FinishReport", "ScriptReport", "check_alls", "export", "finish"):
         return getattr(importlib.import_module("qopt.vendors.api"), name)
+    if name in ("ConvertReport", "convert"):
+        return getattr(importlib.import_module("qopt.conversion.api"), name)
     if name in __all__:
         return getattr(importlib.import_module("qopt.api"), name)
     if name == "__version__":

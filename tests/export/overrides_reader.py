@@ -2,6 +2,8 @@
 
 real = (code + offset) * scale with unsigned codes, and a bias has 32 bits at the product of the
 input's and the weights' scales. The result is a QDQ model. Nothing of qopt is used.
+The chip's Conv keeps its width, so an 8-bit input of a 16-bit one is widened in a step of its own,
+as SNPE is assumed to do.
 """
 
 import json
@@ -52,6 +54,9 @@ def with_overrides(folder):
         nodes.append(helper.make_node("DequantizeLinear", names, [f"{names[0]}.real"], axis=axis))
         return f"{names[0]}.real"
 
+    def bits(name):
+        return activations.get(name, [{}])[0].get("bitwidth")
+
     def column(name, key, dtype):
         return np.array([entry[key] for entry in parameters[name]], dtype)
 
@@ -59,7 +64,13 @@ def with_overrides(folder):
     for name in sorted(fed):
         pair(name, name, f"{name}.real")
     for node in graph.node:
-        old, results = list(node.input), list(node.output)
+        results, first = list(node.output), node.input[0]
+        if node.op_type == "Conv" and [bits(name) for name in (first, *results)] == [8, 16]:
+            (entry,), node.input[0] = activations[first], f"{first}.wide.{results[0]}"
+            wider = {"bitwidth": 16, "scale": entry["scale"] / 256, "offset": entry["offset"] * 256}
+            activations[node.input[0]] = [wider]
+            pair(node.input[0], f"{first}.real" if first in fed else first, node.input[0])
+        old = list(node.input)
         transposed = any(a.name == "transB" and a.i for a in node.attribute)
         for index, name in enumerate(old):
             if name in fed:

@@ -173,6 +173,22 @@ def test_a_depth_input_keeps_16_bits_and_is_sent_as_nn_data(out):
         np.testing.assert_array_equal(np.fromfile(out / files["depth"], "<f4"), depth.ravel())
 
 
+@pytest.mark.parametrize("quantizes", [False, True])
+def test_a_uint16_inputs_values_become_its_codes(out, quantizes):
+    text = """(uint16[1,1,16,16] depth) => (y) <float[2,1,3,3] w> { d = Cast<to=1>(depth) y = Conv(d, w) }"""
+    given, data = model(text), {"depth": depths().astype(np.uint16)}
+    source = qopt.quantize(given, data, "rvc4", precision="int16").model if quantizes else given
+    assert qopt.export(source, out, "rvc4", data=data).ok
+    (entry,) = read_json(out / "overrides.json")["activation_encodings"]["depth"]
+    assert (entry["bitwidth"], entry["scale"], entry["offset"]) == (16, 1, 0)
+    assert settings(out)["rvc4"]["normalize_io_encodings"] is False
+    assert archive_inputs(out)["depth"]["dtype"] == "uint16"
+    assert (
+        sqnr(scores(out / "model.onnx", depths(), "depth"), scores(given, data["depth"], "depth"))
+        > 35
+    )
+
+
 def test_deep_pixels_are_never_taken_for_a_cameras_bytes(out):
     data = {"image": inputs(), "depth": depths() / 1000}
     qopt.export(

@@ -8,6 +8,7 @@ from qopt.cli.analyze import analyze, traces
 from qopt.cli.bench import bench
 from qopt.cli.catalog import rules, targets
 from qopt.cli.completion import add_completion
+from qopt.cli.convert import convert
 from qopt.cli.export import export, finish
 from qopt.cli.models import check, rewrite, verify
 from qopt.cli.quantize import quantize
@@ -54,6 +55,7 @@ class _Program(click.Group):
         analyze,
         traces,
         export,
+        convert,
         finish,
         rules,
         targets,

@@ -70,6 +70,10 @@ def summary(report: QuantizeReport) -> None:
     see = "; `qopt check` on the result explains" if risks or not report.check.ok else ""
     say(render.summary(report.check) + (f", {counted(risks, 'warning')}" if risks else "") + see)
     say()
+    results(report)
+
+
+def results(report: QuantizeReport) -> None:
     say(
         f"quantized {counted(report.tensors, 'tensor')} and {counted(report.layers, 'layer')}, "
         f"calibrated on {counted(report.inputs, 'input')}{' (a trial)' if report.trial else ''}"

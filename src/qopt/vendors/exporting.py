@@ -89,6 +89,7 @@ class Export:
         target = request.target.resolve(graph)
         self._writer = writer_of(target, request)
         require_fixed_inputs(graph)
+        was_rewritten = "target" in read_metadata(graph.header)
         choices, notes = unquantize(graph)
         self._was_quantized = choices.is_quantized
         self._codings = dict(choices.codings)
@@ -121,6 +122,8 @@ class Export:
             denied=_denied(graph, request.deny),
             nms=request.nms,
             own_weights=request.weights is not None or not self._was_quantized,
+            help="`qopt check` says why"
+            + ("" if was_rewritten else ", and `qopt rewrite` may mend that"),
             notes=notes,
             warnings=list(inputs.range_warnings(pictures, samples)),
         )
@@ -182,8 +185,7 @@ class Export:
         handover.warnings += obstacles
         if refused:
             handover.warnings.append(
-                f"{refused:,} of the model's nodes are off the NPU; `qopt check` says why, and "
-                "`qopt convert` rewrites a model before it exports it"
+                f"{refused:,} of the model's nodes are off the NPU; {handover.help}"
             )
         if handover.is_trial:
             handover.warnings.append("this is only a trial: --range stood in for some of the data")

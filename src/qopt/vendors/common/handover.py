@@ -26,6 +26,7 @@ class Handover:
     denied: dict[str, list[Node]]  # by operator; those that were named one by one under ""
     nms: bool
     own_weights: bool  # whether the weights are a float model's, not the quantized one's
+    help: str  # for what the target does not take
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 

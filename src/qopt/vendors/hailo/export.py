@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from qopt.data.stacks import Stack
 from qopt.errors import QoptError
 from qopt.graph.core import Array, Graph, Node, Value
 from qopt.graph.cost import elements
@@ -23,7 +24,6 @@ from qopt.vendors.common.folder import Draft
 from qopt.vendors.common.handover import MODEL, Handover, Written
 from qopt.vendors.common.inputs import Picture, channels_last
 from qopt.vendors.common.names import word
-from qopt.vendors.common.stacks import Stack
 from qopt.vendors.common.text import as_yaml
 from qopt.vendors.hailo import levels, shortcuts
 from qopt.vendors.hailo.detector import USUAL_BINS, Detector, find_detector
@@ -118,7 +118,7 @@ def _chip_part(handover: Handover) -> tuple[Graph, Graph | None]:
     if not needed.end_nodes:
         raise QoptError(
             f"{handover.target.name} takes no part of this model",
-            "`qopt check` says why; try `qopt convert`",
+            handover.help,
         )
     # By tensors, since a node's name may also be another tensor's.
     nodes = {node.name: node for node in whole}
@@ -135,7 +135,7 @@ def _chip_part(handover: Handover) -> tuple[Graph, Graph | None]:
     if 1 - needed.host_share < _LEAST_USUAL_SHARE:
         handover.warnings.append(
             f"the host is left with {needed.host_share:.0%} of the multiply-accumulates; "
-            "`qopt check` says why, and `qopt convert` rewrites a model before it exports it"
+            + handover.help
         )
     computed = [value for value in dict.fromkeys(starts) if not value.is_input]
     return part, extract(whole, [], computed) if computed else None

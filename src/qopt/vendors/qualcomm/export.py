@@ -7,7 +7,7 @@ import numpy as np
 
 from qopt.graph.core import Value
 from qopt.graph.metadata import read_metadata
-from qopt.graph.protos import FLOATS, dtype_name
+from qopt.graph.protos import FLOATS, dtype_name, numpy_dtype
 from qopt.sim.coding import Coding
 from qopt.targets.judge import Judge
 from qopt.targets.survey import survey
@@ -19,10 +19,11 @@ from qopt.vendors.common.names import word
 from qopt.vendors.common.text import as_yaml
 from qopt.vendors.qualcomm.finish import CONFIG, DLC, layout_of
 from qopt.vendors.qualcomm.overrides import overrides
-from qopt.vendors.qualcomm.pixels import BYTES, holds_bytes, take_pixels
+from qopt.vendors.qualcomm.pixels import BYTES, holds_bytes, take_pixels, take_words
 
 YAML, OVERRIDES = "modelconverter.yaml", "overrides.json"
 _MOST_INPUTS = 1024
+_NEARLY_WHITE = 250
 _STORED = {INT8: "uint8", INT16: "uint16", FLOAT16: "float16"}
 _NN_DATA = {"uint8": "U8F", "uint16": "U16F", "float16": "FP16", "float32": "FP32", "int8": "I8"}
 
@@ -39,7 +40,7 @@ def write(handover: Handover, draft: Draft) -> Written:
     graph, choices = handover.graph, handover.choices
     in_halves, was_quantized = choices.everywhere == FLOAT16, choices.is_quantized
     inputs = [_input(handover, number, value) for number, value in enumerate(graph.inputs)]
-    encodings = None if in_halves else _encodings(handover, inputs)
+    encodings = None if in_halves else _encodings(handover, inputs, was_quantized)
     keeps_ports = encodings is not None and _keeps_ports(handover, inputs)
     if encodings:
         draft.json(OVERRIDES, encodings)
@@ -47,7 +48,10 @@ def write(handover: Handover, draft: Draft) -> Written:
 
     def feed(sample: Sample) -> Sample:
         pixels = {i.value.name: i.picture for i in inputs if i.takes_pixels and i.picture}
-        return sample | {n: p.pixels(sample[n]).astype(sample[n].dtype) for n, p in pixels.items()}
+        sample = sample | {name: picture.pixels(sample[name]) for name, picture in pixels.items()}
+        return {
+            v.name: sample[v.name].astype(numpy_dtype(v.dtype), copy=False) for v in graph.inputs
+        }
 
     if not in_halves:
         _write_calibration(handover, draft, inputs, feed, keeps_ports)
@@ -92,6 +96,7 @@ def _input(handover: Handover, number: int, value: Value) -> _Input:
         dai_type = {1: "GRAY8", 3: "RGB888i"}.get(channels)
         if value.name in read_metadata(handover.graph.header).get("two_bytes", {}):
             dai_type = "RAW8"
+    take_words(handover, value)
     takes_pixels = picture is not None and holds_bytes(handover, value, picture)
     if picture and takes_pixels:
         value = take_pixels(handover, value, picture)
@@ -111,10 +116,10 @@ def _takes_bytes(choices: Choices, value: Value) -> bool:
     )
 
 
-def _encodings(handover: Handover, inputs: list[_Input]) -> dict[str, Any] | None:
-    choices, quantized = handover.choices, handover.choices.is_quantized
+def _encodings(handover: Handover, inputs: list[_Input], quantized: bool) -> dict[str, Any] | None:
+    choices = handover.choices
     frames = [entry.value for entry in inputs if entry.dai_type and entry.value.dtype in FLOATS]
-    if not quantized and not choices.named and choices.everywhere == INT8:
+    if not choices.codings and not choices.named and choices.everywhere == INT8:
         return None
     # A frame's bytes become the input's codes as they are, whatever its calibration saw.
     choices.codings |= dict.fromkeys(frames, BYTES)
@@ -123,8 +128,8 @@ def _encodings(handover: Handover, inputs: list[_Input]) -> dict[str, Any] | Non
 
 def _keeps_ports(handover: Handover, inputs: list[_Input]) -> bool:
     """modelconverter would reset each input and output to 8 bits, with a range of its own."""
-    wide = any(map(handover.choices.is_wide, handover.graph.outputs))
-    return wide or any(not entry.dai_type and entry.value.dtype in FLOATS for entry in inputs)
+    outputs = {_stored_type(handover.choices, value) for value in handover.graph.outputs}
+    return outputs != {"uint8"} or not all(entry.dai_type for entry in inputs)
 
 
 def _write_calibration(
@@ -152,7 +157,7 @@ def _write_calibration(
         lines.append(" ".join(f"{name}:={file}" for name, file in files.items()) + "\n")
     draft.text("input_list.txt", "".join(lines))
     for name, high in brightest.items():
-        if high < 254.5:
+        if high < _NEARLY_WHITE:
             handover.warnings.append(
                 f"the brightest calibration pixel of {name!r} is {high:.0f}, so SNPE will not "
                 "take a camera's 255 for 255; add a frame that reaches it"

@@ -7,10 +7,12 @@ can name. One depthwise Conv has weights that are exact in 8 bits, and rounds on
 from dataclasses import replace
 
 import numpy as np
+import onnx
 
 from qopt.graph.build import Builder
 from qopt.graph.core import Value
 from qopt.graph.metadata import read_metadata, update_metadata
+from qopt.graph.splice import redirect
 from qopt.rewriter.edits.retype import replace_input
 from qopt.sim.coding import Coding
 from qopt.sim.constants import Quantized
@@ -19,12 +21,16 @@ from qopt.vendors.common.handover import Handover
 from qopt.vendors.common.inputs import Picture
 
 BYTES = Coding(np.dtype(np.uint8), 1.0, 0)
+_WORDS = Coding(np.dtype(np.uint16), 1.0, 0)
+_FLOAT, _UINT16 = onnx.TensorProto.FLOAT, onnx.TensorProto.UINT16
 _TOP_CODE = 127
 _SLACK = 1.1
 
 
 def holds_bytes(handover: Handover, value: Value, picture: Picture) -> bool:
     """Whether the pixels are a camera's. A depth frame has one channel too, and larger values."""
+    if value.dtype == _UINT16 or handover.choices.codings.get(value) == _WORDS:
+        return False
     if picture.channels != 1:
         return picture.channels == 3
     samples, coding = handover.samples, handover.choices.codings.get(value)
@@ -69,3 +75,28 @@ def take_pixels(handover: Handover, old: Value, picture: Picture) -> Value:
         known = read_metadata(graph.header).get("preprocessing", {})
         update_metadata(graph.header, preprocessing=known | {new.name: entry})
     return new
+
+
+def take_words(handover: Handover, value: Value) -> None:
+    """Make a uint16 input that is only cast to float a float input whose codes are its values.
+
+    The chip refuses that Cast, and the same 16 bits are then sent to it.
+    """
+    graph, choices = handover.graph, handover.choices
+    casts = graph.readers(value)
+    results = [node.results[0] for node in casts if node.kind == "Cast"]
+    is_cast = len(results) == len(casts) and {result.dtype for result in results} == {_FLOAT}
+    if (
+        value.dtype != _UINT16
+        or not is_cast
+        or value.is_output
+        or any(map(graph.keeps_name, results))
+    ):
+        return
+    for node, result in zip(casts, results, strict=True):
+        graph.remove(node)
+        redirect(graph, result, value)
+        choices.codings.pop(result, None)
+    graph.assign(value, dtype=_FLOAT)
+    choices.codings[value] = _WORDS
+    handover.notes.append(f"the Cast of {value.name!r} is gone: its 16 bits are the input's codes")

@@ -1,0 +1,91 @@
+"""`qopt convert`."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import qopt
+from qopt.cli import export, options, quantize, render
+from qopt.cli.analyze import analyze
+from qopt.cli.models import rewrite
+from qopt.cli.progress import Progress
+from qopt.cli.terminal import counted, say, say_json
+
+if TYPE_CHECKING:
+    from qopt.conversion.api import ConvertReport
+
+_FINDINGS_SHOWN = 3
+_OF_REWRITE = (
+    *("enable", "disable", "rules", "unshare", "start", "end", "cut_tail", "fold_preprocessing"),
+    *("nhwc", "uint8", "float32", "int32_inputs", "two_bytes", "no_verify", "strict"),
+)
+
+
+@click.command()
+@click.argument("model")
+@click.argument("folder", metavar="DIR")
+@options.target
+@options.shape
+@options.calibration
+@options.handover
+@click.option("--no-analysis", is_flag=True, help="Skip the search for the layers that lose most.")
+@options.as_json
+def convert(
+    no_verify: bool, no_analysis: bool, no_nms: bool, strict: bool, as_json: bool, **arguments: Any
+) -> None:
+    """Rewrite, quantize, analyze and export MODEL, into a DIR for the vendor's compiler.
+
+    \b
+    Example:
+      qopt convert model.onnx out/ --target tidl --data photos/ --mean imagenet --std imagenet
+    """
+    with Progress() as progress:
+        report = qopt.convert(
+            verify=not no_verify,
+            analysis=not no_analysis,
+            nms=not no_nms,
+            progress=progress,
+            **arguments,
+        )
+    if as_json:
+        say_json(report.to_dict())
+    else:
+        _summary(report)
+    render.rewrite_alarms(report.rewrite, no_verify)
+    if report.quantize:
+        quantize.alarms(report.quantize, arguments["min_sqnr"])
+    export.warn(report.export.warnings)
+    missed = report.quantize is not None and not report.quantize.ok
+    sys.exit(1 if missed or (strict and not report.ok) else 0)
+
+
+# The very options of the steps, so that the two cannot drift apart.
+convert.params += [option for option in rewrite.params if option.name in _OF_REWRITE]
+convert.params += [option for option in analyze.params if option.name == "sensitivity"]
+
+
+def _summary(report: ConvertReport) -> None:
+    rewritten = report.rewrite
+    render.target(rewritten.after)
+    say(f"\nrewrote it in {counted(sum(use.count for use in rewritten.rules), 'step')}")
+    for text in (*rewritten.edits, *rewritten.notes):
+        say(f"  {text}")
+    say(f"  before: {render.summary(rewritten.before)}")
+    say(f"  after:  {render.summary(rewritten.after)}")
+    render.verification(rewritten.verification, with_outputs=False)
+    if report.quantize:
+        say()
+        quantize.results(report.quantize)
+    if report.analyze:
+        findings, page = report.analyze.findings, Path(report.export.folder, "report.html")
+        found_in = f"{counted(len(findings), 'finding')}, in {page}"
+        say(f"\nanalyzed {counted(report.analyze.inputs, 'input')}: {found_in}")
+        for found in findings[:_FINDINGS_SHOWN]:
+            render.paragraph(f"  {found.severity}[{found.kind}]: {found.message}", 4, "yellow")
+            render.paragraph(f"    cure: {found.cure}", 10)
+    say()
+    export.summary(report.export)

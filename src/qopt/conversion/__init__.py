@@ -1,0 +1,1 @@
+"""`convert`: rewrite, quantize, analyze and export in one go."""
