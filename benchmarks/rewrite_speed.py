@@ -24,8 +24,8 @@ PEERS = {
 }
 
 
-def measure(command: list[str]) -> tuple[float, float]:
-    """Seconds, and peak resident megabytes."""
+def measure(command: list[str]) -> tuple[float, float, float]:
+    """Seconds, seconds of CPU time, and peak resident megabytes."""
     start = time.perf_counter()
     environment = os.environ | {"ORT_DISABLE_TELEMETRY": "1"}
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, env=environment)
@@ -33,7 +33,7 @@ def measure(command: list[str]) -> tuple[float, float]:
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode:
         sys.exit(f"failed: {command}")
-    return time.perf_counter() - start, usage.ru_maxrss / 1024
+    return time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
 
 
 def main() -> None:
@@ -61,10 +61,11 @@ def main() -> None:
             ]
             size = model.stat().st_size / 2**20
             for name in given.only:
-                seconds, peak = min(run[name] for run in runs)
+                seconds, busy, peak = min(run[name] for run in runs)
                 print(
-                    f"{model.stem:16} {name:11} {seconds:6.2f} s",
+                    f"{model.stem:16} {name:11} {seconds:6.2f} s ({busy:.2f} s of CPU)",
                     f"{peak:6.0f} MB ({peak / size:.1f} x the file)",
+                    flush=True,
                 )
 
 
