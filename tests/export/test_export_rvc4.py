@@ -189,6 +189,16 @@ def test_a_uint16_inputs_values_become_its_codes(out, quantizes):
     )
 
 
+def test_the_inside_of_a_fused_layer_gets_no_entry(out):
+    text = """(float[1,4,8] x) => (y) <float two={2}, float e={0.001}, float[8] gain, float[8] shift,
+        float[8,8] w, float[8] b> {
+        p0 = MatMul(x, w) h = Add(p0, b) m = ReduceMean<axes=[-1]>(h) d = Sub(h, m) p = Pow(d, two)
+        v = ReduceMean<axes=[-1]>(p) a = Add(v, e) s = Sqrt(a) n = Div(d, s) g = Mul(n, gain) y = Add(g, shift) }"""
+    data = {"x": np.random.default_rng(0).standard_normal((8, 4, 8))}
+    qopt.export(qopt.quantize(model(text, 13), data, "rvc4").model, out)
+    assert list(read_json(out / "overrides.json")["activation_encodings"]) == ["x", "h", "y"]
+
+
 def test_deep_pixels_are_never_taken_for_a_cameras_bytes(out):
     data = {"image": inputs(), "depth": depths() / 1000}
     qopt.export(

@@ -29,7 +29,7 @@ SOUND = f"""# \u201cquotes\u201d in a comment do no harm
 change_output_activation(net/conv7, sigmoid)  # the classes
 quantization_param([conv7,
     output_layer1], precision_mode=a16_w16)
-quantization_param({{conv*}}, force_range_in=[-4.0, 4.0], force_range_index=0)
+quantization_param({{conv[0-9]*, mat?ul1}}, force_range_in=[-4.0, 4.0], force_range_index=0)
 sc1 = shortcut(matmul1, [reduce_max_softmax1, ew_sub_softmax1])
 context_0.place(2, [conv7_d0])
 {LEVEL(3)}{BATCH}{ADAROUND(", batch_size=2")}{NMS}"""

@@ -245,9 +245,15 @@ def _with_weights(quantized: Graph, choices: Choices, plain: Graph) -> tuple[Gra
         raise QoptError("--weights takes a float model, to go with a quantized MODEL", fix)
     ports = [[(v.name, v.shape) for v in (*g.inputs, *g.outputs)] for g in (quantized, plain)]
     values, wide = plain.values(), [value for value in choices.codings if choices.is_wide(value)]
-    if ports[0] != ports[1] or any(value.name not in values for value in wide):
+    # Quantizing may add a few tensors, whose neighbours then carry their width.
+    shared = sum(value.name in values for value in choices.codings)
+    if ports[0] != ports[1] or 2 * shared <= len(choices.codings):
         raise QoptError("the model of --weights has other tensors than the quantized one", fix)
-    return plain, Choices(named={values[value.name]: choices.precision(value) for value in wide})
+    return plain, Choices(
+        named={
+            values[value.name]: choices.precision(value) for value in wide if value.name in values
+        }
+    )
 
 
 def _tail_of(graph: Graph, tail: Graph) -> Graph:

@@ -7,7 +7,7 @@ from qopt.errors import QoptError
 from qopt.graph.core import Graph
 from qopt.graph.metadata import read_metadata, update_metadata
 
-_PLAIN = re.compile(r"(?!.*\.\.)[\w/][\w./:-]*", re.ASCII)
+_PLAIN = re.compile(r"(?!.*\.\.)[\w/][\w./:@-]*", re.ASCII)
 _LONGEST = 200
 _BY_TENSOR = ("preprocessing", "equalization", "two_bytes")
 
@@ -42,7 +42,7 @@ def rename(graph: Graph, tails: Iterable[Graph]) -> tuple[dict[str, str], dict[s
             if value in captured:
                 raise QoptError(
                     f"the tensor {name!r} needs a plain name, and a control-flow body reads it",
-                    "export the model with names of letters, digits and _ . / : -",
+                    "export the model with names of letters, digits and _ . / : @ -",
                 )
             value.name = tensors[name] = tensors.get(name) or _fresh(name, graph.names)
     seen = set[str]()

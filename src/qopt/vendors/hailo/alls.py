@@ -10,6 +10,7 @@ _TOKEN = re.compile(
     r"""(?P<skip>[^\S\n]+|\#[^\n]*|\\\n)
       | (?P<newline>\n)
       | (?P<text>"[^"\n]*+"|'[^'\n]*+')
+      | (?P<patterns>\{[^{}()="':\#\n]*+\})
       | (?P<word>[^\s,()\[\]{}="'\#]+)
       | (?P<mark>.)""",
     re.VERBOSE,
@@ -121,7 +122,7 @@ class _Parser:
         return Mistake(line, f"expected {wanted}, and found {found}{where}")
 
     def _word(self) -> str:
-        if self._peek().kind != "word":
+        if self._peek().kind not in ("word", "patterns"):  # as in {} = defuse_block(...)
             raise self._mistake("a name")
         return self._take().text
 
@@ -164,6 +165,9 @@ class _Parser:
 
     def _term(self, depth: int) -> Term:
         token = self._peek()
+        if token.kind == "patterns":  # as in {conv[0-9]*, dw*}
+            patterns = filter(None, re.split(r"[\s,]+", self._take().text[1:-1]))
+            return Term("{", "", tuple(Term("word", pattern) for pattern in patterns))
         if token.kind not in ("word", "text") and token.text not in _CLOSING:
             raise self._mistake("a value")
         self._take()

@@ -36,7 +36,7 @@ def check_script(
 ) -> ScriptReport:
     text, findings = _plain_text(read_text(path))
     commands, mistakes = alls.parse(text)
-    if len(mistakes) > _MOST_MISTAKES or not (commands or mistakes):
+    if len(mistakes) > _MOST_MISTAKES:
         raise QoptError(
             f"{path} holds no model script", "give an .alls file, with one command a line"
         )

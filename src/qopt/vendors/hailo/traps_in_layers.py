@@ -33,7 +33,8 @@ _LAYER_ARGUMENTS = {
     "shortcut": slice(0, 2),
 }
 _LAYER_OPTIONS = ("layers", "loss_layer_names")
-_LAYER_NAME = re.compile(r"([\w*-]+/)?[\w*-]+", re.ASCII)
+_LAYER_NAME = re.compile(r"([\w*-]+/)?[\w*?!\[\]-]+", re.ASCII)
+_PATTERN = re.compile(r"[*?\[]")
 _MOST_SUGGESTED = 20
 
 
@@ -64,8 +65,8 @@ def _selections(command: Command) -> Iterator[Term]:
 
 def _is_known(name: str, known: set[str]) -> bool:
     """Optimization splits a layer into parts that bear its name, as in reduce_max_softmax1."""
-    if "*" in name:
-        return name.count("*") > 8 or bool(fnmatch.filter(known, name))
+    if _PATTERN.search(name):
+        return bool(fnmatch.filter(known, name))
     words = name.split("_")[:16]
     spans = ((start, end) for end in range(len(words) + 1) for start in range(end))
     return name in known or any("_".join(words[start:end]) in known for start, end in spans)
@@ -121,7 +122,7 @@ def layer_traps(
                     fix,
                 )
             else:
-                unchecked += "*" not in name and name not in known
+                unchecked += not _PATTERN.search(name) and name not in known
     if unchecked:
         message = f"the names of layers were not checked ({unchecked:,} of them)"
         yield ScriptFinding("layers_unchecked", 0, NOTE, message, "add --har with the parsed model")
@@ -146,7 +147,7 @@ def nms_traps(
         paths = [term.text for term in command.arguments[:1] if term.kind == "text"]
         for name in filter(None, [*paths, command.word("config_path")]):
             if problem := _nms_problem(folder / name, layers):
-                yield ScriptFinding("nms_file", command.line, ERROR, *problem)
+                yield ScriptFinding("nms_file", command.line, WARNING, *problem)
 
 
 def _nms_problem(path: Path, layers: dict[str, Layer] | None) -> tuple[str, str] | None:

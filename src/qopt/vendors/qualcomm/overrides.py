@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from qopt.graph.core import Graph, Node, Value
+from qopt.graph.core import Node, Value
 from qopt.quant.roles import moves
+from qopt.quant.sites import Sites
 from qopt.sim.coding import Coding, code_type
 from qopt.sim.constants import Quantized
-from qopt.targets.judge import Judge
 from qopt.vendors.common.choices import (
     FLOAT16,
     INT16,
@@ -76,7 +76,13 @@ def _entry(coding: Coding, symmetric: bool) -> Entry:
 def _complete(handover: Handover) -> None:
     """SNPE gives 8 bits to whatever has no entry, even if the model leaves it in float."""
     graph, choices = handover.graph, handover.choices
-    judge = Judge(graph, handover.target)
+    inner = {
+        value
+        for unit in Sites(graph, handover.target).units
+        if any(result in choices.codings for result in unit.results)
+        for node in unit.nodes[:-1]
+        for value in node.results
+    }
     for node in graph.ordered():
         for value in filter(is_activation, node.results):
             coding = choices.codings.get(value)
@@ -87,26 +93,22 @@ def _complete(handover: Handover) -> None:
                     node.kind == "Transpose" and coding.bits == choices.codings[node.reads[0]].bits
                 ):
                     choices.codings[value] = choices.codings[node.reads[0]]
-            elif coding is None and not _is_inside_a_layer(handover, judge, value):
+            elif coding is None and value not in inner and not _is_fused(handover, value):
                 choices.named[value] = FLOAT16
     for value in filter(is_activation, graph.inputs):
         if value not in choices.codings:
             choices.named[value] = FLOAT16
 
 
-def _is_inside_a_layer(handover: Handover, judge: Judge, value: Value) -> bool:
-    """Whether the chip never stores the tensor, on its way to one that is quantized."""
-    graph: Graph = handover.graph
-    assert value.producer is not None
-    if pattern := judge.pattern_around(value.producer):
-        return any(v in handover.choices.codings for node in pattern[1] for v in node.results)
-    first = value.producer
+def _is_fused(handover: Handover, value: Value) -> bool:
+    """Whether only activations lie between it and a quantized tensor, as in other tools."""
+    graph, first = handover.graph, value.producer
+    assert first is not None
     while value not in handover.choices.codings:
         readers = graph.readers(value)
         if value.is_output or len(readers) != 1 or sum(map(is_activation, readers[0].reads)) != 1:
             return False
-        is_bias = readers[0].kind == "Add" and value.producer is first and first.kind == "MatMul"
-        if readers[0].kind not in _FUSED and not is_bias:
+        if readers[0].kind not in _FUSED:
             return False
         value = readers[0].results[0]
     return all(v in handover.choices.codings for v in first.reads if is_activation(v))

@@ -1,7 +1,7 @@
 """Read protobuf's text format without a schema, keeping where each value stands.
 
 TI's schema changed between SDKs, and a file must go back to the compiler with every field that
-it had. So values are replaced in the text, and all else stays byte for byte.
+it had. So values are replaced in the text, and all else stays as it is.
 """
 
 import re
