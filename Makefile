@@ -16,9 +16,12 @@ demo: $(READY)
 	$(BIN)/python examples/troubled_model.py build/demo/model.onnx
 	$(BIN)/qopt check build/demo/model.onnx --target tidl || test $$? -eq 1
 	$(BIN)/qopt rewrite build/demo/model.onnx build/demo/tidl.onnx --target tidl --strict
-	$(BIN)/python examples/quantize_with_onnxruntime.py build/demo/tidl.onnx build/demo/qdq.onnx build/demo/inputs.npy
-	$(BIN)/qopt simulate build/demo/qdq.onnx --data build/demo/inputs.npy --arithmetic tidl --layers --output build/demo/outputs.npz
+	$(BIN)/python examples/random_inputs.py build/demo/model.onnx build/demo/inputs.npy
+	$(BIN)/qopt quantize build/demo/tidl.onnx build/demo/qdq.onnx --data build/demo/inputs.npy
+	$(BIN)/qopt simulate build/demo/qdq.onnx --data build/demo/inputs.npy --arithmetic tidl --output build/demo/outputs.npz
 	$(BIN)/qopt convert build/demo/model.onnx build/demo/for_tidl --target tidl --data build/demo/inputs.npy --strict
+	$(BIN)/qopt analyze build/demo/model.onnx build/demo/qdq.onnx --data build/demo/inputs.npy --html build/demo/report.html
+	@echo 'open $(abspath build/demo/report.html) in a browser'
 
 test: $(READY)
 	$(BIN)/pytest -q -n auto --dist worksteal
@@ -52,3 +55,4 @@ $(READY): pyproject.toml $(NATIVE)
 -include kernels.mk
 -include chips.mk
 -include sim.mk
+-include pages.mk

@@ -13,6 +13,7 @@ from qopt.analysis.sensitivity import Source
 from qopt.analysis.stepper import passes_on
 from qopt.analysis.survey import NEAR_ZERO_STEPS, Survey
 from qopt.graph.core import Array, Value
+from qopt.graph.cost import macs
 from qopt.graph.metadata import read_metadata
 from qopt.sim.constants import Quantized
 from qopt.sim.network import QUANTIZE, Layer, Tensor
@@ -252,7 +253,9 @@ class Causes:
             by_peak = [entry for entry in by_peak if entry[0]]
             if layer.kind != "Concat" and by_peak and by_peak[0][1] == "a constant":
                 continue  # a small offset, such as an epsilon, is not what is lost
-            if by_peak and by_peak[-1][0] >= _MIXED * by_peak[0][0]:
+            # A mask that merely saturates the result does not set its scale.
+            reach = max(map(abs, stated_range(layer.output)))
+            if by_peak and min(by_peak[-1][0], 2 * reach) >= _MIXED * by_peak[0][0]:
                 return self._mixed_at(layer, by_peak[0], by_peak[-1])
         return None
 
@@ -399,9 +402,8 @@ class Causes:
     def _weights(self, tensor: Tensor) -> Cause:
         name, sqnr = self._name(tensor), self._figures[tensor].weights.sqnr
         constants = [c for c in self._constants(tensor) if c.codes.itemsize <= 2]
-        expected = min(map(_rounding_sqnr, constants), default=math.inf)
-        # Inputs far from 0, or far apart, magnify the weights' rounding.
-        if sqnr < min(expected - 3 * _UNEXPLAINED_DB, _UNEXPLAINED_DB) or not constants:
+        kept = min(map(_rounding_sqnr, constants), default=math.inf)
+        if sqnr < min(kept, self._expected_of_product(tensor)) - 2 * _UNEXPLAINED_DB:
             message = f"{name!r} differs between the models even when no tensor is rounded."
             evidence = [f"with the file's weights alone its SQNR is {sqnr:.1f} dB"]
             cure = Cure(
@@ -423,9 +425,21 @@ class Causes:
             )
             return Cause("outlier_channels", tensor, False, message, [], self._optimize(text, name))
         message = f"Rounding the weights of {name!r} costs much."
-        evidence = [f"the weights keep {expected:.1f} dB, and their result {sqnr:.1f} dB"]
+        evidence = [f"the weights keep {kept:.1f} dB, and their result {sqnr:.1f} dB"]
         cure = cures.requantize("Round them to suit the data.", "--effort", "best")
         return Cause("coarse_weights", tensor, False, message, evidence, cure)
+
+    def _expected_of_product(self, tensor: Tensor) -> float:
+        """The SQNR of sums whose weights are each off by up to half a step."""
+        layer = tensor.producer
+        if layer is None or layer.kind not in PRODUCTS:
+            return math.inf
+        node, x = layer.nodes[0], self._figures.get(self._stepper.reads[layer][0])
+        if x is None or (weights := self._network.constants.quantized.get(node.reads[1])) is None:
+            return math.inf
+        terms = macs(node) / math.prod(tensor.shape)
+        noise = terms * x.distribution.power * _rounding_noise(weights)
+        return decibels(noise / self._figures[tensor].distribution.power)
 
     def multipliers(self, most: int) -> Iterator[Cause]:
         """From the file alone: no arithmetic here imitates the failure."""
@@ -453,10 +467,13 @@ class Causes:
         return coding.scale if coding else 0.0
 
 
+def _rounding_noise(constant: Quantized) -> float:
+    return float(np.mean(np.square(constant.scale, dtype=np.float64))) / 12
+
+
 def _rounding_sqnr(constant: Quantized) -> float:
-    noise = float(np.mean(np.square(constant.scale, dtype=np.float64))) / 12
     signal = float(np.mean(np.square(constant.real, dtype=np.float64)))
-    return decibels(noise / signal) if signal else 0.0
+    return decibels(_rounding_noise(constant) / signal) if signal else 0.0
 
 
 def _filter_spread(layer: Layer, weights: Quantized) -> float:

@@ -21,6 +21,7 @@ from qopt.sim.network import Tensor
 POOR_DB = 20  # outputs below this are in trouble
 _NOTICEABLE_DB = 26
 _HARMLESS_DB = 45  # a mistake that alone leaves the outputs this much is not told
+_LEAST_GAIN_DB = 1
 _LARGE_SHARE = 0.25
 _STANDS_OUT = 5  # times the median source
 _FEW_SOURCES = 8
@@ -35,6 +36,12 @@ class Case:
     sources: list[Source] = field(default_factory=list)
     cost: float = 0.0
     gain: float | None = None
+
+    @property
+    def is_refuted(self) -> bool:
+        """A mild cause that the run without it did not bear out."""
+        mild = not self.cause.gross and decibels(self.cost) >= POOR_DB
+        return mild and self.gain is not None and self.gain < _LEAST_GAIN_DB
 
 
 def cases(survey: Survey, costs: Mapping[Source, float], most_multiplier: int) -> list[Case]:
@@ -72,7 +79,12 @@ def _cut_where_possible(survey: Survey, told: list[Case]) -> None:
     original, graph = survey.original, survey.original.graph
     nodes = {}
     for index, case in enumerate(told):
-        if case.cause.kind == "mixed_ranges" and case.cause.tensor in original.names:
+        has_rule = case.cause.cure.command == "rewrite"
+        if (
+            case.cause.kind == "mixed_ranges"
+            and case.cause.tensor in original.names
+            and not has_rule
+        ):
             node = original.values[original.names[case.cause.tensor]].producer
             if node is not None and cures.host_tail(graph, [node]):
                 nodes[index] = node
@@ -122,18 +134,18 @@ class Writer:
         evidence: list[str],
         cure: Cure,
         gross: bool = True,
-        gain: float | None = None,
     ) -> Finding:
         return Finding(
             kind=kind,
             tensor=tensor,
+            layer=tensor,
             severity="error" if gross else "warning",
             message=message,
             evidence=evidence,
             cure=cure.text,
             command=self._command(cure),
             options=cure.options,
-            gain_db=gain,
+            gain_db=None,
         )
 
     def _of_case(self, case: Case) -> Finding:
@@ -146,12 +158,13 @@ class Writer:
         elif case.sources:
             evidence.append(f"it leaves its own result {decibels(case.cost):.1f} dB")
         if case.gain is not None:
-            masked = ", while the other errors remain" if case.gain < 1 else ""
+            masked = ", while the other errors remain" if case.gain < _LEAST_GAIN_DB else ""
             evidence.append(f"if it were exact, the outputs would gain {case.gain:.1f} dB{masked}")
         name = self._survey.original.name(cause.tensor)
-        return self._finding(
-            cause.kind, name, cause.message, evidence, cause.cure, cause.gross, case.gain
-        )
+        if (in_float := self._survey.original.float_name(cause.tensor)) != name:
+            evidence.append(f"the float model lacks it; the next tensor there is {in_float!r}")
+        found = self._finding(cause.kind, name, cause.message, evidence, cause.cure, cause.gross)
+        return replace(found, tensor=in_float, gain_db=case.gain)
 
     def _first(self, tensor: Tensor | None) -> list[str]:
         return [f"it begins at {self._survey.original.name(tensor)!r}"] if tensor else []
@@ -227,11 +240,11 @@ class Writer:
         ranked, half, count = sorted(rest.values(), reverse=True), noise / 2, 0
         while half > 0 and count < len(ranked):
             half, count = half - ranked[count], count + 1
-        subject = "The rest of the error" if explained else "The error"
+        message = "The error is spread over many layers, and no one of them is to blame."
         yield self._finding(
             "spread",
             None,
-            f"{subject} is spread over many layers, and no one of them is to blame.",
+            "The rest of the error is spread over many layers." if explained else message,
             [
                 f"{len(rest):,} tensors and weights together leave the outputs "
                 f"{'about ' * bool(explained)}{left:.1f} dB",

@@ -1,5 +1,6 @@
 """One whole `qopt analyze`, from the models and their data to the report."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any
@@ -25,6 +26,7 @@ Feed = dict[str, Array]
 # A smaller share gains under 1.3 dB, which a run on a few inputs cannot tell from chance.
 _MEASURED_SHARE = 0.25
 _MEASURED_CASES = 8
+_CANCELLED = 10
 
 
 def start(
@@ -73,7 +75,7 @@ class Analysis:
         for index, feed in enumerate(feeds):
             self._add(feed, index in chosen)
             self._progress("analyzed", index + 1, count)
-        self.costs = self.sensitivity.costs() if probed else self._local_costs()
+        self.costs = self._real(self.sensitivity.costs()) if probed else self._local_costs()
         self.cases = cases(survey, self.costs, most_multiplier)
         if probed:
             self._measure_gains()
@@ -86,6 +88,15 @@ class Analysis:
             what = f"on input {self.survey.inputs}, sensitivity"
             for done, total in enumerate(self.sensitivity.add(exact, roundings), 1):
                 self._progress(what, done, total)
+
+    def _real(self, costs: dict[Source, float]) -> dict[Source, float]:
+        """Without the weights that would alone cost far more than a working model loses in all.
+
+        Later weights undo their change, which another tool made on purpose.
+        """
+        whole = cost_of(self.survey.errors)
+        most = _CANCELLED * whole if _CANCELLED * whole < 1 else math.inf
+        return {s: cost for s, cost in costs.items() if not (s.weights and cost > most)}
 
     def _local_costs(self) -> dict[Source, float]:
         return {
@@ -112,6 +123,7 @@ class Analysis:
         self._gains = {key: sqnr - sqnrs[frozenset()] for key, sqnr in sqnrs.items() if key}
         for case in self.cases:
             case.gain = self._gains.get(frozenset(case.sources))
+        self.cases = [case for case in self.cases if not case.is_refuted]
 
     def _effect(self, source: Source, total: float) -> Effect | None:
         if not self.sensitivity.feeds or not (cost := self.costs.get(source)):

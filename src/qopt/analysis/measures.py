@@ -12,7 +12,7 @@ MOST_DB = 150.0
 _BINS = 1024
 _SHOWN_BINS = 64
 _SAMPLED = 8192
-_POINTS = 96
+_BANDS, _POINTS_PER_BAND = 32, 4
 
 
 def decibels(noise_ratio: float) -> float:
@@ -119,6 +119,12 @@ class Distribution:
     def channel_peaks(self) -> Array:
         return np.asarray(np.maximum(-self.lows, self.highs))
 
+    @property
+    def power(self) -> float:
+        """The mean square, from the histogram."""
+        centres = (np.arange(_BINS) + 0.5 - _BINS // 2) * (2 * self._reach / _BINS)
+        return float(np.average(centres**2, weights=self._counts))
+
     def magnitude(self, share: float) -> float:
         """What this share of the values that are not next to 0 stay below."""
         half = _BINS // 2
@@ -143,26 +149,25 @@ def spread(peaks: Array) -> float | None:
 
 
 class Points:
-    """A few pairs of expected and actual values, drawn evenly from all inputs, with both ends."""
+    """A few pairs of expected and actual values: some from each part of the range, and its ends."""
 
     def __init__(self) -> None:
         self._random = np.random.default_rng(0)
-        self._pairs = np.zeros((0, 2))
-        self._inputs = 0
+        self._rows = np.zeros((0, 3))  # the third is a lot, and the lowest lots are kept
 
     def add(self, expected: Array, actual: Array) -> None:
-        self._inputs += 1
         x, y = np.ravel(expected), np.ravel(actual)
-        wanted = max(_POINTS // self._inputs, _POINTS - len(self._pairs))
-        drawn = self._random.choice(x.size, min(wanted, x.size), replace=False)
-        at = np.unique(np.concatenate([drawn, [x.argmin(), x.argmax()]]))
-        pairs = np.concatenate([self._pairs, np.stack([x[at], y[at]], axis=1)])
-        pairs = pairs[np.isfinite(pairs).all(axis=1)]
-        if len(pairs) > _POINTS:
-            keys = self._random.random(len(pairs))
-            keys[[pairs[:, 0].argmin(), pairs[:, 0].argmax()]] = -1
-            pairs = pairs[keys.argsort()[:_POINTS]]
-        self._pairs = pairs
+        drawn = self._random.choice(x.size, min(_SAMPLED // 8, x.size), replace=False)
+        at = np.union1d(drawn, [x.argmin(), x.argmax()])
+        new = np.stack([x[at], y[at], self._random.random(len(at))], axis=1)
+        rows = np.concatenate([self._rows, new[np.isfinite(new).all(axis=1)]])
+        if len(rows) > _BANDS * _POINTS_PER_BAND:
+            values = rows[:, 0]
+            bands = np.searchsorted(np.linspace(values.min(), values.max(), _BANDS + 1), values)
+            order = np.lexsort((rows[:, 2], bands))
+            ranks = np.arange(len(rows)) - np.searchsorted(bands[order], bands[order])
+            rows = rows[np.union1d(order[ranks < _POINTS_PER_BAND], [values.argmax()])]
+        self._rows = rows
 
     def listed(self) -> list[list[float]]:
-        return [[float(f"{value:.4g}") for value in pair] for pair in self._pairs]
+        return [[float(f"{value:.4g}") for value in row[:2]] for row in self._rows]

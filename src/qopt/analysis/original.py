@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 
 from qopt.analysis.measures import Error, decibels, finite
-from qopt.analysis.stepper import UNBOUNDED, Arrays, Bounds, Stepper, clamped, is_real, narrower
+from qopt.analysis.stepper import UNBOUNDED, Arrays, Bounds, Stepper, is_real, narrower
 from qopt.errors import QoptError
 from qopt.graph.core import Array, Graph, Node, Value
 from qopt.graph.load import load
@@ -31,6 +31,7 @@ _SAME_MODEL = (
 )
 # A tensor was rescaled on purpose if a factor for each channel mends it, and the outputs are fine.
 _MENDED_DB, _HEALED_DB = 10, 6
+_FEWEST_FITTED = 8  # values for each factor; fewer would fit by chance
 
 
 def load_float(model: ModelLike) -> Graph:
@@ -81,7 +82,8 @@ class Original:
             implied = _clamp_around(graph, self.values[self.names[tensor]])
             if implied != UNBOUNDED and _holds_no_more(tensor, implied):
                 stepper.bounds[tensor] = narrower(stepper.bounds[tensor], implied)
-        self._drop_rescaled(first, found)
+        if "quantization" not in read_metadata(quantized.header):
+            self._drop_rescaled(first, found)
         if lacking := [v.name for v in quantized.outputs if v.name not in self.values]:
             self.notes.append(
                 f"FLOAT has no {', '.join(map(repr, lacking))}, so the error of any weights "
@@ -110,6 +112,15 @@ class Original:
     def name(self, tensor: Tensor) -> str:
         return self.names.get(tensor, tensor.name)
 
+    def float_name(self, tensor: Tensor) -> str:
+        """Its own if the float model has it, and else that of the next tensor which it has."""
+        pending = [tensor]
+        for later in pending:
+            if self.name(later) in self.values:
+                return self.name(later)
+            pending += [t for reader in later.readers for t in reader.outputs if t not in pending]
+        return tensor.name
+
     def _run(self, feed: Mapping[str, Array]) -> dict[str, Any]:
         given = {}
         for value in (value for value in self.graph.inputs if value.name in feed):
@@ -122,9 +133,10 @@ class Original:
             raise QoptError(f"FLOAT cannot run on the data: {error}", _SAME_MODEL) from None
 
     def _expected(self, tensor: Tensor, found: Mapping[str, Any]) -> Array:
-        values = np.asarray(found[self.names[tensor]], np.float32)
-        values = values * self.factors[tensor] if tensor in self.factors else values
-        return clamped(values, self._stepper.bounds[tensor])
+        values = np.array(found[self.names[tensor]], np.float32)
+        if tensor in self.factors:
+            values *= self.factors[tensor]
+        return self._stepper.meant(tensor, values)
 
     def _inputs(self, feed: Mapping[str, Array]) -> Arrays:
         return {t: self._stepper.decode(t, feed[t.name]) for t in self._stepper.inputs}
@@ -175,8 +187,10 @@ class Original:
 
 def _fitted(x: Array, y: Array, axis: int | None) -> float:
     """The SQNR of y once each channel is brought to the scale of x."""
-    if axis is None or x.size < 8 * x.shape[axis]:
+    if axis is None or x.size < _FEWEST_FITTED * x.shape[axis]:
         axis = None
+    if np.count_nonzero(x) < _FEWEST_FITTED:
+        return -math.inf
     others = tuple(a for a in range(x.ndim) if a != axis)
     xx, xy, yy = (np.sum(finite(a * b), others, np.float64) for a, b in ((x, x), (x, y), (y, y)))
     left = np.sum(xx - np.square(xy) / np.maximum(yy, 1e-300))

@@ -10,6 +10,7 @@ from qopt.reports import PageReport, TargetChoice
 class Finding:
     kind: str
     tensor: str | None  # its name in the float model; None for what concerns no one tensor
+    layer: str | None  # its row in the report, which differs if a rewrite made the tensor
     severity: str  # "error": the file does not suit its data or its chip; else "warning"
     message: str
     evidence: list[str]

@@ -25,7 +25,7 @@ from qopt.sim.network import Tensor
 MOST_INPUTS = 8
 # Work is counted in multiply-accumulates, so that the number of inputs depends on no clock.
 _PER_ELEMENT, _PER_LAYER = 100, 2e6
-_WORK = 5e11
+_WORK = 3e11
 # Below this share of a tensor's power, an error is float32's own.
 FLOAT_NOISE = 1e-11
 

@@ -23,6 +23,8 @@ from qopt.sim.program import Program
 Arrays = dict[Tensor, Array]
 Bounds = tuple[float, float]
 UNBOUNDED = (-math.inf, math.inf)
+# On the way to a Softmax, a value below the first is a mask, and any below the second does as well.
+_MASK, _ENOUGH_OF_A_MASK = -1e3, -8
 
 
 def is_real(tensor: Tensor) -> bool:
@@ -58,6 +60,14 @@ class Stepper:
         self.bounds = {t: narrower(layer.bounds, _cut_later(t)) for layer, t in self.results()}
         self._last_reader = {t: layer for layer in self.layers for t in self.reads[layer]}
         self._programs = {layer: self._lower(layer, False) for layer in self.layers}
+        self._encoders = {t: profile.quantizer(held) for t, held in self.held.items()}
+        self._decoders = {t: profile.dequantizer(held) for t, held in self.held.items()}
+        self._limits = {t: profile.limits(t, held) for t, held in self.held.items()}
+        self._mask_floors = {
+            tensor: low
+            for tensor in _before_softmax(self.layers)
+            if -math.inf < (low := self.span(tensor)[0]) <= _ENOUGH_OF_A_MASK
+        }
         self._floats: dict[Layer, FloatNodes] = {}
 
     def results(self) -> Iterator[tuple[Layer, Tensor]]:
@@ -107,10 +117,16 @@ class Stepper:
             results = self._floats[layer](*(self._as_read(v, reals) for v in layer.inputs))
         for index, tensor in enumerate(layer.outputs):
             if is_real(tensor):
-                results[index] = result = np.require(results[index], np.float32, "W")
-                if self.bounds[tensor] != UNBOUNDED:
-                    np.clip(result, *self.bounds[tensor], out=result)
+                results[index] = self.meant(tensor, np.require(results[index], np.float32, "W"))
         return results
+
+    def meant(self, tensor: Tensor, values: Array) -> Array:
+        """Cut off, in place, what is meant to go: by a Relu or a Clip, or a mask's huge size."""
+        if self.bounds[tensor] != UNBOUNDED:
+            np.clip(values, *self.bounds[tensor], out=values)
+        if (floor := self._mask_floors.get(tensor)) is not None:
+            values[values < min(floor, _MASK)] = floor
+        return values
 
     def _as_read(self, value: Value, reals: Mapping[Tensor, Array]) -> Array:
         tensor = self.network.tensors[value]
@@ -121,16 +137,16 @@ class Stepper:
     def encode(self, tensor: Tensor, real: Array) -> Array:
         if (held := self.held.get(tensor)) is None:
             return real
-        codes = self._profile.quantize(real, held).reshape(real.shape)
-        limits = self._profile.limits(tensor, held)
+        codes, limits = np.empty(real.shape, held.dtype), self._limits[tensor]
+        self._encoders[tensor](np.ravel(real), out=codes.reshape(-1), threads=1)
         return codes if limits == (held.lowest, held.highest) else np.clip(codes, *limits)
 
     def decode(self, tensor: Tensor, codes: Array) -> Array:
-        if (held := self.held.get(tensor)) is None:
+        if tensor not in self.held:
             real = codes.astype(np.float32, copy=False) if is_real(tensor) else codes
         else:
             real = np.empty(codes.shape, np.float32)
-            self._profile.dequantizer(held)(np.ravel(codes), out=real.reshape(-1), threads=1)
+            self._decoders[tensor](np.ravel(codes), out=real.reshape(-1), threads=1)
         return clamped(real, _cut_later(tensor))
 
     def shown(self, tensor: Tensor) -> Coding | None:
@@ -141,7 +157,7 @@ class Stepper:
         """The least and the greatest value that the chip can hold."""
         if (held := self.held.get(tensor)) is None:
             return UNBOUNDED
-        low, high = self._profile.limits(tensor, held)
+        low, high = self._limits[tensor]
         most = float(np.finfo(np.float32).max)
         return narrower((held.real(low), held.real(high)), (-most, most))
 
@@ -155,6 +171,19 @@ class Stepper:
 
 def _decoded(codes: Array, coding: Coding) -> Array:
     return np.asarray((codes - np.float32(coding.zero_point)) * np.float32(coding.scale))
+
+
+def _before_softmax(layers: list[Layer]) -> set[Tensor]:
+    """The tensors that are only added, moved and quantized until a Softmax reads them."""
+    found: set[Tensor] = set()
+
+    def leads_on(layer: Layer) -> bool:
+        passes = layer.moves or layer.kind == QUANTIZE or layer.ops == ["Add"]
+        return layer.kind == "Softmax" or (passes and found.issuperset(layer.outputs))
+
+    for layer in reversed(layers):
+        found.update(t for t in layer.outputs if t.readers and all(map(leads_on, t.readers)))
+    return found
 
 
 def _cut_later(tensor: Tensor) -> Bounds:

@@ -217,6 +217,7 @@ def _finding(
     return Finding(
         kind=kind,
         tensor=layer.name,
+        layer=layer.name,
         severity=severity,
         message=message,
         evidence=evidence,

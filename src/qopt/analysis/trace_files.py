@@ -1,4 +1,4 @@
-"""Read a folder of traces: TIDL's, or those of `qopt simulate --trace`. See docs/analyze.md."""
+"""Read a folder of traces: TIDL's, or those of `qopt simulate --trace`. See docs/traces.md."""
 
 import json
 import math

@@ -101,7 +101,7 @@ const series = kind.series.filter((entry) => isUsed(entry.value));
 const indexOf = new Map(rows.map((row, index) => [row.name, index]));
 const flagged = new Map();
 report.findings.forEach((finding, at) => {
-  const index = indexOf.get(finding.tensor);
+  const index = indexOf.get(finding.layer);
   if (index !== undefined && !flagged.has(index)) flagged.set(index, [at + 1, finding.severity]);
 });
 const state = { chosen: 0, from: 0, to: rows.length - 1 };
@@ -132,9 +132,11 @@ function drawChart() {
   const node = byId("chart"), right = node.clientWidth - 12;
   const shown = Array.from({ length: state.to - state.from + 1 }, (_, i) => state.from + i);
   const values = series.flatMap((s) => shown.map((i) => s.value(rows[i]))).filter((v) => v != null);
-  const inexact = values.filter((v) => Math.abs(v) < EXACT_DB);
+  const inexact = values.filter((v) => Math.abs(v) < EXACT_DB).sort((a, b) => a - b);
+  // A few nearly exact tensors would squeeze all the others.
+  const usual = inexact[Math.floor(0.97 * (inexact.length - 1))] ?? 0;
   const low = Math.max(Math.floor(Math.min(10, ...values) / 10) * 10, -40);
-  const high = Math.min(Math.ceil(Math.max(30, ...inexact) / 10) * 10, 110);
+  const high = Math.min(Math.ceil(Math.max(30, usual) / 10) * 10, 110);
   // What is exact has no place on the scale, and gets a line of its own.
   const hasExact = values.some((v) => v >= EXACT_DB);
   const onScale = scale(low, high, BOTTOM, TOP + (hasExact ? 22 : 0));
