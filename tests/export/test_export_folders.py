@@ -305,3 +305,20 @@ def test_the_command_reports_in_words_and_as_json(tmp_path, out):
         False,
         "Sign",
     )
+
+
+@pytest.mark.parametrize("target", ["hailo", "rvc4"])
+@pytest.mark.parametrize("side", [1, 3, 5])
+def test_a_small_map_with_many_channels_is_not_taken_for_an_image(out, target, side):
+    text = (
+        f"(float[1,8,{side},{side}] x) => (y) <float[2,8,1,1] w> {{ r = Relu(x) y = Conv(r, w) }}"
+    )
+    x = np.random.default_rng(0).random((1, 8, side, side), np.float32)
+    qopt.export(model(text, 13), out, target, data={"x": x})
+    if target == "hailo":
+        stored = np.load(out / "calibration.npy")
+    else:
+        (entry,) = read_json(out / "config.json")["model"]["inputs"]
+        stored = np.fromfile(out / "calibration/0_x/0000.raw", "<f4").reshape(entry["shape"])
+        assert 'layout: "NCHW"' in (out / "modelconverter.yaml").read_text()
+    np.testing.assert_array_equal(stored, x.transpose(0, 2, 3, 1))

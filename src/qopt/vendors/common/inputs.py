@@ -12,11 +12,14 @@ from qopt.data.preprocessing import PerInput, Preprocessing, Resize, channel_axi
 from qopt.errors import QoptError
 from qopt.graph.core import Array, Graph, Value
 from qopt.graph.metadata import read_metadata
+from qopt.graph.operands import WINDOWED
 from qopt.graph.protos import FLOATS
+from qopt.quant.roles import ELEMENTWISE
 
 Progress = Callable[[str, int, int | None], None]
 Sample = dict[str, Array]
 _KEPT = 2
+_CHANNELS_FIRST = {*WINDOWED, "BatchNormalization", "GlobalAveragePool", "InstanceNormalization"}
 
 
 @dataclass(frozen=True)
@@ -142,9 +145,18 @@ def find_pictures(
     return pictures
 
 
-def channels_last(array: Array, name: str) -> Array:
-    turned = array.ndim == 4 and channel_axis(name, array.shape) == 1
-    return array.transpose(0, 2, 3, 1) if turned else array
+def channels_last(graph: Graph, value: Value) -> list[int]:
+    """The order of axes that puts an input's channels last, as the vendors' tools want them."""
+    if len(value.shape or ()) != 4:
+        return list(range(len(value.shape or ())))
+    # Sizes alone would take a map of [1, 64, 4, 4] for an image with four channels.
+    tensors, is_first = [value], channel_axis(value.name, value.shape) == 1
+    for tensor in tensors:
+        for node in graph.readers(tensor):
+            is_first |= node.kind in _CHANNELS_FIRST
+            passes = node.kind in ELEMENTWISE or node.kind in ("Cast", "Concat", "Identity")
+            tensors += [node.results[0]] * (passes and node.results[0] not in tensors)
+    return [0, 2, 3, 1] if is_first else [0, 1, 2, 3]
 
 
 def range_warnings(pictures: Mapping[Value, Picture], samples: Samples | None) -> Iterator[str]:

@@ -45,7 +45,7 @@ def write(handover: Handover, draft: Draft) -> Written:
         draft.model(FRONT, front)
     check = survey(Judge(part, handover.target))
     inputs = [_input(handover, part, value, pictures.get(value.name)) for value in part.inputs]
-    _write_calibration(handover, draft, inputs, pictures, front)
+    _write_calibration(handover, draft, part, inputs, pictures, front)
     images = handover.samples.written if handover.samples else 0
     detector = _detector(handover, part) if handover.nms and not front else None
     ends = list(dict.fromkeys(_node(value) for value in part.outputs if value.producer))
@@ -69,7 +69,7 @@ def write(handover: Handover, draft: Draft) -> Written:
         lines = _script(plan, pending, levels.settings(level, images, batch))
         draft.text(script_name(level.number), "\n".join(lines) + "\n")
     starts = [value.name for value in part.inputs]
-    for_zoo = len(inputs) == 1 and _is_colour(part.inputs[0])
+    for_zoo = len(inputs) == 1 and inputs[0].shape[2:] == [3]
     if for_zoo:
         draft.text("network.yaml", as_yaml(_zoo_network(starts, ends, pictures.get(starts[0]))))
     if len(inputs) > 1:
@@ -141,18 +141,14 @@ def _chip_part(handover: Handover) -> tuple[Graph, Graph | None]:
     return part, extract(whole, [], computed) if computed else None
 
 
-def _is_colour(value: Value) -> bool:
-    return len(value.shape or ()) == 4 and _laid_out(value)[-1] == 3
-
-
-def _laid_out(value: Value) -> list[int]:
+def _laid_out(part: Graph, value: Value) -> list[int]:
     sizes: Any = value.shape
-    return list(_as_hailo(np.broadcast_to(0, sizes), value.name).shape[1:])
+    return list(_as_hailo(np.broadcast_to(0, sizes), channels_last(part, value)).shape[1:])
 
 
-def _as_hailo(array: Array, name: str) -> Array:
+def _as_hailo(array: Array, order: list[int]) -> Array:
     """Hailo's tensors are NHWC or NC. Tokens are taken to lie along the width."""
-    return array[:, None] if array.ndim == 3 else channels_last(np.atleast_2d(array), name)
+    return array[:, None] if array.ndim == 3 else np.atleast_2d(array.transpose(order))
 
 
 def _input(handover: Handover, part: Graph, value: Value, picture: Picture | None) -> Input:
@@ -164,7 +160,7 @@ def _input(handover: Handover, part: Graph, value: Value, picture: Picture | Non
         file="calibration.npy"
         if len(part.inputs) == 1
         else f"calibration{number}_{word(value.name)}.npy",
-        shape=_laid_out(value),
+        shape=_laid_out(part, value),
         mean=mean,
         std=std,
         swap_rb=picture is not None and picture.step.swap_rb,
@@ -204,7 +200,7 @@ def _wide_ends(handover: Handover, part: Graph, detector: Detector | None) -> li
 def _detector(handover: Handover, part: Graph) -> Detector | None:
     if len(part.inputs) != 1 or len(part.inputs[0].shape or ()) != 4:
         return None
-    height, width, _ = _laid_out(part.inputs[0])
+    height, width, _ = _laid_out(part, part.inputs[0])
     found = find_detector(part, (height, width), handover.tails[0] if handover.tails else None)
     if found and not handover.tails:
         handover.notes.append(
@@ -217,6 +213,7 @@ def _detector(handover: Handover, part: Graph) -> Detector | None:
 def _write_calibration(
     handover: Handover,
     draft: Draft,
+    part: Graph,
     inputs: list[Input],
     pictures: dict[str, Picture],
     front: Graph | None,
@@ -237,13 +234,14 @@ def _write_calibration(
                 f"the calibration images are saved as uint8, since float32, the usual type, would "
                 f"take {size / 1e9:.1f} GB; if Hailo's tool refuses that, convert them with NumPy"
             )
+    orders = {value.name: channels_last(part, value) for value in part.inputs}
     try:
         session = Session(to_model(front).SerializeToString()) if front else None
         for sample in samples.stream(levels.MOST_IMAGES):
             if session and front:
                 sample |= session.run({value.name: sample[value.name] for value in front.inputs})
             for name, stack in stacks.items():
-                array = _before_the_script(sample[name], name, pictures.get(name))
+                array = _before_the_script(sample[name], orders[name], pictures.get(name))
                 stack.append(
                     array.round().astype(np.uint8) if name in as_bytes else array.astype(np.float32)
                 )
@@ -253,12 +251,12 @@ def _write_calibration(
         ) from None
 
 
-def _before_the_script(array: Array, name: str, picture: Picture | None) -> Array:
+def _before_the_script(array: Array, order: list[int], picture: Picture | None) -> Array:
     if picture is None:
-        return _as_hailo(array, name)
-    pixels = _as_hailo(picture.pixels(array), name)
-    order = picture.step.per_channel(name, picture.channels)[0]
-    return pixels[..., order] if picture.step.swap_rb else pixels
+        return _as_hailo(array, order)
+    pixels = _as_hailo(picture.pixels(array), order)
+    swapped = picture.step.per_channel("the input", picture.channels)[0]
+    return pixels[..., swapped] if picture.step.swap_rb else pixels
 
 
 def _script(plan: Plan, pending: list[str], settings: list[str]) -> list[str]:

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from qopt.graph.core import Value
 from qopt.graph.metadata import read_metadata
 from qopt.graph.protos import FLOATS, dtype_name, numpy_dtype
@@ -34,6 +32,7 @@ class _Input(NamedTuple):
     takes_pixels: bool
     dai_type: str | None  # of the camera's frames; None for what is sent as NNData
     folder: str
+    order: list[int]  # of its axes, in SNPE
 
 
 def write(handover: Handover, draft: Draft) -> Written:
@@ -90,10 +89,12 @@ def write(handover: Handover, draft: Draft) -> Written:
 def _input(handover: Handover, number: int, value: Value) -> _Input:
     choices, picture = handover.choices, handover.pictures.get(value)
     folder, dai_type = f"calibration/{number}_{word(value.name)}", None
-    is_frame = len(value.shape or ()) == 4 and value.shape is not None and value.shape[0] == 1
+    order = channels_last(handover.graph, value)
+    is_frame = len(order) == 4 and _sizes(value)[0] == 1
+    if len(order) == 4 and not is_frame and choices.everywhere != FLOAT16:
+        handover.warnings.append(f"SNPE quantizes at a batch of 1, and {value.name!r} has more")
     if picture is None and is_frame and _takes_bytes(choices, value):
-        channels = channels_last(np.broadcast_to(0, value.shape), value.name).shape[-1]  # type: ignore[arg-type]
-        dai_type = {1: "GRAY8", 3: "RGB888i"}.get(channels)
+        dai_type = {1: "GRAY8", 3: "RGB888i"}.get(_sizes(value)[order[-1]])
         if value.name in read_metadata(handover.graph.header).get("two_bytes", {}):
             dai_type = "RAW8"
     take_words(handover, value)
@@ -102,11 +103,20 @@ def _input(handover: Handover, number: int, value: Value) -> _Input:
         value = take_pixels(handover, value, picture)
         colour = "BGR888i" if picture.step.swap_rb else "RGB888i"
         dai_type = (colour if picture.channels == 3 else "GRAY8") if is_frame else None
+        if picture.folded and _swaps_inside(handover, value):
+            handover.notes.append(
+                f"{value.name!r} has a swap of red and blue folded in, and qopt feeds it RGB; "
+                f"if the swap is meant for BGR frames, say BGR888i in {CONFIG}"
+            )
     if choices.everywhere == FLOAT16 or (
         value.dtype in FLOATS and dtype_name(value.dtype) != "float32"
     ):
         dai_type = None
-    return _Input(value, picture, takes_pixels, dai_type, folder)
+    return _Input(value, picture, takes_pixels, dai_type, folder, order)
+
+
+def _swaps_inside(handover: Handover, value: Value) -> bool:
+    return bool(read_metadata(handover.graph.header)["preprocessing"][value.name].get("swap_rb"))
 
 
 def _takes_bytes(choices: Choices, value: Value) -> bool:
@@ -149,8 +159,8 @@ def _write_calibration(
     lines, brightest = [], {value.name: 0.0 for value in frames if not keeps_ports}
     for number, sample in enumerate(map(feed, handover.samples.stream(_MOST_INPUTS))):
         files = {entry.value.name: f"{entry.folder}/{number:04}.raw" for entry in inputs}
-        for name, file in files.items():
-            array = channels_last(sample[name], name)
+        for (name, file), entry in zip(files.items(), inputs, strict=True):
+            array = sample[name].transpose(entry.order)
             draft.file(file).write_bytes(array.astype("<f4").tobytes())
             if name in brightest:
                 brightest[name] = max(brightest[name], float(array.max()))
@@ -168,12 +178,12 @@ def _converter_settings(
     handover: Handover, inputs: list[_Input], overridden: bool
 ) -> dict[str, Any]:
     choices, entries = handover.choices, []
-    for value, _, _, dai_type, folder in inputs:
+    for value, _, _, dai_type, folder, order in inputs:
         shape = _sizes(value)
         entry: dict[str, Any] = {
             "name": value.name,
             "shape": shape or [1],
-            "layout": layout_of(shape or [1]),
+            "layout": layout_of(len(shape) or 1, order == sorted(order)),
         }
         entry["data_type"] = dtype_name(value.dtype).replace("bool", "boolean")
         # Left out, this would make modelconverter swap red and blue.
@@ -219,15 +229,15 @@ def _stored_type(choices: Choices, value: Value) -> str:
 def _archive_config(handover: Handover, inputs: list[_Input]) -> dict[str, Any]:
     """SNPE lays inputs out channels last. The outputs' shapes are known only from the DLC."""
     choices, described = handover.choices, []
-    for value, _, _, dai_type, _ in inputs:
-        shape = list(channels_last(np.broadcast_to(0, _sizes(value) or [1]), value.name).shape)
+    for value, _, _, dai_type, _, order in inputs:
+        shape = [_sizes(value)[axis] for axis in order] or [1]
         described.append(
             {
                 "name": value.name,
                 "dtype": "uint8" if dai_type else _stored_type(choices, value),
                 "input_type": "image" if dai_type else "raw",
                 "shape": shape,
-                "layout": "NHWC" if len(shape) == 4 else layout_of(shape),
+                "layout": layout_of(len(shape), channels_are_last=True),
                 "preprocessing": {"dai_type": dai_type} if dai_type else {},
             }
         )

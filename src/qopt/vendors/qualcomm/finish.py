@@ -12,7 +12,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from qopt.data.preprocessing import channel_axis
 from qopt.errors import QoptError
 from qopt.files import read_text
 from qopt.vendors.common.folder import add_files, as_json
@@ -42,13 +41,11 @@ class Plan:
         return Plan()
 
 
-def layout_of(shape: list[int]) -> str:
-    """One letter for each axis. At rank 3, SNPE leaves NFC as it is."""
-    if len(shape) == 4:
-        return "NCHW" if channel_axis("", tuple(shape)) == 1 else "NHWC"
-    return {1: "F", 2: "NF", 3: "NFC"}.get(len(shape)) or "NDHWC"[: len(shape)] + "EFGIJ"[
-        : len(shape) - 5
-    ]
+def layout_of(rank: int, channels_are_last: bool) -> str:
+    """One letter for each axis. SNPE leaves the layouts that end in C as they are."""
+    if rank == 4 and not channels_are_last:
+        return "NCHW"
+    return {1: "F", 2: "NF", 3: "NFC", 4: "NHWC", 5: "NDHWC"}.get(rank) or "NABCDEFGHIJKLM"[:rank]
 
 
 def finish(folder: Path, _: Plan, file: Path) -> FinishReport:
@@ -135,10 +132,14 @@ def _take_ports(model: dict[str, Any], info: Path) -> None:
                     f"input {entry['name']!r} is {shape} by {info}, and not {entry['shape']}",
                     "give the DLC that was converted from this folder",
                 )
-            if shape != entry.get("shape"):
-                entry["shape"] = shape
-                entry.pop("layout", None)
-                entry |= {"layout": layout_of(shape)} if group == "inputs" else {}
+            if group == "inputs" and shape != entry["shape"]:
+                moved_back = (
+                    [entry["shape"][axis] for axis in (0, 3, 1, 2)]
+                    if len(entry["shape"]) == 4
+                    else []
+                )
+                entry["layout"] = layout_of(len(shape), shape != moved_back)
+            entry["shape"] = shape
 
 
 def _packed(config: bytes, dlc: Path) -> Iterator[bytes]:

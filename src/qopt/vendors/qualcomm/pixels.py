@@ -9,9 +9,11 @@ from dataclasses import replace
 import numpy as np
 import onnx
 
+from qopt.errors import QoptError
 from qopt.graph.build import Builder
 from qopt.graph.core import Value
 from qopt.graph.metadata import read_metadata, update_metadata
+from qopt.graph.protos import dtype_name
 from qopt.graph.splice import redirect
 from qopt.rewriter.edits.retype import replace_input
 from qopt.sim.coding import Coding
@@ -44,6 +46,11 @@ def holds_bytes(handover: Handover, value: Value, picture: Picture) -> bool:
 def take_pixels(handover: Handover, old: Value, picture: Picture) -> Value:
     """The input, which then takes pixels in the model's order of channels."""
     graph, choices, new = handover.graph, handover.choices, old
+    if picture.normalizes and old.dtype != _FLOAT:
+        raise QoptError(
+            f"input {old.name!r} is {dtype_name(old.dtype)}, and its normalization needs float32",
+            "add --float32 to `qopt rewrite` or `qopt convert`",
+        )
     if picture.normalizes:
         new, builder = replace(old, is_input=False), Builder(graph, old.name)
         mean, std = map(np.array, picture.mean_and_std)

@@ -1,0 +1,28 @@
+"""The models that have tripped rewriters come through an export with their results unchanged."""
+
+import onnx
+import pytest
+from oracle import assert_close, feeds_for, run
+from test_traps import NAMES, trap
+
+import qopt
+
+
+@pytest.mark.parametrize("target", ["tidl", "hailo", "rvc4"])
+@pytest.mark.parametrize("name", [name for name in NAMES if not name.startswith("qdq")])
+def test_the_folders_models_give_the_traps_results(tmp_path, name, target):
+    given = trap(name)
+    weights = {tensor.name for tensor in given.graph.initializer}
+    tensors = {key: array for key, array in feeds_for(given).items() if key not in weights}
+    wanted, shapes = run(given, tensors), {key: array.shape for key, array in tensors.items()}
+    try:
+        report = qopt.export(given, tmp_path, target, shapes=shapes, data=[dict(tensors)])
+    except qopt.QoptError as error:
+        assert error.message == "hailo takes no part of this model"  # noqa: PT017
+        return
+    for file in (file for file in ("front.onnx", "model.onnx", "tail.onnx") if file in report.files):
+        part = onnx.load(tmp_path / file)
+        onnx.checker.check_model(part, full_check=True)
+        results = run(part, {info.name: tensors[info.name] for info in part.graph.input})
+        tensors |= dict(zip((info.name for info in part.graph.output), results, strict=True))
+    assert_close([tensors[info.name] for info in given.graph.output], wanted)
