@@ -35,7 +35,7 @@ def cut_at_quantizers(model: onnx.ModelProto, seen: dict) -> tuple[onnx.ModelPro
     return model, codes
 
 
-def by_layer(path, item: dict) -> str:
+def by_layer(path, item: dict, entry: str) -> str:
     model, simulator = onnx.load(path), qopt.Simulator(path)
     known = simulator.inspect(item)
     makers = {name: node for node in model.graph.node for name in node.output}
@@ -48,7 +48,7 @@ def by_layer(path, item: dict) -> str:
     ]
     seen = simulator.inspect(item, [node.output[0] for node in quantizers])
     cut, codes = cut_at_quantizers(model, seen)
-    expected = session(cut.SerializeToString(), 1, EXACT_ON_AVX2).run(list(seen), item | codes)
+    expected = session(cut.SerializeToString(), 1, entry).run(list(seen), item | codes)
     wrong: Counter[str] = Counter()
     for node, array in zip(quantizers, expected, strict=True):
         op = makers[node.input[0]].op_type if node.input[0] in makers else "input"
@@ -72,9 +72,9 @@ def main() -> None:
             path = quantized(given, name, kind)
             simulator = qopt.Simulator(path)
             found = [array for item in items for array in simulator.run(item).values()]
-            if kind == "uint8":
-                print("  uint8, layer by layer:", by_layer(path, items[0]))
             result = end_to_end(found, session(path, 1, entry), items)
+            if kind == "uint8" or not result.startswith("0 "):
+                print(f"  {kind}, layer by layer:", by_layer(path, items[0], entry))
             print(f"  {kind}, end to end:", result, flush=True)
             if not result.startswith("0 "):
                 # Float layers that onnxruntime turns channels last add up in another order.
