@@ -1,4 +1,4 @@
-"""Run nodes and models in onnxruntime, with its optimizations off."""
+"""Run nodes and models in onnxruntime, by default with its optimizations off."""
 
 import re
 from collections.abc import Sequence
@@ -38,15 +38,20 @@ def _run_error(error: Exception) -> RunError:
 
 
 class Session:
-    def __init__(self, model: bytes, folder: Path | None = None, threads: int = 0) -> None:
+    def __init__(
+        self, model: bytes, folder: Path | None = None, threads: int = 0, fast: bool = False
+    ) -> None:
+        """A `fast` session optimizes float layers, and still runs Q/DQ nodes as they stand."""
         options = onnxruntime.SessionOptions()
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        levels = onnxruntime.GraphOptimizationLevel
+        options.graph_optimization_level = levels.ORT_ENABLE_ALL if fast else levels.ORT_DISABLE_ALL
         options.log_severity_level = _FATAL_ONLY
         options.intra_op_num_threads = threads
         options.enable_cpu_mem_arena = False
         options.enable_mem_pattern = False
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        options.add_session_config_entry("session.disable_prepacking", "1")
+        options.add_session_config_entry("session.disable_prepacking", "0" if fast else "1")
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
         if folder is not None:
             key = "session.model_external_initializers_file_folder_path"
             options.add_session_config_entry(key, str(folder))

@@ -11,6 +11,8 @@ from qopt.quant.statistics import Channels
 from qopt.quant.steps import Chain, Tensors, split_by_size
 
 Statistics = dict[Value, Channels]
+# A tensor without a quantizer needs no extremes, only its usual size.
+_ALWAYS_OBSERVED, _THEN_EVERY = 32, 7
 
 
 def observed(sites: Sites) -> list[Value]:
@@ -29,8 +31,9 @@ def calibrate(sites: Sites, feeds: Iterable[Tensors]) -> Statistics:
 
     def observe(tensors: Tensors, turn: int) -> None:
         for value in (by_name[name] for name in tensors if name in by_name):
-            maskable = value in sites.maskable
-            statistics[value].observe(tensors[value.name], sites.axes.get(value), maskable, turn)
+            if turn < _ALWAYS_OBSERVED or value in sites.of or turn % _THEN_EVERY == 0:
+                axis, maskable = sites.axes.get(value), value in sites.maskable
+                statistics[value].observe(tensors[value.name], axis, maskable, turn)
 
     try:
         chain = Chain(sites.graph, split_by_size(sites.nodes), statistics)

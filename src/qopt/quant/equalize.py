@@ -17,12 +17,15 @@ from qopt.quant.calibration import Statistics
 from qopt.quant.scaling import Freedom, freedom_of, rescale, sides
 from qopt.quant.sensitivity import Gains
 from qopt.quant.sites import Site, Sites
+from qopt.quant.statistics import Channels
 from qopt.targets.scheme import lists
 
 _ROUNDS = 100
 _RANGE_NORM, _WEIGHT_NORM = 16, 8
 _MOST_FACTOR = 128.0
 _TAIL = 1e-5
+_LOUD = 0.9  # a quantile of the channels
+_MOST_DOUBT, _MOST_DOUBT_UNDER_CEILING = 0.2, 0.5
 _DIGITS = 4  # the factors are recorded, and applied as recorded
 _TINY = 1e-300
 
@@ -43,12 +46,21 @@ def _softened_peak(values: Array, norm: int) -> tuple[Array, Array]:
     return peak * total ** (1 / norm), powers / total
 
 
+def _likely_ends(seen: Channels, most_doubt: float) -> Array:
+    """A quiet channel may be loud on other inputs: with `most_doubt`, as loud as the loud ones."""
+    ends = seen.bulk(_TAIL)
+    trust = max(1 - seen.doubt / most_doubt, 0)
+    return np.asarray(np.maximum(ends, ends**trust * np.quantile(ends, _LOUD, 0) ** (1 - trust)))
+
+
 class _Activations:
     def __init__(
         self, site: Site, freedom: Freedom, statistics: Statistics, gains: Gains, bits: int
     ):
         self._numbers = np.concatenate([freedom.numbers[value] for value in site.sources])
-        self._ends = np.concatenate([statistics[value].bulk(_TAIL) for value in site.sources])
+        self._ends = np.concatenate(
+            [_likely_ends(statistics[value], _MOST_DOUBT) for value in site.sources]
+        )
         if site.symmetric and self._ends[:, 1].any():
             self._ends = 2 * self._ends.max(1, keepdims=True)
         costs = [gains[value] * statistics[value].shares.sum((1, 2)) for value in site.sources]
@@ -153,7 +165,11 @@ def _bounds(freedom: Freedom, statistics: Statistics) -> tuple[Array, Array]:
         # Under a Relu6 a channel may only grow, and only until its calibrated values reach the 6.
         if np.isfinite(ceiling):
             low[freedom.numbers[value]] = 1
-            room = ceiling / np.maximum(statistics[value].extremes[1], ceiling / _MOST_FACTOR)
+            seen = statistics[value]
+            peaks = np.maximum(
+                seen.extremes[1], _likely_ends(seen, _MOST_DOUBT_UNDER_CEILING)[:, 0]
+            )
+            room = ceiling / np.maximum(peaks * np.exp(seen.doubt), ceiling / _MOST_FACTOR)
             np.minimum.at(high, freedom.numbers[value], np.maximum(room, 1))
     low[0] = high[0] = 1
     return low, high

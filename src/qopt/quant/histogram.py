@@ -21,10 +21,10 @@ def keys_of(magnitudes: Array) -> Array:
     return keys
 
 
-def middles(tops: Array) -> Array:
-    """[channel, bin]: the magnitude in the middle of each."""
+def edges(tops: Array) -> Array:
+    """[channel, bin]: the largest magnitude in each."""
     keys = np.maximum(tops[:, None] - np.arange(BINS, dtype=np.int32), 0)
-    return (keys << _DROPPED_BITS | 1 << _DROPPED_BITS - 1).astype(np.int32).view(np.float32)
+    return ((keys + 1 << _DROPPED_BITS) - 1).astype(np.int32).view(np.float32)
 
 
 def _gather(

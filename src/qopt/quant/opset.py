@@ -8,6 +8,7 @@ from qopt.graph.core import Graph
 from qopt.graph.extract import extract
 from qopt.graph.operands import read
 from qopt.graph.opsets import move_to_opset
+from qopt.graph.origin import Origin
 from qopt.graph.quantized import WIDE_OPSET
 from qopt.graph.schemas import SOFTMAXES
 from qopt.graph.spelling import Unbuildable
@@ -50,7 +51,12 @@ def unflatten_softmaxes(graph: Graph) -> None:
                 node.kind, build.one("Flatten", x, axis=operands.values["axis"]), axis=1
             )
             shape = list(x.shape or ()) if x.is_fixed else build.one("Shape", x)
+            origin = Origin(("raise_opset",), (node.label,))
             splice(
-                graph, node, {node.results[0]: build.one("Reshape", rows, shape=shape)}, build.nodes
+                graph,
+                node,
+                {node.results[0]: build.one("Reshape", rows, shape=shape)},
+                build.nodes,
+                origin,
             )
     graph.journal.clear()

@@ -143,11 +143,12 @@ class Plan:
         rounded, x = self.rounded[layer], self._encoding(layer.x)
         several = rounded.scales.size > 1
         scales = rounded.scales.reshape(-1 if several else ())
-        axis = layer.output_axis if len(rounded.scales) == 1 else 0
         zeros = np.zeros(scales.shape, rounded.codes.dtype)
         yield (
             (layer.node, 1),
-            Coded(layer.stored(rounded.codes), scales, zeros, axis if several else None),
+            Coded(
+                layer.stored(rounded.codes), scales, zeros, layer.output_axis if several else None
+            ),
         )
         if layer.bias_place and (layer.bias_value or rounded.bias.any()):
             bias = layer.stored_bias(rounded.bias)

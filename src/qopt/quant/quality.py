@@ -27,7 +27,7 @@ class Yardstick:
     def __init__(self, graph: Graph, inputs: Inputs, most: int) -> None:
         size = 4 * sum(map(size_of, (*graph.inputs, *graph.outputs)))
         self.feeds = list(inputs.sample(0, min(max(MOST_BYTES // size, _FEWEST_INPUTS), most)))
-        chain = Chain(graph, split_by_size(graph.ordered()))
+        chain = Chain(graph, split_by_size(graph.ordered()), fast=False)
         self._expected = [chain.run(feed) for feed in self.feeds]
         outputs = {v.name: v for v in graph.outputs if v.producer and is_plain(v.dtype)}
         self._parts = [part for part in output_parts(graph) if part.output in outputs]
@@ -61,7 +61,7 @@ class Yardstick:
         )
 
     def measure(self, graph: Graph) -> list[OutputQuality]:
-        chain = Chain(graph, split_by_size(graph.ordered()))
+        chain = Chain(graph, split_by_size(graph.ordered()), fast=False)
         errors = sum(self._sums(at, chain.run(feed)) for at, feed in enumerate(self.feeds))
         with np.errstate(over="ignore"):
             shares = errors / np.maximum(self._signals, 1e-300)

@@ -13,8 +13,9 @@ METHODS = ("error", "percentile", "minmax")
 _PERCENTILE_TAIL = 1e-4
 _CANDIDATES = 2 ** -np.linspace(0, 6, 145)
 # Clipping always errs one way and on the values that matter, so its energy counts for more.
-_CLIPPING_WEIGHT = 2.0
+_CLIPPING_WEIGHT = 4.0
 _MASK_MARGIN = 12.0  # below the least score, so that a masked one still vanishes in a Softmax
+_WIDE_ROOM, _MOST_ROOM = 6, 2.0
 _PROBES = 2049
 
 
@@ -53,13 +54,21 @@ class Ranges:
         high = max(float(channels.extremes[1].max()) for channels in statistics)
         if any(channels.masked for channels in statistics):
             return [low - _MASK_MARGIN, high]
-        # An input's extremes are those of its format, whose own grid may then be kept.
-        if self._method == "minmax" or low == high or any(value.is_input for value in values):
+        # An input's extremes are mostly those of its format, whose own grid may then be kept.
+        keeps_grid = bits == 8 and any(value.is_input for value in values)
+        if self._method == "minmax" or low == high or keeps_grid:
             return [low, high]
+        sizes = np.concatenate([c.magnitudes for c in statistics])
+        if self._method == "error" and (bits > 8 or any(c.factors is not None for c in statistics)):
+            # Factors were fitted to these very peaks; and in 16 bits, room costs next to nothing.
+            power = _WIDE_ROOM if bits > 8 else 1
+            room = np.concatenate([c.headroom for c in statistics]) ** power
+            sizes = sizes * np.minimum(room, _MOST_ROOM)[:, None, None]
+            low, high = min(low, -sizes[:, 1].max()), max(high, sizes[:, 0].max())
         if len(site.tensors) == 1:
             low, high = self._where_it_matters(values[0], low, high, bits)
         reach = np.array([high, -low])
-        sizes = np.minimum(np.concatenate([c.magnitudes for c in statistics]), reach[:, None])
+        sizes = np.minimum(sizes, reach[:, None])
         shares = np.concatenate([channels.shares for channels in statistics])
         if self._method == "percentile":
             high, below = (

@@ -134,11 +134,13 @@ def _fit(plan: Plan, layer: Layer, pairs: list[_Pair]) -> bool:
         pass  # too near singular for float32; the plain weights still get their bias
     if has_bias:
         candidates += [_with_bias(layer, rounded, moments) for rounded in candidates]
-    errors = np.zeros(len(candidates))
+    errors, judged = np.zeros(len(candidates)), 0
     for inputs, misses in _chunks(plan, layer, held, rows // 4):
+        judged += inputs.shape[1]
         for at, rounded in enumerate(candidates):
             gap = inputs @ _change(layer, rounded) + (rounded.bias - layer.bias)[:, None] - misses
             errors[at] += np.sum((gap**2).sum(1) * plan.output_costs(layer))
+    errors[0] *= 1 - 1 / max(judged, 1)  # on few rows, a small gain may be chance
     plan.rounded[layer] = best = candidates[int(np.argmin(np.nan_to_num(errors, nan=np.inf)))]
     return best.codes is not plain.codes
 

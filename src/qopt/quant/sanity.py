@@ -30,9 +30,9 @@ def refuse_unfit(graph: Graph) -> None:
             )
         for value in node.reads:
             weights = value.const if value.dtype == FLOAT and macs(node) else None
-            if weights is not None and not np.isfinite(weights).all():
+            if weights is not None and np.isinf(weights).any():
                 raise QoptError(
-                    f"the weights {value.name!r} of {node!r} hold NaN or infinity",
+                    f"the weights {value.name!r} of {node!r} hold infinity",
                     "export the model again from a sound checkpoint",
                 )
         if macs(node) and (dtype := node.results[0].dtype) in FLOATS and dtype != FLOAT:

@@ -1,8 +1,9 @@
 """Estimate what noise in each channel costs at the outputs, without running anything.
 
 The gain of a channel is the outputs' relative error for noise of variance 1 in all its elements. It
-goes backwards through a layer by the squares of its weights, and through an Add as it is. Of any
-other node it is assumed that its result is as noisy, for its spread, as its input.
+goes backwards through a layer by the squares of its weights, through an Add as it is, and through a
+Relu as often as that is active. Any other result is taken to be as noisy, for its spread, as its
+input.
 """
 
 import numpy as np
@@ -15,6 +16,7 @@ from qopt.quant.sites import Sites
 
 Gains = dict[Value, Array]
 _TINY = 1e-30
+_RARELY_ACTIVE = 1e-3
 
 
 def gains_of(sites: Sites, statistics: Statistics) -> Gains:
@@ -66,6 +68,8 @@ def _through(
     if aligned and not layer and len(gain) == len(before.low):
         if node.kind in ("Add", "Sub", "Sum"):
             return gain
+        if node.kind in ("Relu", "Clip"):
+            return np.asarray(gain * np.maximum(after.shares.sum((1, 2)), _RARELY_ACTIVE))
         return np.asarray(gain * after.variance / np.maximum(before.variance, _TINY))
     if aligned and node.kind == "Concat" and source.shape and axis is not None:
         start = sum(int(v.shape[axis]) for v in node.reads[: node.reads.index(source)] if v.shape)

@@ -11,7 +11,8 @@ from qopt.quant import histogram
 from qopt.quant.roles import MASKED
 
 # Extremes come from every element; all else from so many of each input.
-_MOST_OF_TENSOR, _FEWEST_OF_CHANNEL, _MOST_OF_CHANNEL = 1 << 17, 256, 1 << 14
+_MOST_OF_TENSOR, _FEWEST_OF_CHANNEL, _MOST_OF_CHANNEL = 1 << 16, 256, 1 << 14
+_MOST_DOUBT = 8
 
 
 @dataclass
@@ -21,6 +22,7 @@ class Channels:
     sums: Array  # [2, channel]: of the sampled elements, and of their squares
     bins: Array  # [channel, positive or negative, bin]
     tops: Array  # the key of each channel's first bin
+    peaks: Array  # [2, channel]: the largest magnitude in the even inputs, and in the odd
     sampled: int = 0  # of each channel
     masked: bool = False  # some elements were a mask's, and are left out
     broken: bool = False  # some were NaN or infinite, and are left out
@@ -34,6 +36,7 @@ class Channels:
             np.zeros((2, channels)),
             np.zeros((channels, 2, histogram.BINS), np.uint32),
             np.zeros(channels, np.int32),
+            np.zeros((2, channels), np.float32),
         )
 
     def observe(self, array: Array, axis: int | None, maskable: bool, turn: int) -> None:
@@ -50,6 +53,7 @@ class Channels:
             x = np.nan_to_num(x, nan=0, posinf=0, neginf=0)
             low, high = x.min((0, 2)), x.max((0, 2))
         self.low, self.high = np.minimum(self.low, low), np.maximum(self.high, high)
+        self.peaks[turn % 2] = np.maximum(self.peaks[turn % 2], np.maximum(-low, high))
         tops = histogram.keys_of(np.maximum(-self.low, self.high))
         size = x.size // len(low)
         wanted = min(max(_MOST_OF_TENSOR // len(low), _FEWEST_OF_CHANNEL), _MOST_OF_CHANNEL)
@@ -90,12 +94,29 @@ class Channels:
 
     @property
     def magnitudes(self) -> Array:
-        """What each bin stands for."""
+        """The largest in each bin, so that no clipping goes unseen."""
         low, high = self.extremes
-        middles = histogram.middles(self.tops) * self._factors[:, None]
-        return np.asarray(np.minimum(middles[:, None], np.stack([high, -low], 1)[:, :, None]))
+        edges = histogram.edges(self.tops) * self._factors[:, None]
+        return np.asarray(np.minimum(edges[:, None], np.stack([high, -low], 1)[:, :, None]))
 
     def bulk(self, tail: float) -> Array:
         """[channel, side]: the magnitude that only this share of a channel's elements exceeds."""
         first = (self.shares.cumsum(2) <= tail).sum(2, keepdims=True).clip(max=histogram.BINS - 1)
         return np.take_along_axis(self.magnitudes, first, 2)[..., 0]
+
+    @property
+    def _disagreement(self) -> Array:
+        """The logarithm of how far each channel's peak differs between the halves of the data."""
+        least, most = self.peaks.min(0), self.peaks.max(0)
+        return np.asarray(np.log(np.clip(most / np.maximum(least, 1e-30), 1, _MOST_DOUBT)))
+
+    @property
+    def doubt(self) -> float:
+        """The usual disagreement. It is large where few inputs excite each channel."""
+        active = self._disagreement[self.peaks.max(0) > 0]
+        return float(np.sqrt(np.mean(active**2))) if active.size else 0.0
+
+    @property
+    def headroom(self) -> Array:
+        """The factor by which other inputs may exceed each channel's values. 1 if it saturates."""
+        return np.asarray(np.exp(np.sqrt(self._disagreement * self.doubt) / 2))

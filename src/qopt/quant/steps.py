@@ -10,7 +10,7 @@ from onnx.numpy_helper import from_array
 from qopt.graph.core import DEQUANTIZE, QUANTIZE, Array, Graph, Node, Value
 from qopt.graph.cost import elements
 from qopt.graph.protos import node_proto, write_type
-from qopt.graph.runtime import IR_VERSION, Session
+from qopt.graph.runtime import IR_VERSION, RunError, Session
 from qopt.quant.encoding import Encoding
 
 Tensors = dict[str, Any]
@@ -61,6 +61,13 @@ def needed_after(runs: Sequence[Sequence[Node]], ends: Collection[Value] = ()) -
     return found[::-1]
 
 
+def _session(model: bytes, fast: bool) -> Session:
+    try:
+        return Session(model, fast=fast)
+    except RunError:
+        return Session(model)  # the optimizer refuses some valid models
+
+
 class Step:
     """Tensors with an encoding come and go as codes. `constants` replace those of nodes."""
 
@@ -71,6 +78,7 @@ class Step:
         wanted: Collection[Value],
         encodings: Mapping[Value, Encoding] = {},
         constants: Mapping[tuple[Node, int], Array] = {},
+        fast: bool = True,
     ) -> None:
         self._model = model = onnx.ModelProto(ir_version=max(IR_VERSION, graph.header.ir_version))
         versions = {e.domain: e.version for e in graph.header.opset_import if e.domain != "ai.onnx"}
@@ -84,7 +92,7 @@ class Step:
         self._names = 0
         for node in nodes:
             self._add(node, wanted, constants)
-        self._session = Session(model.SerializeToString()) if self._outputs else None
+        self._session = _session(model.SerializeToString(), fast) if self._outputs else None
         del self._model
 
     def __call__(self, tensors: Tensors) -> Tensors:
@@ -155,11 +163,16 @@ class Chain:
     """Steps that run a whole graph. Each also gives those of its tensors that are `watched`."""
 
     def __init__(
-        self, graph: Graph, runs: list[list[Node]], watched: Collection[Value] = ()
+        self,
+        graph: Graph,
+        runs: list[list[Node]],
+        watched: Collection[Value] = (),
+        fast: bool = True,
     ) -> None:
         self.runs, self.kept = runs, needed_after(runs, graph.outputs)
         self.steps = [
-            Step(graph, run, {*later, *watched}) for run, later in zip(runs, self.kept, strict=True)
+            Step(graph, run, {*later, *watched}, fast=fast)
+            for run, later in zip(runs, self.kept, strict=True)
         ]
 
     def carried(self, at: int, tensors: Tensors) -> Tensors:

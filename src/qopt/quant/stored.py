@@ -20,7 +20,7 @@ from qopt.quant.statistics import Channels
 VERSION = 1
 _HEADER = "header.json"
 _MOST_HEADER_BYTES = 64 << 20
-_CHANNEL_AXES = {"low": 0, "high": 0, "sums": 1, "bins": 0, "tops": 0}
+_CHANNEL_AXES = {"low": 0, "high": 0, "sums": 1, "bins": 0, "tops": 0, "peaks": 1}
 _AGAIN = "save them again with --save-stats, from this model and for this target"
 
 

@@ -39,9 +39,7 @@ def choose_scales(
     """With the `costs` of errors by output and by input, the largest weights may be clipped."""
     weights = layer.weights
     # A grouped ConvTranspose has no axis of output channels.
-    has_axis = (
-        layer.node.kind != "ConvTranspose" or len(weights) == 1 or weights.shape[1:3] == (1, 1)
-    )
+    has_axis = layer.node.kind != "ConvTranspose" or len(weights) == 1
     per_channel = has_axis and lists(scheme.per_channel, layer.node.kind)
     axes = () if per_channel else (0, 1)
     scales = np.abs(weights).max((2, 3)).max(axes, keepdims=True) / top_code(bits)
