@@ -13,6 +13,7 @@ venv/bin/pip install --disable-pip-version-check --quiet dist/*.whl
 venv/bin/python "$checkout/examples/troubled_model.py" model.onnx
 venv/bin/qopt rewrite model.onnx out.onnx --target tidl --strict
 venv/bin/qopt check out.onnx --html check.html
+venv/bin/qopt export out.onnx folder
 venv/bin/qopt rules test
 QOPT_BACKEND=c venv/bin/qopt bench --threads 1 --only table
 test -f venv/lib/python*/site-packages/qopt/py.typed

@@ -322,3 +322,8 @@ def test_a_small_map_with_many_channels_is_not_taken_for_an_image(out, target, s
         stored = np.fromfile(out / "calibration/0_x/0000.raw", "<f4").reshape(entry["shape"])
         assert 'layout: "NCHW"' in (out / "modelconverter.yaml").read_text()
     np.testing.assert_array_equal(stored, x.transpose(0, 2, 3, 1))
+
+
+def test_a_huge_input_is_exported_without_being_made_up(out):
+    report = qopt.export(model("(float[1,3,100000,100000] x) => (y) { y = Relu(x) }"), out, "tidl")
+    assert (report.agreement, "not compared" in report.warnings[0]) == (None, True)

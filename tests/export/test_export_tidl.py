@@ -101,6 +101,7 @@ def test_an_8_bit_model_goes_as_qdq_in_the_form_that_tidl_reads(tmp_path, out, s
 def test_a_chip_that_cannot_read_it_gets_the_float_model(out, chip, reason):
     report = qopt.export(quantized("tidl"), out, "tidl", **chip)
     assert any(reason in note for note in report.notes)
+    assert "quantized for tidl 11.0 AM68A, not" in report.warnings[0]
     assert PREQUANTIZED not in options(out)
     assert options(out)[SCALE_TYPE] == (0 if "soc" in chip else 4)
     assert "QuantizeLinear" not in ops(onnx.load(out / "model.onnx"))
@@ -177,10 +178,10 @@ def test_calibration_frames_are_the_models_inputs_and_few_enough(tmp_path, out):
     assert "(pixel - [120, 110, 100]) / [60, 55, 50]" in (out / "README.md").read_text()
 
 
-def test_a_tail_that_rewrite_cut_off_comes_along(out):
+def test_a_tail_that_rewrite_cut_off_comes_along(tmp_path, out):
     text = "(float[1,2,4,4] x) => (y) <float[2,2,1,1] w> { c = Conv(x, w) y = Sign(c) }"
     cut = qopt.rewrite(model(text), "tidl", cut_tail=True)
-    qopt.export(cut.model, out, tail=cut.tail)
+    qopt.export(cut.save(tmp_path / "cut.onnx")[0], out)
     assert ops(checked(out / "tail.onnx")) == ["Sign"]
     with pytest.raises(qopt.QoptError, match="the tail takes 'c'"):
         qopt.export(net(), out, "tidl", tail=cut.tail)

@@ -20,7 +20,9 @@ def test_the_folders_models_give_the_traps_results(tmp_path, name, target):
     except qopt.QoptError as error:
         assert error.message == "hailo takes no part of this model"  # noqa: PT017
         return
-    for file in (file for file in ("front.onnx", "model.onnx", "tail.onnx") if file in report.files):
+    for file in (
+        file for file in ("front.onnx", "model.onnx", "tail.onnx") if file in report.files
+    ):
         part = onnx.load(tmp_path / file)
         onnx.checker.check_model(part, full_check=True)
         results = run(part, {info.name: tensors[info.name] for info in part.graph.input})

@@ -1,6 +1,7 @@
 """One whole export: bring the model to a form that every vendor reads, and have one write it."""
 
 import importlib
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -89,7 +90,7 @@ class Export:
         target = request.target.resolve(graph)
         self._writer = writer_of(target, request)
         require_fixed_inputs(graph)
-        was_rewritten = "target" in read_metadata(graph.header)
+        made_for = read_metadata(graph.header).get("target")
         choices, notes = unquantize(graph)
         self._was_quantized = choices.is_quantized
         self._codings = dict(choices.codings)
@@ -103,12 +104,13 @@ class Export:
             samples = inputs.Samples(graph, request.data, steps, request.progress)
         pictures = inputs.find_pictures(graph, steps, samples)
         self._probes = (
-            samples.first if samples else [agreement.random_sample(graph, choices, pictures)]
+            samples.first if samples else agreement.random_samples(graph, choices, pictures)
         )
         notes += choices.ask(graph, request.precision)
         if FLOAT16 in (choices.everywhere, *choices.named.values()) and not target.scheme.float16:
             raise QoptError(f"{target.name} does not compute in float16", "use --precision int16")
-        tails = [] if request.tail is None else [_tail_of(graph, self._load(request.tail, None))]
+        tails = self._given_tails(graph, notes)
+        self._takes_tail = bool(tails)
         check_destination(request.folder, self._sources + (samples.sources if samples else []))
         _make_readable(graph, target)
         remember_target(graph, target, request.target)
@@ -123,10 +125,15 @@ class Export:
             nms=request.nms,
             own_weights=request.weights is not None or not self._was_quantized,
             help="`qopt check` says why"
-            + ("" if was_rewritten else ", and `qopt rewrite` may mend that"),
+            + ("" if made_for else ", and `qopt rewrite` may mend that"),
             notes=notes,
             warnings=list(inputs.range_warnings(pictures, samples)),
         )
+        now = read_metadata(graph.header)["target"]
+        if made_for and self._was_quantized and _chip(made_for) != _chip(now):
+            self.handover.warnings.append(
+                f"the model was quantized for {_chip(made_for)}, not {_chip(now)}"
+            )
         _remember_pictures(self.handover)
         self._tensors, self._nodes = rename(graph, tails)
 
@@ -135,6 +142,23 @@ class Export:
         self._sources += source.files()
         return load(source, shapes)
 
+    def _given_tails(self, graph: Graph, notes: list[str]) -> list[Graph]:
+        """The caller's, or the one that `rewrite` left beside the model."""
+        model, given = self._request.model, self._request.tail
+        if given is None and isinstance(model, str | os.PathLike):
+            beside = Path(model).with_name(f"{Path(model).stem}.tail.onnx")
+            if beside.is_file() and not _unfed(graph, tail := self._load(beside, None)):
+                notes.append(f"took {beside} as the host's tail")
+                return [tail]
+        if given is None:
+            return []
+        for name in _unfed(graph, tail := self._load(given, None)):
+            raise QoptError(
+                f"the tail takes {name!r}, which the model does not give",
+                "give the tail that `qopt rewrite` cut off this model",
+            )
+        return [tail]
+
     def write(self, draft: Draft) -> tuple[ExportReport, dict[str, object]]:
         """Returns the report, and the facts for the manifest."""
         handover, samples = self.handover, self.handover.samples
@@ -142,7 +166,7 @@ class Export:
         tails = {f"tail{i + 1 if i else ''}.onnx": tail for i, tail in enumerate(handover.tails)}
         for name, tail in tails.items():
             draft.model(name, tail)
-        own_tails = list(tails)[: len(tails) - (self._request.tail is not None)]
+        own_tails = list(tails)[: len(tails) - self._takes_tail]
         agreed = self._agreement(
             [draft.path / name for name in written.float_models + own_tails], written
         )
@@ -256,15 +280,13 @@ def _with_weights(quantized: Graph, choices: Choices, plain: Graph) -> tuple[Gra
     )
 
 
-def _tail_of(graph: Graph, tail: Graph) -> Graph:
-    at_hand = {value.name for value in (*graph.inputs, *graph.outputs)}
-    for value in tail.inputs:
-        if value.name not in at_hand and value.name not in tail.defaults:
-            raise QoptError(
-                f"the tail takes {value.name!r}, which the model does not give",
-                "give the tail that `qopt rewrite` cut off this model",
-            )
-    return tail
+def _unfed(graph: Graph, tail: Graph) -> list[str]:
+    at_hand = {value.name for value in (*graph.inputs, *graph.outputs)} | tail.defaults.keys()
+    return [value.name for value in tail.inputs if value.name not in at_hand]
+
+
+def _chip(remembered: Mapping[str, object]) -> str:
+    return " ".join(str(remembered[key]) for key in ("name", "sdk", "soc") if remembered.get(key))
 
 
 def _make_readable(graph: Graph, target: Target) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 import onnxruntime
 
 from qopt.graph.core import Array, Graph, Value
+from qopt.graph.cost import elements
 from qopt.graph.protos import FLOATS, is_plain, numpy_dtype
 from qopt.graph.runtime import RunError, Session
 from qopt.graph.source import ModelLike, open_model
@@ -16,8 +17,15 @@ from qopt.vendors.common.choices import Choices, span
 from qopt.vendors.common.inputs import Picture, Sample
 from qopt.vendors.reports import Agreement
 
+_MOST_RANDOM_ELEMENTS = 1 << 27
 
-def random_sample(graph: Graph, choices: Choices, pictures: Mapping[Value, Picture]) -> Sample:
+
+def random_samples(
+    graph: Graph, choices: Choices, pictures: Mapping[Value, Picture]
+) -> list[Sample]:
+    """One, or none if it would be huge."""
+    if sum(map(elements, graph.inputs)) > _MOST_RANDOM_ELEMENTS:
+        return []
     random, sample = np.random.default_rng(0), {}
     for value in (value for value in graph.inputs if is_plain(value.dtype)):
         shape = tuple(map(int, value.shape or ()))
@@ -28,7 +36,7 @@ def random_sample(graph: Graph, choices: Choices, pictures: Mapping[Value, Pictu
         else:
             array = random.random(shape) if value.dtype in FLOATS else np.ones(shape)
         sample[value.name] = np.asarray(array, numpy_dtype(value.dtype))
-    return sample
+    return [sample]
 
 
 def compare(
@@ -41,6 +49,8 @@ def compare(
     whose: str,
 ) -> Agreement:
     """`samples` are for `given`. Raises `RunError` if that or a file does not run."""
+    if not samples:
+        raise RunError("the inputs are too large to make up; add --data")
     source = open_model(given, runnable=True)
     session = Session(source.model.SerializeToString(), source.folder)
     expected = [session.run(sample) for sample in samples]
