@@ -82,3 +82,10 @@ def test_a_tensor_that_the_user_holds_at_8_bits_stays_there():
 def test_a_senseless_goal_is_refused(goal):
     with pytest.raises(qopt.QoptError, match="cannot be"):
         quantized(network(), **goal)
+
+
+def test_a_share_too_small_for_the_worst_tensor_is_said_to_be():
+    original = model("""(float[1,8] x) => (float[1,16] y) <float far = {1000}>
+        { boxes = Mul(x, far)  scores = Sigmoid(x)  y = Concat<axis=1>(boxes, scores) }""")
+    (note,) = quantized(original, max_16bit=0.1).report.notes
+    assert note == "'y' makes most of the noise, and alone needs a share of 25.0%"

@@ -22,7 +22,7 @@ from qopt.quant.plan import Basis, Plan
 from qopt.quant.qdq import quantized_graph
 from qopt.quant.ranges import Ranges
 from qopt.quant.reports import CurvePoint, OutputQuality, QuantizeReport
-from qopt.quant.search import Asked, Search, best_order, open_causes
+from qopt.quant.search import Asked, Search, best_order, left_out, open_causes
 from qopt.quant.sensitivity import gains_of
 from qopt.quant.sites import Sites
 from qopt.quant.steps import Tensors
@@ -101,6 +101,7 @@ class Job:
             keeps = refit.MOST_INPUTS if self._effort.refits else quality.MOST_INPUTS
             self._inputs = Inputs(graph, request.data, request.steps, request.spans, keeps)
         self._yardstick: quality.Yardstick | None = None
+        self._notes: list[str] = []
 
     def run(
         self, rewrite: RewriteReport | None
@@ -146,7 +147,12 @@ class Job:
             checked_against=self._checked_against(),
             expected_bytes=memory,
             warnings=calibration.warnings,
-            notes=[*(feeds.notes if feeds else ()), *self._widths.notes(asked), *built.plan.notes],
+            notes=[
+                *(feeds.notes if feeds else ()),
+                *self._widths.notes(asked),
+                *built.plan.notes,
+                *self._notes,
+            ],
             rewrite=rewrite,
             check=survey(Judge(graph, self._target)),
         )
@@ -186,6 +192,7 @@ class Job:
         order = best_order(
             widths, asked, found, 1 if request.max_16bit is None else request.max_16bit
         )
+        self._notes += left_out(widths, found, order)
         request.progress("trying sets of 16-bit tensors", 0, None)
         search = Search(widths, asked, order, partial(self._build, basis))
         count = (

@@ -1,6 +1,6 @@
 """Choose the tensors to widen to 16 bits: those that remove the most noise for their cost."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Generic, Protocol, TypeVar
 
 from qopt.errors import QoptError
@@ -164,3 +164,16 @@ class Search(Generic[Built]):
 def _reaches(outputs: list[OutputQuality], goal: float) -> bool:
     found = worst(outputs)
     return found is not None and found >= goal
+
+
+def left_out(widths: Widths, noises: Mapping[Cause, float], order: Collection[Site]) -> list[str]:
+    """A note, if the limit keeps the search from what makes most of the noise."""
+    wide = widths.widened(order)
+    for site, noise in noises.items():
+        if isinstance(site, Site) and site not in wide and noise > sum(noises.values()) / 2:
+            needs = widths.describe({site: INT16}, [])
+            share = max(needs.mac_share, needs.tensor_share)
+            return [
+                f"{site.name!r} makes most of the noise, and alone needs a share of {share:.1%}"
+            ]
+    return []
