@@ -234,3 +234,12 @@ def test_the_argument_is_untouched_and_the_bytes_repeat():
     results = [quantized(original, effort="best", max_16bit=0.3).model for _ in range(2)]
     assert original == network()
     assert len({onnx.ModelProto.SerializeToString(result) for result in results}) == 1
+
+
+def test_weights_that_are_also_inputs_are_quantized_as_weights():
+    original = network()
+    feeds = data(original)
+    original.graph.input.append(onnx.helper.make_tensor_value_info("w1", 1, [16, 3, 3, 3]))
+    result = quantized(original, feeds=feeds).model
+    assert [info.name for info in result.graph.input] == ["x"]
+    assert operand(result, "Conv", 1).dtype == "int8"

@@ -15,6 +15,7 @@ from qopt.files import refuse_to_replace, staging
 from qopt.graph.core import Graph
 from qopt.graph.load import Shapes, load
 from qopt.graph.metadata import read_metadata
+from qopt.graph.runtime import RunError
 from qopt.graph.save import save, to_model
 from qopt.graph.source import ModelLike, open_model
 from qopt.quant import stored, widths
@@ -118,17 +119,30 @@ def quantize(
         progress=progress or (lambda *_: None),
     )
     rewrite: RewriteReport | None = None
-    if shapes or not _is_rewritten(graph, chosen):
+    # Weights that are also inputs cannot be quantized while a caller may feed others.
+    frozen = ["freeze_defaults"] * bool(graph.defaults)
+    if shapes or frozen or not _is_rewritten(graph, chosen):
         if data is not None or stats is None:
             Inputs(graph, data, request.steps, request.spans, 0)  # bad data are refused at once
         del graph, source
         request.progress("rewriting" + " and verifying" * verify, 0, None)
         with rewriting.no_collections():
             order = rewriting.Request(
-                model=model, target=wanted, shapes=shapes, verify=verify, most_probed=_MOST_PROBED
+                model=model,
+                target=wanted,
+                enable=frozen,
+                shapes=shapes,
+                verify=verify,
+                most_probed=_MOST_PROBED,
             )
             graph, _, rewrite = rewriting.Job(order).run()
-    quantized, calibration, report = Job(graph, chosen, request).run(rewrite)
+    try:
+        quantized, calibration, report = Job(graph, chosen, request).run(rewrite)
+    except RunError as error:
+        raise QoptError(
+            f"onnxruntime cannot run the model while it is quantized: {error}",
+            "cut off that part with `qopt rewrite --end`",
+        ) from None
     return QuantizeResult(quantized, report, calibration, request.fingerprint, sources)
 
 

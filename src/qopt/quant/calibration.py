@@ -35,13 +35,7 @@ def calibrate(sites: Sites, feeds: Iterable[Tensors]) -> Statistics:
                 axis, maskable = sites.axes.get(value), value in sites.maskable
                 statistics[value].observe(tensors[value.name], axis, maskable, turn)
 
-    try:
-        chain = Chain(sites.graph, split_by_size(sites.nodes), statistics)
-    except RunError as error:
-        raise QoptError(
-            f"onnxruntime cannot load the model: {error}",
-            "cut off that part with `qopt rewrite --end`",
-        ) from None
+    chain = Chain(sites.graph, split_by_size(sites.nodes), statistics)
     for turn, tensors in enumerate(feeds):
         observe(tensors, turn)
         for at, step in enumerate(chain.steps):

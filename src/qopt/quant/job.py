@@ -112,7 +112,7 @@ class Job:
         calibration = self._calibration()
         if self._inputs:
             request.progress("running the float model", 0, None)
-            self._yardstick = quality.Yardstick(self._exact, self._inputs, quality.MOST_INPUTS)
+            self._yardstick = quality.Yardstick(self._exact, self._inputs)
         request.progress("choosing scales", 0, None)
         statistics, bits = calibration.statistics, self._widths.bits(self._asked)
         gains, factors = gains_of(sites, statistics), dict[str, Any]()

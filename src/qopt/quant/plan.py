@@ -12,6 +12,7 @@ from qopt.quant.layers import FLOAT, Layer
 from qopt.quant.ranges import Ranges
 from qopt.quant.roles import holds_mask
 from qopt.quant.sites import Site, Sites
+from qopt.quant.steps import size_of
 from qopt.quant.weights import Rounded, choose_scales, corrected_bias, nearest
 
 # The inputs that are data if they are constant. Others are settings, or need float's range.
@@ -78,6 +79,12 @@ class Plan:
     def _ends(self, layer: Layer) -> list[Encoding]:
         ends = (layer.x, *self.sites.unit_of[layer.node].results)
         return [encoding for value in ends if (encoding := self._encoding(value))]
+
+    def size(self, value: Value) -> int:
+        """In elements; with free dimensions, the most that calibration saw."""
+        return (self._statistics[value].largest if value in self._statistics else 0) or size_of(
+            value
+        )
 
     def weight_bits(self, layer: Layer) -> int:
         scheme = self.sites.scheme

@@ -24,11 +24,18 @@ def decibels(noise: float) -> float:
 class Yardstick:
     """Each part of a concatenated output is judged on its own scale."""
 
-    def __init__(self, graph: Graph, inputs: Inputs, most: int) -> None:
+    def __init__(self, graph: Graph, inputs: Inputs) -> None:
         size = 4 * sum(map(size_of, (*graph.inputs, *graph.outputs)))
-        self.feeds = list(inputs.sample(0, min(max(MOST_BYTES // size, _FEWEST_INPUTS), most)))
-        chain = Chain(graph, split_by_size(graph.ordered()), fast=False)
-        self._expected = [chain.run(feed) for feed in self.feeds]
+        chain, room = Chain(graph, split_by_size(graph.ordered()), fast=False), MOST_BYTES
+        self.feeds: list[Tensors] = []
+        self._expected: list[Tensors] = []
+        for feed in inputs.sample(0, min(max(room // size, _FEWEST_INPUTS), MOST_INPUTS)):
+            self.feeds.append(feed)
+            self._expected.append(chain.run(feed))
+            # With free dimensions, only the data tell the size.
+            room -= sum(getattr(a, "nbytes", 0) for a in (feed | self._expected[-1]).values())
+            if room < 0 and len(self.feeds) >= _FEWEST_INPUTS:
+                break
         outputs = {v.name: v for v in graph.outputs if v.producer and is_plain(v.dtype)}
         self._parts = [part for part in output_parts(graph) if part.output in outputs]
         self._is_float = np.array([outputs[p.output].dtype in FLOATS for p in self._parts], bool)

@@ -15,7 +15,7 @@ from qopt.quant.inputs import Inputs
 from qopt.quant.layers import Layer
 from qopt.quant.plan import Plan
 from qopt.quant.rounding import Moments, fitted_codes
-from qopt.quant.steps import Step, Tensors, needed_after, size_of, split
+from qopt.quant.steps import Step, Tensors, needed_after, split
 from qopt.quant.weights import Rounded
 
 WORKING_BYTES = 384 << 20
@@ -50,7 +50,7 @@ def refit(plan: Plan, inputs: Inputs, tick: Callable[[int, int], None]) -> int:
     before = [set(graph.inputs), *after[:-1]]
     # What an input takes at a point, or at any later one; the quantized path holds codes.
     sizes = [
-        sum(size_of(v) * (5 if v in plan.encodings else 8) for v in live) + 1 for live in before
+        sum(plan.size(v) * (5 if v in plan.encodings else 8) for v in live) + 1 for live in before
     ]
     room = np.clip(
         WORKING_BYTES // np.maximum.accumulate(sizes[::-1])[::-1], _FEWEST_INPUTS, MOST_INPUTS

@@ -24,6 +24,7 @@ class Channels:
     tops: Array  # the key of each channel's first bin
     peaks: Array  # [2, channel]: the largest magnitude in the even inputs, and in the odd
     sampled: int = 0  # of each channel
+    largest: int = 0  # the most elements that one input gave
     masked: bool = False  # some elements were a mask's, and are left out
     broken: bool = False  # some were NaN or infinite, and are left out
     factors: Array | None = None  # by which the tensor has been rescaled since
@@ -42,6 +43,7 @@ class Channels:
     def observe(self, array: Array, axis: int | None, maskable: bool, turn: int) -> None:
         if not array.size:
             return
+        self.largest = max(self.largest, array.size)
         outer = 1 if axis is None else math.prod(array.shape[:axis])
         x = np.ascontiguousarray(array).reshape(outer, len(self.low), -1)
         low, high = x.min((0, 2)), x.max((0, 2))
