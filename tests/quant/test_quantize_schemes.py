@@ -243,3 +243,16 @@ def test_weights_that_are_also_inputs_are_quantized_as_weights():
     result = quantized(original, feeds=feeds).model
     assert [info.name for info in result.graph.input] == ["x"]
     assert operand(result, "Conv", 1).dtype == "int8"
+
+
+@pytest.mark.parametrize("precision", ["int8", "int16"])
+def test_a_range_never_reaches_past_its_clip(precision):
+    original = model("""(float[1,3,3,3] x) => (float[1,4,1,1] y)
+        <float[64,3,3,3] u, float[64] b, float[4,64,1,1] v, float zero={0}, float six={6}> {
+        a = Conv(x, u, b)  r = Clip(a, zero, six)  y = Conv(r, v) }""")
+    graph = quantized(original, "rvc4", data(original, 8), precision=precision).model.graph
+    stored = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    ((scale, zero),) = (
+        [stored[name] for name in node.input[1:]] for node in graph.node if node.input[0] == "r"
+    )
+    assert 5 < (int(np.iinfo(zero.dtype).max) - int(zero)) * scale <= 6.00001

@@ -3,6 +3,7 @@
 import numpy as np
 
 from qopt.graph.core import Array, Value
+from qopt.graph.operands import read
 from qopt.graph.runtime import evaluate
 from qopt.quant.calibration import Statistics
 from qopt.quant.encoding import Encoding, for_range
@@ -64,7 +65,9 @@ class Ranges:
             power = _WIDE_ROOM if bits > 8 else 1
             room = np.concatenate([c.headroom for c in statistics]) ** power
             sizes = sizes * np.minimum(room, _MOST_ROOM)[:, None, None]
-            low, high = min(low, -sizes[:, 1].max()), max(high, sizes[:, 0].max())
+            least, most = zip(*map(self._clipped_to, values), strict=True)
+            low = min(low, max(-sizes[:, 1].max(), min(least)))
+            high = max(high, min(sizes[:, 0].max(), max(most)))
         if len(site.tensors) == 1:
             low, high = self._where_it_matters(values[0], low, high, bits)
         reach = np.array([high, -low])
@@ -78,6 +81,16 @@ class Ranges:
         gains = np.concatenate([self.gain(value) for value in values])
         high, below = _least_error(sizes, shares * gains[:, None, None], reach, site, bits)
         return [-below, high]
+
+    def _clipped_to(self, value: Value) -> tuple[float, float]:
+        """Room past a Clip's bounds is wasted, and keeps a compiler from fusing the Clip."""
+        node = value.producer
+        operands = read(node, self._sites.graph.opset) if node and node.kind == "Clip" else None
+        low, high = (operands.values[key] if operands else None for key in ("min", "max"))
+        return (
+            low if isinstance(low, float) else -np.inf,
+            high if isinstance(high, float) else np.inf,
+        )
 
     def gain(self, value: Value) -> Array:
         channels = self._statistics[value]
