@@ -23,6 +23,7 @@ from oracle import session  # noqa: E402
 from overrides_reader import with_overrides  # noqa: E402
 
 IMAGES = 16
+FORMS = ["qdq", "folder"]
 
 
 def logits(opened, frames: np.ndarray) -> np.ndarray:
@@ -52,7 +53,10 @@ def measure(given: argparse.Namespace, name: str) -> str:
     with tempfile.TemporaryDirectory() as folder:
         qopt.export(model, folder)
         exported = with_overrides(Path(folder))
-    for proto, frames in ((model, normalized), (exported, raw)):
+    for form, (proto, frames) in zip(FORMS, ((model, normalized), (exported, raw)), strict=True):
+        if form not in given.forms:
+            cells.append("")
+            continue
         emulator = open_session(proto.SerializeToString())
         refused = len(refused_nodes(emulator))
         whole = f"{refused} nodes refused" if refused else "whole"
@@ -65,6 +69,9 @@ if __name__ == "__main__":
     for folder in ("corpus", "calibration", "evaluation"):
         parser.add_argument(folder, type=Path)
     parser.add_argument("--models", nargs="+", default=["efficientnet_lite0", "resnet18"])
+    parser.add_argument(
+        "--forms", nargs="+", choices=FORMS, default=FORMS, help="each takes minutes"
+    )
     arguments = parser.parse_args()
     print(
         "| Model | Simulator | Emulator, QDQ model | Emulator, exported folder |\n|---|---|---|---|"

@@ -15,7 +15,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("images", type=Path)
-    parser.add_argument("--counts", type=int, nargs="+", default=[16, 1000])
+    parser.add_argument("--counts", type=int, nargs="+", default=[16, 200])
     given = parser.parse_args()
     print("| Images | Peak memory | CPU time | `calibration.npy` |\n|---|---|---|---|")
     for count in given.counts:
