@@ -344,3 +344,17 @@ def test_weights_whose_change_the_next_layer_undoes_are_not_blamed():
     factors = np.linspace(0.5, 2, 16)
     equalized = built(text, w1=lambda w: w * factors, w2=lambda w: w / factors[:, None])
     assert kinds(replace(quantized(equalized), model=built(text)).analyze()) == []
+
+
+def test_a_confident_classifier_is_not_called_constant():
+    text = """(float[1,16] x) => (float[1,2] y) <float[2,16] w, float[2] c = {15, 0}>
+    { logits = Gemm<transB = 1>(x, w, c)  y = Softmax(logits) }"""
+    case = quantized(built(text))
+    assert len({qopt.Simulator(case.qdq).run(feed)["y"].tobytes() for feed in case.feeds}) == 1
+    assert kinds(case.analyze()) == []
+
+
+def test_an_output_that_ignores_its_input():
+    report = healthy().scaled("deep", 1e4).analyze()
+    assert kinds(report) == ["range_too_wide", "constant_output"]
+    assert "the same for every input" in report.findings[1].message

@@ -71,8 +71,10 @@ def analyze(
     if arithmetic is None:
         arithmetic = Tidl.name if chosen and chosen.name == Tidl.name else Onnx.name
     # The user's own spelling of an SDK may name the firmware.
-    chip = (sdk or chosen.sdk, chosen.soc) if chosen else (sdk, soc)
-    chip = chip if str(arithmetic).strip().lower() == Tidl.name else (None, None)
+    chip = sdk, soc
+    if chosen:
+        knows_chips = str(arithmetic).strip().lower() == Tidl.name == chosen.name
+        chip = (sdk or chosen.sdk, chosen.soc) if knows_chips else (None, None)
 
     def survey_of(
         given: ModelLike,
@@ -148,7 +150,7 @@ def analyze(
 
 def _target_of(quantized: ModelLike, request: TargetRequest) -> Target | None:
     source = open_model(quantized)
-    if request == (None, None, None) and "target" not in read_metadata(source.model):
+    if request.name is None and "target" not in read_metadata(source.model):
         return None
     return request.resolve(load(source))
 

@@ -6,12 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from qopt.analysis.measures import Error
+from qopt.analysis.measures import Error, finite
 from qopt.analysis.reports import Agreement, OutputFigures
 from qopt.analysis.stepper import Stepper, is_real
 from qopt.graph.core import Array
 from qopt.graph.parts import Part, output_parts
 from qopt.sim.network import Tensor
+
+_NOTICEABLE = 0.01
+_FEWEST_INPUTS = 4
 
 
 class Ends:
@@ -93,9 +96,11 @@ class Output:
     def is_stuck(self) -> bool:
         """Whether it is one number, or the same for every input, where the float one is not."""
         ours, theirs = self._actual, self._expected
-        return (theirs.within and not ours.within and not ours.between) or (
-            theirs.between and not ours.between
-        )
+        if ours.between:
+            return False
+        # A confident classifier's outputs round to the same codes, and a few inputs can by chance.
+        moves = theirs.between > _NOTICEABLE * theirs.peak and theirs.inputs >= _FEWEST_INPUTS
+        return moves or (not ours.within and theirs.within > _NOTICEABLE * theirs.peak)
 
     @property
     def only_value(self) -> float | None:
@@ -122,14 +127,23 @@ class Output:
 
 
 class _Variety:
+    """How far the values lie apart within one input, and between inputs."""
+
     def __init__(self) -> None:
         self.first: Array | None = None
-        self.within = self.between = False
+        self.within = self.between = self.peak = 0.0
+        self.inputs = 0
 
     def add(self, array: Array) -> None:
-        self.first = array.copy() if self.first is None else self.first
-        self.within = self.within or bool(array.size and array.min() != array.max())
-        self.between = self.between or not np.array_equal(array, self.first)
+        array = finite(array.astype(np.float64))
+        self.first = array if self.first is None else self.first
+        self.inputs += 1
+        if array.shape != self.first.shape:
+            self.between = np.inf
+        elif array.size:
+            self.within = max(self.within, float(np.ptp(array)))
+            self.between = max(self.between, float(np.abs(array - self.first).max()))
+            self.peak = max(self.peak, float(np.abs(array).max()))
 
 
 def _ranked_axes(shape: tuple[int, ...]) -> list[tuple[int, ...]]:

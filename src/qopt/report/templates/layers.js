@@ -46,8 +46,8 @@ const KINDS = {
     bars: report.sensitivity_inputs ? { title: "Share of the outputs' noise", value: noiseShare } : null,
     columns: [
       ["Layer", "Its operators", (t) => t.ops.join("+"), plain, 1],
-      ["SQNR", "Accumulated so far, in dB", (t) => t.sqnr_db, db, 1, isPoor],
-      ["At 16 bits", "Accumulated SQNR of the 16-bit model", (t) => t.wide_sqnr_db, db, 1, isPoor],
+      ["SQNR", "Accumulated so far, in dB", (t) => t.sqnr_db, db, 1, (v) => v < POOR_DB / 2],
+      ["16\u2011bit SQNR", "Accumulated SQNR of the 16-bit model", (t) => t.wide_sqnr_db, db, 1, isPoor],
       ["Own SQNR", "Of this layer alone, on exact inputs", (t) => t.local_sqnr_db, db, 1, isPoor],
       ["Clipped", "Share of the exact values outside the range", (t) => t.clipped, percent, -1, (v) => v > 0.01],
       ["Levels", "Codes that were really used", (t) => t.levels, plain, 1, (v) => v != null && v < 16],
@@ -125,7 +125,7 @@ const box = (x, y, width, height, style) => svg("rect", { x, y, width, height, c
 
 // The chart
 
-const LEFT = 52, TOP = 28, BOTTOM = 238, BARS_TOP = 268, BARS_BOTTOM = 328;
+const LEFT = 58, TOP = 28, BOTTOM = 238, BARS_TOP = 268, BARS_BOTTOM = 328;
 const chart = { x: null, at: null, cursor: null, band: null, height: 0 };
 
 function drawChart() {
@@ -145,8 +145,9 @@ function drawChart() {
   chart.at = scale(LEFT, right, state.from - 0.5, state.to + 0.5);
   const pitch = x(1) - x(0), foot = kind.bars ? BARS_BOTTOM : BOTTOM, parts = [];
 
-  for (const v of [...ticks(low, high, 6), ...(hasExact ? [EXACT_DB] : [])]) {
-    parts.push(rule(LEFT, y(v), right, y(v)), label(LEFT - 6, y(v) + 4, v >= EXACT_DB ? "exact" : `${v} dB`, "end"));
+  for (const v of [...new Set([...ticks(low, high, 6), high]), ...(hasExact ? [EXACT_DB] : [])]) {
+    const text = v >= EXACT_DB ? "exact" : `${v}${v === high && inexact.at(-1) > high ? "+" : ""} dB`;
+    parts.push(rule(LEFT, y(v), right, y(v)), label(LEFT - 6, y(v) + 4, text, "end"));
   }
   if (kind.limit != null) parts.push(rule(LEFT, y(kind.limit), right, y(kind.limit), "dashed faint"));
   for (const v of ticks(state.from + 1, state.to + 1, right / 110).filter(Number.isInteger)) {
@@ -154,7 +155,7 @@ function drawChart() {
   }
   for (const { colour, value, dots } of series) {
     const points = shown.filter((i) => value(rows[i]) != null).map((i) => [x(i), y(value(rows[i]))]);
-    if (!dots) parts.push(svg("polyline", { points: points.join(" "), class: `line ${colour}` }));
+    if (!dots) parts.push(svg("polyline", { points: points.join(" "), class: `line ${colour}`, "stroke-width": pitch < 3 ? 1 : 1.6 }));
     const r = dots ? Math.min(Math.max(pitch / 3, 1.3), 3.2) : 2;
     if (dots || pitch > 8) parts.push(...points.map(([cx, cy]) => svg("circle", { cx, cy, r, class: `mark ${colour}` })));
   }
@@ -243,6 +244,7 @@ const lines = rows.map((row, index) => {
     return html("td", { class: `${isText(column) ? "ops" : "n"} ${isBad?.(found) ? "bad" : ""}` }, format(found));
   });
   cells[1].className = "name";
+  cells[1].replaceChildren(...row.name.split(/(?=\/)/).flatMap((piece) => [piece, html("wbr")]));
   if (flagged.has(index)) {
     const [rank, severity] = flagged.get(index);
     cells[1].prepend(html("span", { class: `number ${severity}` }, String(rank)));
@@ -317,7 +319,7 @@ function histogram({ histogram: { low, high, counts }, range }) {
   const bottom = 128, [node, x] = plot("histogram", bottom, padded([low, high, ...(range ?? [])]), kind.titles[2]);
   const total = counts.reduce((a, b) => a + b), most = Math.max(...counts);
   const y = scale(Math.log10(0.5), Math.log10(most), bottom, PLOT.top + 4);
-  for (let share = 1; share * total >= 1; share /= total > 3000 ? 100 : 10) {
+  for (let share = 1; share * total >= 1; share /= total > 30000 ? 100 : 10) {
     if (share * total > most) continue;
     const at = y(Math.log10(share * total));
     node.append(rule(PLOT.left, at, PLOT.right, at), label(PLOT.left - 5, at + 4, `${number(100 * share)}%`, "end"));
