@@ -256,3 +256,14 @@ def test_a_range_never_reaches_past_its_clip(precision):
         [stored[name] for name in node.input[1:]] for node in graph.node if node.input[0] == "r"
     )
     assert 5 < (int(np.iinfo(zero.dtype).max) - int(zero)) * scale <= 6.00001
+
+
+@pytest.mark.parametrize("target", ["rvc4", "hailo", "tidl"])
+def test_a_layer_norm_in_parts_has_no_quantizer_inside(target):
+    original = model(
+        """(float[1,4,8] x) => (float[1,4,8] y) <float two={2}, float e={0.001}> {
+        m = ReduceMean<axes=[-1]>(x)  d = Sub(x, m)  p = Pow(d, two)  v = ReduceMean<axes=[-1]>(p)
+        a = Add(v, e)  s = Sqrt(a)  y = Div(d, s) }""",
+        opset=13,
+    )
+    assert set(activations(quantized(original, target).model)) == {"x", "y"}

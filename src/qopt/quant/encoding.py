@@ -33,8 +33,9 @@ class Encoding:
 
     def quantize(self, real: Array) -> Array:
         limits = np.iinfo(self.dtype)
-        codes = np.rint(real / np.float32(self.scale)) + self.zero_point
-        return np.asarray(np.clip(codes, limits.min, limits.max), self.dtype)
+        with np.errstate(all="ignore"):  # a mask overflows, and then saturates as it should
+            codes = np.rint(real / np.float32(self.scale)) + self.zero_point
+            return np.asarray(np.clip(codes, limits.min, limits.max), self.dtype)
 
     def dequantize(self, codes: Array) -> Array:
         return (codes.astype(np.float32) - self.zero_point) * np.float32(self.scale)
