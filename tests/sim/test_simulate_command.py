@@ -222,6 +222,6 @@ def test_the_report_names_a_firmware_that_was_spelled_out(inputs):
 
 def test_progress_in_a_log_does_not_count_the_lowering(inputs, monkeypatch):
     clock = SimpleNamespace(monotonic=iter([100, 130, 131]).__next__)
-    monkeypatch.setattr(sys.modules["qopt.cli.simulate"], "time", clock)
+    monkeypatch.setattr(sys.modules["qopt.cli.progress"], "time", clock)
     lines = simulate("--data", "x.npy").stderr.splitlines()
     assert [line for line in lines if "simulated" in line] == ["simulated 2 of 3, 0:30 left"]

@@ -72,7 +72,7 @@ class StoredArray:
                 raise ValueError
             if member.tell() + math.prod(shape) * dtype.itemsize > size:
                 raise QoptError(
-                    f"{self._path} is too short for its shape {list(shape)}",
+                    f"{self._path} is damaged: too short for its shape {list(shape)}",
                     "save or copy it again",
                 )
             yield member, shape, by_columns, dtype
