@@ -24,8 +24,8 @@ from qopt.sim.network import Tensor
 
 MOST_INPUTS = 8
 # Work is counted in multiply-accumulates, so that the number of inputs depends on no clock.
-_PER_ELEMENT, _PER_LAYER = 100, 2e6
-_WORK = 3e11
+_PER_ELEMENT, _PER_LAYER = 300, 2e6
+_WORK = 3.5e11
 # Below this share of a tensor's power, an error is float32's own.
 FLOAT_NOISE = 1e-11
 
