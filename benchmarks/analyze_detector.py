@@ -9,7 +9,7 @@ from simulator_models import arguments, feeds
 
 import qopt
 
-TARGETS = ("tidl", "hailo", "rvc4")
+TARGETS = ("tidl", "rvc4")  # for hailo the scores survive plain quantizing
 IMAGES = 4
 
 
