@@ -137,6 +137,9 @@ def _fit(plan: Plan, layer: Layer, pairs: list[_Pair]) -> bool:
     errors, judged = np.zeros(len(candidates)), 0
     for inputs, misses in _chunks(plan, layer, held, rows // 4):
         judged += inputs.shape[1]
+        # The mean error of earlier layers is left as it is. Most results lie where a Relu is flat,
+        # and moving those to their right mean moves the others further off, layer after layer.
+        misses -= moments.means[1] * has_bias
         for at, rounded in enumerate(candidates):
             gap = inputs @ _change(layer, rounded) + (rounded.bias - layer.bias)[:, None] - misses
             errors[at] += np.sum((gap**2).sum(1) * plan.output_costs(layer))
@@ -152,5 +155,4 @@ def _change(layer: Layer, rounded: Rounded) -> Array:
 
 
 def _with_bias(layer: Layer, rounded: Rounded, moments: Moments) -> Rounded:
-    inputs, misses = moments.means
-    return replace(rounded, bias=layer.bias + (misses - inputs @ _change(layer, rounded))[:, 0])
+    return replace(rounded, bias=layer.bias - (moments.means[0] @ _change(layer, rounded))[:, 0])
