@@ -24,7 +24,7 @@ def keys_of(magnitudes: Array) -> Array:
 def edges(tops: Array) -> Array:
     """[channel, bin]: the largest magnitude in each."""
     keys = np.maximum(tops[:, None] - np.arange(BINS, dtype=np.int32), 0)
-    return ((keys + 1 << _DROPPED_BITS) - 1).astype(np.int32).view(np.float32)
+    return np.asarray((keys + 1 << _DROPPED_BITS) - 1, np.int32).view(np.float32)
 
 
 def _gather(

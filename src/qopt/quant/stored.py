@@ -51,6 +51,7 @@ def to_bytes(calibration: Calibration, model: int) -> bytes:
             "name": v.name,
             "channels": len(c.low),
             "sampled": c.sampled,
+            "largest": c.largest,
             "masked": c.masked,
             "broken": c.broken,
         }
@@ -122,6 +123,7 @@ def _read(path: Path, archive: zipfile.ZipFile, sites: Sites, model: int) -> Cal
         statistics[value] = Channels(
             **own,
             sampled=int(entry["sampled"]),
+            largest=int(entry["largest"]),
             masked=bool(entry["masked"]),
             broken=bool(entry["broken"]),
         )
