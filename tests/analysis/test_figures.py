@@ -137,10 +137,9 @@ NORMED = """(float[1,3,8,8] x) => (float[1,4,8,8] y)
 
 def equalized():
     model = built(NORMED)
-    feeds = feeds_for(model)
-    return replace(
-        healthy(), model=model, feeds=feeds, qdq=qopt.quantize(model, feeds, "rvc4").model
-    )
+    feeds = feeds_for(model, 256)  # from few inputs, the channels' peaks are not trusted
+    qdq = qopt.quantize(model, feeds, "rvc4").model
+    return replace(healthy(), model=model, feeds=feeds[:8], qdq=qdq)
 
 
 def test_recorded_equalization_is_undone():
