@@ -1,7 +1,7 @@
 """The errors that qopt raises on purpose."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class QoptError(Exception):
@@ -28,3 +28,9 @@ def unknown_name(kind: str, name: str, known: Iterable[str], hint: str = "") -> 
     else:
         fix = ""
     return QoptError(f"unknown {kind} {name!r}", " ".join(filter(None, [fix, hint])) or None)
+
+
+def some_names(names: Sequence[str], most: int = 5) -> str:
+    """For a message: the first few, quoted, and how many more there are."""
+    more = len(names) - most
+    return ", ".join(map(repr, names[:most])) + (f" and {more:,} more" if more > 0 else "")

@@ -11,7 +11,7 @@ import numpy as np
 
 from qopt.analysis.cures import Cure
 from qopt.analysis.findings import Writer
-from qopt.analysis.job import Analysis, Progress, start
+from qopt.analysis.job import Analysis, start
 from qopt.analysis.measures import decibels
 from qopt.analysis.original import load_float
 from qopt.analysis.outputs import cost_of
@@ -19,7 +19,7 @@ from qopt.analysis.reports import AnalyzeReport, TracesReport
 from qopt.analysis.spool import Spool
 from qopt.analysis.survey import Survey
 from qopt.analysis.trace_comparison import traces
-from qopt.data.feeds import Data, Feeds, PathLike
+from qopt.data.feeds import Data, Feeds, PathLike, Progress
 from qopt.data.preprocessing import PerInput, Resize, feeding_steps
 from qopt.errors import QoptError
 from qopt.graph.load import Shapes, load

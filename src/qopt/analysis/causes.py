@@ -13,12 +13,11 @@ from qopt.analysis.sensitivity import Source
 from qopt.analysis.stepper import passes_on
 from qopt.analysis.survey import NEAR_ZERO_STEPS, Survey
 from qopt.graph.core import Array, Value
-from qopt.graph.cost import macs
+from qopt.graph.cost import PRODUCTS, macs
 from qopt.graph.metadata import read_metadata
 from qopt.sim.constants import Quantized
 from qopt.sim.network import QUANTIZE, Layer, Tensor
 
-PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 # A ratio of ranges that costs three bits. Other data than the calibration's explain up to about 4.
 WASTEFUL = 8
 _MIXED = 32

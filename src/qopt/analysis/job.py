@@ -1,7 +1,7 @@
 """One whole `qopt analyze`, from the models and their data to the report."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any
 
@@ -13,6 +13,7 @@ from qopt.analysis.reports import Effect, Histogram, TensorFigures
 from qopt.analysis.sensitivity import FLOAT_NOISE, Sensitivity, Source, affordable_inputs
 from qopt.analysis.stepper import Stepper
 from qopt.analysis.survey import Survey
+from qopt.data.feeds import Progress
 from qopt.errors import QoptError
 from qopt.graph.core import Array, Graph
 from qopt.graph.protos import dtype_name
@@ -20,7 +21,6 @@ from qopt.graph.source import ModelLike
 from qopt.sim.network import Tensor
 from qopt.sim.simulator import Engine
 
-Progress = Callable[[str, int, int | None], None]
 Feed = dict[str, Array]
 
 # A smaller share gains under 1.3 dB, which a run on a few inputs cannot tell from chance.

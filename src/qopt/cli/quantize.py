@@ -12,13 +12,13 @@ import qopt
 from qopt.cli import options, render
 from qopt.cli.progress import Progress
 from qopt.cli.terminal import counted, say, say_json, table
+from qopt.errors import some_names
 from qopt.files import check_writable
 
 if TYPE_CHECKING:
     from qopt.quant.reports import OutputQuality, QuantizeReport, Widening
 
 _POOR_DB = 15
-_NAMES_SHOWN = 8
 
 
 @click.command()
@@ -83,7 +83,7 @@ def results(report: QuantizeReport) -> None:
     say(f"  effort {report.effort}: {', '.join(steps)}")
     _widening(report.wide)
     if report.float16:
-        say(f"left in float: {_some(report.float16)}")
+        say(f"left in float: {some_names(report.float16)}")
     for note in report.notes:
         say(f"note: {note}")
     say()
@@ -119,9 +119,11 @@ def _widening(wide: Widening) -> None:
             f"multiply-accumulates, with {counted(wide.changes, 'change')} of width"
         )
     if wide.tensors and wide.tensor_share < 1:
-        say(f"  {_some(wide.tensors)}")
+        say(f"  {some_names(wide.tensors)}")
     if wide.neighbours:
-        say(f"  and with them, as the chip cannot change width there: {_some(wide.neighbours)}")
+        say(
+            f"  and with them, as the chip cannot change width there: {some_names(wide.neighbours)}"
+        )
     points = [point for point in wide.curve if point.sqnr_db is not None]
     if len(points) > 1:
         say()
@@ -136,8 +138,3 @@ def _widening(wide: Widening) -> None:
             for p in points
         ]
         table([("16-bit tensors", "MACs", "worst SQNR", ""), *rows], "  ")
-
-
-def _some(names: list[str]) -> str:
-    more = len(names) - _NAMES_SHOWN
-    return ", ".join(map(repr, names[:_NAMES_SHOWN])) + (f" and {more} more" if more > 0 else "")

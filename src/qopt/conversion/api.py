@@ -13,18 +13,17 @@ import onnx
 from qopt.analysis.api import AnalyzeReport, analyze
 from qopt.api import rewrite
 from qopt.conversion.feeding import Feeding
-from qopt.data.feeds import Data, Feeds, PathLike
+from qopt.data.feeds import Data, Feeds, PathLike, Progress
 from qopt.data.preprocessing import PerInput, Resize, feeding_steps
 from qopt.errors import QoptError
 from qopt.graph.load import Shapes, load
 from qopt.graph.source import ModelLike, open_model
 from qopt.quant.api import QuantizeReport, quantize
+from qopt.quant.widths import FLOAT16
 from qopt.reports import RewriteReport, _Report
 from qopt.targets.choice import TargetRequest
 from qopt.vendors import exporting
-from qopt.vendors.common.choices import FLOAT16
 from qopt.vendors.common.folder import check_destination, drafting
-from qopt.vendors.common.inputs import Progress
 from qopt.vendors.reports import ExportReport
 
 __all__ = ["ConvertReport", "convert"]

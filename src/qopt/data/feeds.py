@@ -24,6 +24,8 @@ from qopt.graph.protos import dtype_name, is_plain, numpy_dtype
 
 PathLike = str | os.PathLike[str]
 Data = PathLike | Mapping[str, Any] | Iterable[Mapping[str, Any]]
+# Is told what is being done, how much of it is done, and the total if that is known.
+Progress = Callable[[str, int, int | None], None]
 
 _BATCH_NAME = re.compile(r".*batch.*|n|b|bs", re.IGNORECASE)
 

@@ -6,6 +6,7 @@ from qopt.graph.core import Node, Value
 from qopt.graph.protos import attribute_values
 
 RESHAPES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze"})
+PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 def _dims(value: Value) -> list[int]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import onnx
 
-from qopt.data.feeds import Data, PathLike
+from qopt.data.feeds import Data, PathLike, Progress
 from qopt.data.preprocessing import PerInput, Resize, feeding_steps
 from qopt.errors import QoptError, unknown_name
 from qopt.files import refuse_to_replace, staging
@@ -20,7 +20,7 @@ from qopt.graph.save import save, to_model
 from qopt.graph.source import ModelLike, open_model
 from qopt.quant import stored, widths
 from qopt.quant.inputs import Inputs
-from qopt.quant.job import EFFORTS, Job, Progress, Request
+from qopt.quant.job import EFFORTS, Job, Request
 from qopt.quant.ranges import METHODS
 from qopt.quant.reports import QuantizeReport
 from qopt.quant.sanity import refuse_unfit

@@ -175,22 +175,14 @@ def _bounds(freedom: Freedom, statistics: Statistics) -> tuple[Array, Array]:
     return low, high
 
 
-def _best_factors(
-    sites: Sites,
-    freedom: Freedom,
-    statistics: Statistics,
-    gains: Gains,
-    bits: dict[Site, int],
-    care: float,
-) -> Array:
-    noises = list(_noises(sites, freedom, statistics, gains, bits, care))
-    factors, (low, high) = np.ones(freedom.count), _bounds(freedom, statistics)
+def _best_factors(noises: list[_Noise], low: Array, high: Array) -> Array:
+    factors = np.ones(len(low))
     for _ in range(_ROUNDS if noises else 0):
         numbers, grows, shrinks = (
             np.concatenate([part.ravel() for part in parts])
             for parts in zip(*(s for noise in noises for s in noise.slopes(factors)), strict=True)
         )
-        up, down = (np.bincount(numbers, terms, freedom.count) for terms in (grows, shrinks))
+        up, down = (np.bincount(numbers, terms, len(factors)) for terms in (grows, shrinks))
         # A faint pull towards 1 holds the factors that hardly matter.
         pull = 1e-5 * down.mean() + _TINY
         ratio = (down + pull / factors**2) / (up + pull * factors**2)
@@ -206,7 +198,8 @@ def equalize(
     `care` is the share of the weights' rounding noise that later steps will leave.
     """
     freedom = freedom_of(sites, statistics)
-    factors = _best_factors(sites, freedom, statistics, gains, bits, care)
+    noises = _noises(sites, freedom, statistics, gains, bits, care)
+    factors = _best_factors(list(noises), *_bounds(freedom, statistics))
     rescale(sites, freedom, factors)
     own = {value: factors[numbers] for value, numbers in freedom.numbers.items()}
     own = {value: row for value, row in own.items() if (row != 1).any()}

@@ -1,12 +1,12 @@
 """Quantize a rewritten graph: calibrate, equalize, choose widths, round, measure."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from qopt.data.feeds import Data
+from qopt.data.feeds import Data, Progress
 from qopt.data.preprocessing import Preprocessing
 from qopt.errors import QoptError
 from qopt.graph.core import Graph
@@ -32,8 +32,6 @@ from qopt.rewriter.verify.verifier import RUNTIME
 from qopt.targets.judge import Judge
 from qopt.targets.survey import survey
 from qopt.targets.target import Target
-
-Progress = Callable[[str, int, int | None], None]
 
 
 @dataclass(frozen=True)

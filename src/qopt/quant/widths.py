@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from networkx.utils import UnionFind
 
-from qopt.errors import QoptError, unknown_name
+from qopt.errors import QoptError, some_names, unknown_name
 from qopt.graph.core import Value
 from qopt.graph.cost import macs
 from qopt.quant.reports import CurvePoint, Widening
@@ -100,7 +100,7 @@ class Widths:
     def notes(self, asked: Mapping[Site, str]) -> list[str]:
         stay = [site.name for site, kind in asked.items() if kind == INT16 and site in self.narrow]
         return (
-            [f"the chip has no 16-bit form of what reads {_some(stay)}: 8 bits there"]
+            [f"the chip has no 16-bit form of what reads {some_names(stay)}: 8 bits there"]
             if stay
             else []
         )
@@ -134,9 +134,3 @@ class Widths:
             if reads and all(value in found for value in reads):
                 found.update(dict.fromkeys(node.results))
         return list(found)
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(map(repr, names[:4])) + (
-        f" and {len(names) - 4} more" if len(names) > 4 else ""
-    )

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from qopt.data.feeds import Data, PathLike
+from qopt.data.feeds import Data, PathLike, Progress
 from qopt.data.preprocessing import PerInput, Resize
 from qopt.errors import QoptError
 from qopt.graph.load import Shapes, load
@@ -14,7 +14,6 @@ from qopt.targets.choice import TargetRequest
 from qopt.targets.target import load_target
 from qopt.vendors import VENDORS, vendor_of
 from qopt.vendors.common.folder import damaged, drafting, read_manifest
-from qopt.vendors.common.inputs import Progress
 from qopt.vendors.exporting import Export, Request
 from qopt.vendors.hailo.traps import check_script
 from qopt.vendors.reports import ExportReport, FinishReport, ScriptReport

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 
-from qopt.data.feeds import Data
+from qopt.data.feeds import Data, Progress
 from qopt.data.preprocessing import PerInput, Resize
 from qopt.errors import QoptError, unknown_name
 from qopt.graph.core import Graph, Node
@@ -16,6 +16,7 @@ from qopt.graph.load import Shapes, load
 from qopt.graph.metadata import read_metadata, update_metadata
 from qopt.graph.runtime import RunError
 from qopt.graph.source import ModelLike, open_model
+from qopt.quant.widths import FLOAT16
 from qopt.rewriter.edits import parsers
 from qopt.rewriter.sweep import Sweep
 from qopt.rewriter.versions import lower_ir_version, lower_opset
@@ -24,7 +25,7 @@ from qopt.targets.choice import TargetRequest, remember_target
 from qopt.targets.target import Target
 from qopt.vendors import VENDORS, vendor_of
 from qopt.vendors.common import agreement, inputs, text
-from qopt.vendors.common.choices import FLOAT16, Choices
+from qopt.vendors.common.choices import Choices
 from qopt.vendors.common.folder import MANIFEST, Draft, check_destination
 from qopt.vendors.common.handover import Handover, Written
 from qopt.vendors.common.names import rename
@@ -57,7 +58,7 @@ class Request:
     deny: Sequence[str] = ()
     weights: ModelLike | None = None
     nms: bool = True
-    progress: inputs.Progress = lambda *_: None
+    progress: Progress = lambda *_: None
 
 
 def writer_of(target: Target, request: Request) -> ModuleType:

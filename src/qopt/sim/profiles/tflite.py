@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from qopt import kernels
 from qopt.graph.core import Array
+from qopt.graph.cost import PRODUCTS
 from qopt.kernels import Multiplier, Requantize, Term
 from qopt.sim.coding import Coding, all_codes, round_away
 from qopt.sim.constants import Quantized
@@ -35,7 +36,6 @@ from qopt.sim.profiles.base import (
 from qopt.sim.program import Kernel
 
 _INT8, _INT16 = np.dtype(np.int8), np.dtype(np.int16)
-_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _BELOW_HALF = np.nextafter(np.float32(0.5), np.float32(0))
 _BLOCK = 1 << 15  # floats that stay in the cache over several passes
 
@@ -48,10 +48,10 @@ class Tflite(Profile):
         if form != "integer":
             return None
         codings, lacking = [coding.with_sign(True) for coding in self.stated(layer)], ""
-        weights = self.stated_constants(layer) if layer.kind in _PRODUCTS else []
+        weights = self.stated_constants(layer) if layer.kind in PRODUCTS else []
         if any(coding.bits == 16 and coding.zero_point for coding in codings):
             lacking = "a zero point at 16 bits"
-        elif len({c.bits for c in codings}) > 1 and layer.kind in _PRODUCTS + ARITHMETIC:
+        elif len({c.bits for c in codings}) > 1 and layer.kind in PRODUCTS + ARITHMETIC:
             lacking = "a change of width"
         elif not all(map(_is_symmetric_int8, weights)):
             lacking = "weights other than symmetric 8-bit ones"

@@ -1,16 +1,14 @@
 """What a quantizer chose for the tensors of a float graph."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from qopt.errors import QoptError, unknown_name
 from qopt.graph.core import Graph, Node, Value
+from qopt.graph.cost import PRODUCTS
 from qopt.graph.protos import FLOATS, attribute_values
+from qopt.quant.widths import EVERY_TENSOR, INT8, INT16, Precision, parse
 from qopt.sim.coding import Coding
 from qopt.sim.constants import Quantized
-
-INT8, INT16, FLOAT16 = PRECISIONS = ("int8", "int16", "fp16")
-PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 @dataclass
@@ -34,12 +32,10 @@ class Choices:
     def is_wide(self, value: Value) -> bool:
         return value.dtype in FLOATS and self.precision(value) != INT8
 
-    def ask(self, graph: Graph, precision: str | Mapping[str, str] | None) -> list[str]:
+    def ask(self, graph: Graph, precision: Precision | None) -> list[str]:
         """Take the caller's `precision`, and return what they should know."""
-        asked = {"": precision} if isinstance(precision, str) else dict(precision or {})
-        for kind in set(asked.values()).difference(PRECISIONS):
-            raise unknown_name("precision", str(kind), PRECISIONS)
-        self.everywhere = asked.pop("", INT8)
+        asked = parse(precision or {})
+        self.everywhere = asked.pop(EVERY_TENSOR, INT8)
         if self.is_quantized and self.everywhere == INT8 and asked:
             raise QoptError(
                 "--precision names a tensor, and the model is quantized already",

@@ -1,13 +1,13 @@
 """What each input is fed with, and the preprocessing that is still to be applied to it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
 
-from qopt.data.feeds import Data, Feeds
+from qopt.data.feeds import Data, Feeds, Progress
 from qopt.data.preprocessing import PerInput, Preprocessing, Resize, channel_axis, feeding_steps
 from qopt.errors import QoptError
 from qopt.graph.core import Array, Graph, Value
@@ -16,7 +16,6 @@ from qopt.graph.operands import WINDOWED
 from qopt.graph.protos import FLOATS
 from qopt.quant.roles import ELEMENTWISE
 
-Progress = Callable[[str, int, int | None], None]
 Sample = dict[str, Array]
 _KEPT = 2
 _CHANNELS_FIRST = {*WINDOWED, "BatchNormalization", "GlobalAveragePool", "InstanceNormalization"}

@@ -11,7 +11,7 @@ import numpy as np
 from qopt.data.stacks import Stack
 from qopt.errors import QoptError
 from qopt.graph.core import Array, Graph, Node, Value
-from qopt.graph.cost import elements
+from qopt.graph.cost import PRODUCTS, elements
 from qopt.graph.extract import extract
 from qopt.graph.runtime import RunError, Session
 from qopt.graph.save import to_model
@@ -19,7 +19,7 @@ from qopt.rewriter.edits.chip_part import needed_cut
 from qopt.rewriter.edits.cuts import cut
 from qopt.targets.judge import Judge
 from qopt.targets.survey import survey
-from qopt.vendors.common.choices import PRODUCTS, has_weights, is_activation
+from qopt.vendors.common.choices import has_weights, is_activation
 from qopt.vendors.common.folder import Draft
 from qopt.vendors.common.handover import MODEL, Handover, Written
 from qopt.vendors.common.inputs import Picture, channels_last

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 from qopt.graph.core import Value
 from qopt.graph.metadata import read_metadata
 from qopt.graph.protos import FLOATS, dtype_name, numpy_dtype
+from qopt.quant.widths import FLOAT16, INT8, INT16
 from qopt.sim.coding import Coding
 from qopt.targets.judge import Judge
 from qopt.targets.survey import survey
-from qopt.vendors.common.choices import FLOAT16, INT8, INT16, Choices
+from qopt.vendors.common.choices import Choices
 from qopt.vendors.common.folder import Draft
 from qopt.vendors.common.handover import MODEL, Handover, Written
 from qopt.vendors.common.inputs import Picture, Sample, channels_last

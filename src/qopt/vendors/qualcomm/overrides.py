@@ -8,16 +8,10 @@ import numpy as np
 from qopt.graph.core import Node, Value
 from qopt.quant.roles import moves
 from qopt.quant.sites import Sites
+from qopt.quant.widths import FLOAT16, INT16
 from qopt.sim.coding import Coding, code_type
 from qopt.sim.constants import Quantized
-from qopt.vendors.common.choices import (
-    FLOAT16,
-    INT16,
-    has_weights,
-    is_activation,
-    output_axis,
-    scale_axes,
-)
+from qopt.vendors.common.choices import has_weights, is_activation, output_axis, scale_axes
 from qopt.vendors.common.handover import Handover
 
 Entry = dict[str, Any]

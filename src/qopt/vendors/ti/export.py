@@ -10,13 +10,14 @@ from qopt.errors import QoptError
 from qopt.graph.core import Graph, Node, Value
 from qopt.graph.opsets import move_to_opset
 from qopt.graph.spelling import Unbuildable
+from qopt.quant.widths import INT16
 from qopt.rulelang.outcomes import Reason
 from qopt.rulelang.values import Version
 from qopt.targets.judge import Judge, Verdict
 from qopt.targets.partition import Partition
 from qopt.targets.survey import survey
 from qopt.targets.target import Target
-from qopt.vendors.common.choices import INT16, has_weights, is_activation, scale_axes, span
+from qopt.vendors.common.choices import has_weights, is_activation, scale_axes, span
 from qopt.vendors.common.folder import Draft
 from qopt.vendors.common.handover import MODEL, Handover, Written
 from qopt.vendors.ti.layers import layer_end

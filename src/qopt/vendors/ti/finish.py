@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qopt.errors import QoptError
+from qopt.errors import QoptError, some_names
 from qopt.files import read_text, refuse_to_replace
 from qopt.vendors.common.folder import add_files
 from qopt.vendors.reports import FinishReport
@@ -65,8 +65,8 @@ def finish(folder: Path, plan: Plan, file: Path) -> FinishReport:
     add_files(folder, {RANGES: [_edited(text, edits).encode()]})
     notes = [f"{len(layers) - len(kept):,} of {len(layers):,} layers have the model's ranges"]
     if kept:
-        notes.append(f"these keep the ranges of TI's calibration: {_some(kept)}")
-    warnings = [f"TIDL will calibrate anew, since these lack a bound: {_some(unbounded)}"]
+        notes.append(f"these keep the ranges of TI's calibration: {some_names(kept)}")
+    warnings = [f"TIDL will calibrate anew, since these lack a bound: {some_names(unbounded)}"]
     warnings *= bool(unbounded)
     return FinishReport(
         ok=not warnings, files=[str(folder / RANGES)], notes=notes, warnings=warnings
@@ -100,7 +100,3 @@ def _edited(text: str, edits: list[tuple[int, int, str]]) -> str:
         pieces += [text[done:start], new]
         done = end
     return "".join([*pieces, text[done:]])
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(map(repr, names[:5])) + (f" and {len(names) - 5} more" if names[5:] else "")

@@ -1,8 +1,9 @@
 """Name a tensor's layer as TIDL does: by the result of the last node that is fused into it."""
 
 from qopt.graph.core import Node, Value
+from qopt.graph.cost import PRODUCTS
 from qopt.targets.judge import Judge
-from qopt.vendors.common.choices import PRODUCTS, is_activation
+from qopt.vendors.common.choices import is_activation
 
 _TAKE_AN_ACTIVATION = (*PRODUCTS, "Add", "BatchNormalization", "Div", "Mul", "Sub", "Sum")
 
