@@ -2,8 +2,8 @@
 
 real = (code + offset) * scale with unsigned codes, and a bias has 32 bits at the product of the
 input's and the weights' scales. The result is a QDQ model. Nothing of qopt is used.
-The chip's Conv keeps its width, so an 8-bit input of a 16-bit one is widened in a step of its own,
-as SNPE is assumed to do.
+The chip's products keep their width, so an input is converted to the width of the result in a step
+of its own, as SNPE is assumed to do.
 """
 
 import json
@@ -60,15 +60,18 @@ def with_overrides(folder):
     def column(name, key, dtype):
         return np.array([entry[key] for entry in parameters[name]], dtype)
 
+    fused = {n.input[0]: n.output[0] for n in graph.node if n.op_type in ("Relu", "Clip")}
     fed = {info.name for info in graph.input} & activations.keys()
     for name in sorted(fed):
         pair(name, name, f"{name}.real")
     for node in graph.node:
         results, first = list(node.output), node.input[0]
-        if node.op_type == "Conv" and [bits(name) for name in (first, *results)] == [8, 16]:
-            (entry,), node.input[0] = activations[first], f"{first}.wide.{results[0]}"
-            wider = {"bitwidth": 16, "scale": entry["scale"] / 256, "offset": entry["offset"] * 256}
-            activations[node.input[0]] = [wider]
+        made = bits(results[0]) or bits(fused.get(results[0]))
+        if node.op_type in ("Conv", "Gemm") and {bits(first), made} == {8, 16}:
+            (entry,), node.input[0] = activations[first], f"{first}.{made}.{results[0]}"
+            ratio = (2**made - 1) / (2 ** entry["bitwidth"] - 1)
+            scale, offset = entry["scale"] / ratio, round(entry["offset"] * ratio)
+            activations[node.input[0]] = [{"bitwidth": made, "scale": scale, "offset": offset}]
             pair(node.input[0], f"{first}.real" if first in fed else first, node.input[0])
         old = list(node.input)
         transposed = any(a.name == "transB" and a.i for a in node.attribute)

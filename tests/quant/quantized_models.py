@@ -78,16 +78,24 @@ class Coding(NamedTuple):
         return tuple(float((end - int(self.zero)) * self.scale) for end in (limits.min, limits.max))
 
 
-def activations(proto):
-    """By the name that each tensor has in the float model."""
-    known, found = constants(proto), {}
-    outputs = {info.name for info in proto.graph.output}
+def stages(proto):
+    """Each tensor's pairs, several where its width is converted, by its name in the float model."""
+    known, outputs = constants(proto), {info.name for info in proto.graph.output}
     after = {n.input[0]: n.output[0] for n in proto.graph.node if n.op_type == "DequantizeLinear"}
+    first, found, names = {}, {}, {}
     for node in proto.graph.node:
         if node.op_type == "QuantizeLinear":
-            name = after[node.output[0]] if after[node.output[0]] in outputs else node.input[0]
-            found[name] = Coding(known[node.input[1]], known[node.input[2]])
-    return found
+            source, result = first.get(node.input[0], node.input[0]), after[node.output[0]]
+            first[result] = source
+            found.setdefault(source, []).append(Coding(*(known[name] for name in node.input[1:])))
+            if result in outputs:
+                names[source] = result
+    return {names.get(source, source): codings for source, codings in found.items()}
+
+
+def activations(proto):
+    """The coarsest coding that each tensor passes."""
+    return {name: max(found, key=lambda c: c.scale) for name, found in stages(proto).items()}
 
 
 def operand(proto, op, index, nth=0):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from oracle import model
-from quantized_models import activations, data, network, quantized, scaled, sqnr
+from quantized_models import activations, data, network, quantized, scaled, sqnr, stages
 
 import qopt
 
@@ -48,12 +48,30 @@ def test_a_goal_is_reached_with_few_tensors():
 @pytest.mark.parametrize("share", [0, 0.3, 0.6])
 def test_both_shares_stay_within_the_limit(target, share):
     result = quantized(network(), target, max_16bit=share)
-    found, names = wide(result), activations(result.model)
+    found, names = wide(result), stages(result.model)
+    held = [name for name in names if any(c.dtype.endswith("16") for c in names[name])]
     layers = {("x", "r1"): 16 * 27 * 144, ("r1", "r2"): 16 * 9 * 144, ("r2", "c3"): 256 * 144}
     work = sum(macs for ends, macs in layers.items() if found.intersection(ends))
     assert work / sum(layers.values()) <= share + 0.002
-    assert len(found) / len(names) == result.report.wide.tensor_share <= share
+    assert len(held) / len(names) == result.report.wide.tensor_share <= share
     assert bool(found) == (share > 0)
+
+
+def test_the_rvc4s_products_have_one_width_and_conversions_around_them():
+    result = quantized(network(), precision={"r2": "int16", "y": "int16"})
+    found = stages(result.model)
+    assert {name: [c.dtype for c in found[name]] for name in ("x", "r1", "r2", "c3", "y")} == {
+        "x": ["uint8"],
+        "r1": ["uint8", "uint16"],
+        "r2": ["uint16"],
+        "c3": ["uint16", "uint8"],
+        "y": ["uint16"],
+    }
+    for name in ("r1", "c3"):
+        assert found[name][0].range == pytest.approx(found[name][1].range)
+    assert set(result.report.wide.neighbours) == {"r1", "c3", "flat"}
+    assert (result.report.check.ok, result.report.check.warnings) == (True, [])
+    assert sqnr(network(), result.model, data(network())) > 30
 
 
 def test_a_goal_that_is_met_in_8_bits_widens_nothing():

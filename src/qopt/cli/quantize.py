@@ -121,9 +121,7 @@ def _widening(wide: Widening) -> None:
     if wide.tensors and wide.tensor_share < 1:
         say(f"  {some_names(wide.tensors)}")
     if wide.neighbours:
-        say(
-            f"  and with them, as the chip cannot change width there: {some_names(wide.neighbours)}"
-        )
+        say(f"  and with them, as the chip keeps one width there: {some_names(wide.neighbours)}")
     points = [point for point in wide.curve if point.sqnr_db is not None]
     if len(points) > 1:
         say()

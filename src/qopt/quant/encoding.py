@@ -40,6 +40,13 @@ class Encoding:
     def dequantize(self, codes: Array) -> Array:
         return (codes.astype(np.float32) - self.zero_point) * np.float32(self.scale)
 
+    def widened(self, bits: int) -> "Encoding":
+        """For the same range, with each 8-bit code on the finer grid."""
+        # 255 x 257 is the last code, so a Clip that ends the range still ends it.
+        steps = 257 if bits == 16 and self.dtype.kind == "u" else 2 ** (bits - 8)
+        dtype = np.dtype(f"{self.dtype.kind}2")
+        return Encoding(dtype, float(np.float32(self.scale / steps)), self.zero_point * steps)
+
     def coarser(self, scale: float, power_of_two: bool) -> "Encoding":
         return (
             replace(self, scale=float(settled(np.array(scale), power_of_two)))

@@ -11,7 +11,7 @@ from qopt.quant.encoding import Encoding, for_range
 from qopt.quant.layers import FLOAT, Layer
 from qopt.quant.ranges import Ranges
 from qopt.quant.roles import holds_mask
-from qopt.quant.sites import Site, Sites
+from qopt.quant.sites import Site, Sites, Unit
 from qopt.quant.steps import size_of
 from qopt.quant.weights import Rounded, choose_scales, corrected_bias, nearest
 
@@ -64,7 +64,7 @@ class Plan:
         self.notes: list[str] = []
         for layer in sites.layers:
             if self._ends(layer):
-                key = layer, self.weight_bits(layer), self._encoding(layer.x)
+                key = layer, self.weight_bits(layer), self._input(layer)
                 if key not in basis.rounded:
                     basis.rounded[key] = self._round(
                         layer, basis.searches_weights, basis.corrects_bias
@@ -75,6 +75,19 @@ class Plan:
 
     def _encoding(self, value: Value) -> Encoding | None:
         return self._chosen.get(self.sites.of[value]) if value in self.sites.of else None
+
+    def conversions(self, unit: Unit) -> dict[Value, Encoding]:
+        """The 8-bit tensors that this unit reads or writes in 16 bits, and their encodings so."""
+        ends = {v: own for v in self.sites.converted(unit) if (own := self._encoding(v))}
+        narrow = {value: own for value, own in ends.items() if own.bits == 8}
+        bits, is_mixed = self.sites.scheme.wide_bits, len(narrow) < len(ends)
+        return {value: own.widened(bits) for value, own in narrow.items() if is_mixed}
+
+    def _inside(self, layer: Layer, value: Value) -> Encoding | None:
+        return self.conversions(self.sites.unit_of[layer.node]).get(value) or self._encoding(value)
+
+    def _input(self, layer: Layer) -> Encoding | None:
+        return self._inside(layer, layer.x)
 
     def _ends(self, layer: Layer) -> list[Encoding]:
         ends = (layer.x, *self.sites.unit_of[layer.node].results)
@@ -110,23 +123,24 @@ class Plan:
                 self.output_costs(layer),
                 (seen.variance if corrects else seen.power).reshape(shape),
             )
-        scales = choose_scales(layer, self.sites.scheme, bits, self._encoding(layer.x), costs)
+        scales = choose_scales(layer, self.sites.scheme, bits, self._input(layer), costs)
         rounded = Rounded(nearest(layer.weights, scales, bits), scales, layer.bias)
         if seen and corrects:
             return replace(rounded, bias=corrected_bias(layer, rounded, seen.mean.reshape(shape)))
         return rounded
 
     def _limit_multiplier(self, layer: Layer) -> None:
-        scheme, x = self.sites.scheme, self._encoding(layer.x)
+        scheme, x = self.sites.scheme, self._input(layer)
         for value in self.sites.unit_of[layer.node].results:
-            if x and scheme.most_multiplier and (y := self._encoding(value)):
-                least = x.scale * float(self.rounded[layer].scales.max()) / scheme.most_multiplier
-                if least > y.scale:
-                    self._chosen[self.sites.of[value]] = y.coarser(
-                        least * 1.001, scheme.power_of_two
+            if x and scheme.most_multiplier and (y := self._inside(layer, value)):
+                multiplier = x.scale * float(self.rounded[layer].scales.max()) / y.scale
+                if (excess := multiplier / scheme.most_multiplier) > 1:
+                    own = self._chosen[site := self.sites.of[value]]
+                    self._chosen[site] = own.coarser(
+                        own.scale * excess * 1.001, scheme.power_of_two
                     )
                     self.notes.append(
-                        f"{value.name!r} got a range {least / y.scale:.3g} times as wide as its "
+                        f"{value.name!r} got a range {excess:.3g} times as wide as its "
                         f"data, to keep its multiplier within {scheme.most_multiplier}"
                     )
 
@@ -147,7 +161,7 @@ class Plan:
         return {at: c.real if isinstance(c, Coded) else c for at, c in self.constants(wanted)}
 
     def _of_layer(self, layer: Layer) -> Iterator[tuple[tuple[Node, int], Coded | Array]]:
-        rounded, x = self.rounded[layer], self._encoding(layer.x)
+        rounded, x = self.rounded[layer], self._input(layer)
         several = rounded.scales.size > 1
         scales = rounded.scales.reshape(-1 if several else ())
         zeros = np.zeros(scales.shape, rounded.codes.dtype)

@@ -1,5 +1,7 @@
 """Write a plan into a copy of the float graph, as QuantizeLinear and DequantizeLinear nodes."""
 
+from functools import cache
+
 import onnx
 
 from qopt.graph.core import DEQUANTIZE, QUANTIZE, Array, Graph, Node, Value
@@ -8,6 +10,7 @@ from qopt.quant.encoding import Encoding
 from qopt.quant.layers import FLOAT, set_constant, set_input
 from qopt.quant.opset import copy_for_pairs
 from qopt.quant.plan import Coded, Plan
+from qopt.quant.sites import Site
 
 
 def quantized_graph(plan: Plan) -> Graph:
@@ -20,16 +23,44 @@ def quantized_graph(plan: Plan) -> Graph:
             else:
                 set_constant(graph, copy, index, constant)
     on_chip = {value.name for node in plan.sites.unit_of for value in node.results}
+
     # Tensors that share a scale share its constants, which is how importers see that they do.
-    parameters: dict[object, list[Value]] = {}
+    @cache
+    def parameters(site: Site, encoding: Encoding) -> list[Value]:
+        return _parameters(graph, site.name, *encoding.parameters)
+
+    made_wide, read_wide = _conversions(plan, values)
     for value, encoding in plan.encodings.items():
-        if value.name in values:
-            site = plan.sites.of[value]
-            if site not in parameters:
-                parameters[site] = _parameters(graph, site.name, *encoding.parameters)
-            _pair(graph, values[value.name], encoding, parameters[site], on_chip)
+        if value.name not in values:
+            continue
+        site, copy = plan.sites.of[value], values[value.name]
+        stages = [*made_wide.get(value, ()), encoding]
+        after = _quantize(graph, copy, [parameters(site, own) for own in stages], on_chip)
+        if value in read_wide:
+            wide, readers = read_wide[value]
+            widened = Value(graph.fresh_name(value.name, "widened"), FLOAT, after.shape)
+            redirect(graph, after, widened, readers)
+            _pair(graph, after, widened, parameters(site, wide), value.name)
     graph.journal.clear()
     return graph
+
+
+def _conversions(
+    plan: Plan, copies: dict[str, Value]
+) -> tuple[dict[Value, list[Encoding]], dict[Value, tuple[Encoding, list[Node]]]]:
+    """The 8-bit tensors that are first written in 16 bits, and those that some nodes read so."""
+    made: dict[Value, list[Encoding]] = {}
+    read: dict[Value, tuple[Encoding, list[Node]]] = {}
+    for unit in plan.sites.units:
+        for value, wide in plan.conversions(unit).items():
+            if value in unit.results:
+                made[value] = [wide]
+                continue
+            results = (node.results[0].name for node in unit.nodes if value in node.inputs)
+            for name in filter(copies.__contains__, results):
+                if reader := copies[name].producer:
+                    read.setdefault(value, (wide, []))[1].append(reader)
+    return made, read
 
 
 def _parameters(graph: Graph, near: str, scale: Array, zero_point: Array) -> list[Value]:
@@ -67,22 +98,26 @@ def _store(graph: Graph, node: Node, index: int, coded: Coded) -> None:
     set_input(graph, node, index, real)
 
 
-def _pair(
-    graph: Graph, value: Value, encoding: Encoding, parameters: list[Value], on_chip: set[str]
-) -> None:
-    """The tensor keeps its name before the pair; an output keeps it after."""
-    codes = Value(graph.fresh_name(value.name, "codes"), encoding.onnx_type, value.shape)
+def _quantize(graph: Graph, value: Value, stages: list[list[Value]], on_chip: set[str]) -> Value:
+    """A pair for each stage. The tensor keeps its name before them; an output keeps it after."""
     producer = value.producer
-    order = graph.order_near(producer), graph.order_near(producer)
     if value.is_output and producer and value.name in on_chip:
         before, after = Value(graph.fresh_name(value.name, "float"), FLOAT, value.shape), value
         graph.assign(producer, outputs=tuple(before if v is value else v for v in producer.outputs))
     else:
-        before, after = (
-            value,
-            Value(graph.fresh_name(value.name, "dequantized"), FLOAT, value.shape),
-        )
+        before = value
+        after = Value(graph.fresh_name(value.name, "dequantized"), FLOAT, value.shape)
         if readers := [node for node in graph.readers(value) if value in node.inputs]:
             redirect(graph, value, after, readers)
-    _add(graph, QUANTIZE, [before, *parameters], codes, order[0])
-    _add(graph, DEQUANTIZE, [codes, *parameters], after, order[1])
+    for parameters in stages[:-1]:
+        between = Value(graph.fresh_name(value.name, "wide"), FLOAT, value.shape)
+        _pair(graph, before, between, parameters, value.name)
+        before = between
+    _pair(graph, before, after, stages[-1], value.name)
+    return after
+
+
+def _pair(graph: Graph, before: Value, after: Value, parameters: list[Value], near: str) -> None:
+    codes = Value(graph.fresh_name(near, "codes"), parameters[1].dtype, before.shape)
+    _add(graph, QUANTIZE, [before, *parameters], codes, graph.order_near(before.producer))
+    _add(graph, DEQUANTIZE, [codes, *parameters], after, graph.order_near(before.producer))

@@ -56,23 +56,24 @@ def best_order(
         sites.unit_of[c.node]: noise for c, noise in noises.items() if isinstance(c, Layer)
     }
 
+    held = widths.held_wide(wide_units, wide)
+
     def terms(lead: Site) -> tuple[float, float, float]:
         new, block = [unit for unit in units[lead] if unit not in wide_units], widths.block_of[lead]
         gain = sum(noises[site] for site in block) + sum(of_weights.get(unit, 0) for unit in new)
-        return gain, *widths.shares(new, block)
+        return gain, *widths.shares(new, [v for v in widths.held_wide(new, block) if v not in held])
 
     offers = {lead: terms(lead) for lead in blocks}
-    mac_share, tensor_share = widths.shares(wide_units, wide)
+    mac_share, tensor_share = widths.shares(wide_units, held)
     order = {}
     while offers:
-        lead = max(offers, key=lambda site: offers[site][0] / sum(offers[site][1:]))
-        gain, more_macs, more_tensors = offers.pop(lead)
+        lead = max(offers, key=lambda site: offers[site][0] / (sum(offers[site][1:]) + 1e-9))
+        del offers[lead]
+        gain, more_macs, more_tensors = terms(lead)
         if max(mac_share + more_macs, tensor_share + more_tensors) <= share + 1e-9:
-            order[lead], mac_share, tensor_share = (
-                gain,
-                mac_share + more_macs,
-                tensor_share + more_tensors,
-            )
+            order[lead] = gain
+            mac_share, tensor_share = mac_share + more_macs, tensor_share + more_tensors
+            held.update(widths.held_wide(units[lead], widths.block_of[lead]))
             wide_units.update(units[lead])
             near = {lead_of.get(site) for unit in units[lead] for site in sites.ends(unit)}
             offers.update({other: terms(other) for other in near if other and other in offers})

@@ -77,6 +77,11 @@ class Sites:
     def ends(self, unit: Unit) -> list[Site]:
         return [self.of[value] for value in unit.inputs + unit.results if value in self.of]
 
+    def converted(self, unit: Unit) -> list[Value]:
+        """The tensors that the chip must have in 16 bits too, once any end of this unit is."""
+        converts = lists(self.scheme.converts_around, unit.kind)
+        return [value for value in unit.inputs + unit.results if converts and value in self.of]
+
     def _kind(self, node: Node) -> str:
         if roles.moves(self.graph, node):
             return MOVE

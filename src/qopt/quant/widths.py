@@ -72,25 +72,29 @@ class Widths:
         kept = (site for site in self.sites.all if asked.get(site) != FLOAT16)
         return {site: self.sites.scheme.wide_bits if site in wide else 8 for site in kept}
 
-    def shares(self, units: Iterable[Unit], sites: Iterable[Site]) -> tuple[float, float]:
+    def shares(self, units: Iterable[Unit], tensors: Collection[Value]) -> tuple[float, float]:
         """Of the multiply-accumulates on the chip, and of the quantized tensors."""
         work = sum(self._macs[unit] for unit in units) / self._all_macs
-        return work, sum(len(site.tensors) for site in sites) / len(self.sites.of)
+        return work, len(tensors) / len(self.sites.of)
+
+    def held_wide(self, units: Iterable[Unit], sites: Iterable[Site]) -> dict[Value, None]:
+        """The tensors of wide sites, and those that are converted for wide units."""
+        own = (value for site in sites for value in site.tensors)
+        return dict.fromkeys([*own, *(v for unit in units for v in self.sites.converted(unit))])
 
     def describe(self, asked: Mapping[Site, str], curve: list[CurvePoint]) -> Widening:
         """A layer counts as wide if any tensor on it is."""
         sites, bits = self.sites, self.bits(asked)
         wide = [site for site in bits if bits[site] > 8]
         widths = {unit: {bits.get(site, 0) for site in sites.ends(unit)} for unit in sites.units}
-        mac_share, tensor_share = self.shares(
-            (u for u in widths if max(widths[u], default=0) > 8), wide
-        )
+        units = [unit for unit, own in widths.items() if max(own, default=0) > 8]
+        held = [value for value in self.held_wide(units, wide) if sites.of[value] in bits]
+        mac_share, tensor_share = self.shares(units, held)
         chosen = [site for site, kind in asked.items() if kind == INT16 and bits[site] > 8]
-        beside = [v for site in chosen for v in site.tensors if v is not site.sources[0]]
-        beside += [v for site in wide if asked.get(site) != INT16 for v in site.tensors]
+        named = {site.sources[0] for site in chosen}
         return Widening(
             tensors=[site.name for site in chosen],
-            neighbours=[value.name for value in beside] if tensor_share < 1 else [],
+            neighbours=[value.name for value in held if value not in named and tensor_share < 1],
             mac_share=mac_share,
             tensor_share=tensor_share,
             changes=sum(len(own) > 1 for own in widths.values()),

@@ -27,6 +27,7 @@ class Scheme:
     wide_bits: int = 16  # of the 16 that a wide tensor is stored in
     wide_weights: bool = False  # whether a layer on a wide tensor has 16-bit weights
     changes_width: list[str] = field(default_factory=lambda: [ANY])
+    converts_around: list[str] = field(default_factory=list)  # layers with one width inside
     never_wide: list[str] = field(default_factory=list)
     float16: bool = False
 
