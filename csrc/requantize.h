@@ -216,7 +216,8 @@ INLINE void store_bytes(const struct panel_store *s, enum qopt_rule rule, vi32 *
     if (rule == QOPT_FLOAT32) {
         EACH_VECTOR v[i] = in_order((vi32)to_float(v[i]));
         EACH_VECTOR v[i] = in_order((vi32)((vf32)v[i] * s->m[i % vectors].real));
-        EACH_VECTOR v[i] = in_order((s->m->large ? round_even : round_int32)((vf32)v[i]));
+        /* Chosen as a function pointer, these would not be inlined. */
+        EACH_VECTOR v[i] = in_order(s->m->large ? round_even((vf32)v[i]) : round_int32((vf32)v[i]));
     } else {
         EACH_VECTOR v[i] = scale(&s->m[i % vectors], rule, v[i], s->zero);
     }
