@@ -33,9 +33,9 @@ def quantized_graph(plan: Plan) -> Graph:
     for value, encoding in plan.encodings.items():
         if value.name not in values:
             continue
-        site, copy = plan.sites.of[value], values[value.name]
+        site, tensor = plan.sites.of[value], values[value.name]
         stages = [*made_wide.get(value, ()), encoding]
-        after = _quantize(graph, copy, [parameters(site, own) for own in stages], on_chip)
+        after = _quantize(graph, tensor, [parameters(site, own) for own in stages], on_chip)
         if value in read_wide:
             wide, readers = read_wide[value]
             widened = Value(graph.fresh_name(value.name, "widened"), FLOAT, after.shape)
