@@ -98,7 +98,9 @@ static int convolution(const struct qopt_call *call, size_t part, size_t parts)
                 struct block to = block_of(call, memory[3], b.first + s->pixels.begin, p.rows,
                                            group * product->outputs + column);
                 to.columns = columns;
-                prefetch_block(&to, PANEL * call->y.size);
+                /* Beside products of bytes, prefetching costs more than it saves. */
+                if (!HAS_DOT_QUADS || !has_fused_loops(product))
+                    prefetch_block(&to, PANEL * call->y.size);
                 multiply_and_store(plan, &p, weights + panel * panel_words(product),
                                    s->steps.begin, &to);
             }

@@ -4,6 +4,10 @@
  * one channel. One panel of channels at a time goes down the image, so that the staged rows
  * under the window, kept in a ring, stay in the L1 cache. The last panel overlaps the one
  * before it rather than run past the channels.
+ *
+ * Where a window leaves part of its last word unused, a `tile` of neighbouring outputs shares the
+ * same words, so that fewer are staged. Each place in the tile has panels of its own, with the
+ * weights moved along.
  */
 
 #define WORDS_BYTES (4 * PANEL) /* one position of a staged row */
@@ -102,10 +106,10 @@ static struct row_layout lay_out_row(const struct qopt_call *call, size_t row_wo
 {
     const struct qopt_window *w = &call->plan->window;
     const size_t depth = call->plan->product.depth, word_reach = depth * w->dilation[1];
-    struct row_layout row = {.step = row_words > 1 ? common_divisor(w->stride[1], word_reach)
-                                                   : w->stride[1]};
+    const size_t tile = call->plan->product.tile, pitch = tile * w->stride[1];
+    struct row_layout row = {.step = row_words > 1 ? common_divisor(pitch, word_reach) : pitch};
     row.positions =
-        ((call->y.width - 1) * w->stride[1] + (row_words - 1) * word_reach) / row.step + 1;
+        ((call->y.width - 1) / tile * pitch + (row_words - 1) * word_reach) / row.step + 1;
     const size_t beyond = w->padding[1] + call->x.width, last_tap = word_reach - w->dilation[1];
     row.inner.begin = divide_up(w->padding[1], row.step);
     row.inner.end =
@@ -138,11 +142,11 @@ static int depthwise(const struct qopt_call *call, size_t part, size_t parts)
     WITH_CODE_TYPE(plan->type[0], for (size_t c = 0; c < PANEL; c++)
                                       ((code *)memory[3])[c] = (code)plan->zero_point[0]);
     row.padding = memory[3];
-    for (size_t i = 0; i < y->width; i++)
-        starts[i] = ring + i * (w->stride[1] / row.step) * WORDS_BYTES;
+    const size_t tile = product->tile, tiles = divide_up(y->width, tile);
+    for (size_t i = 0; i < tiles; i++)
+        starts[i] = ring + i * (tile * w->stride[1] / row.step) * WORDS_BYTES;
     struct product p = {.starts = starts,
                         .offsets = offsets,
-                        .rows = y->width,
                         .steps = product->steps,
                         .depth = product->depth,
                         .access = PER_CHANNEL};
@@ -158,7 +162,7 @@ static int depthwise(const struct qopt_call *call, size_t part, size_t parts)
         for (size_t panel = 0; panel * PANEL < y->channels; panel++) {
             const size_t channel = smaller(panel * PANEL, y->channels - PANEL);
             const int32_t *weights =
-                (const int32_t *)call->other.data + panel * panel_words(product);
+                (const int32_t *)call->other.data + panel * tile * panel_words(product);
             size_t staged = 0, slot = 0; /* the next padded row, and its place in the ring */
             for (size_t out_row = first; out_row < end; out_row++) {
                 const size_t top = (out_row - base) * w->stride[0];
@@ -177,8 +181,13 @@ static int depthwise(const struct qopt_call *call, size_t part, size_t parts)
                     for (size_t word = 0; word < row_words; word++)
                         offsets[step++] = tap_slot * row_bytes + word * word_bytes;
                 }
-                struct block to = block_of(call, memory[2], out_row * y->width, y->width, channel);
-                multiply_and_store(plan, &p, weights, 0, &to);
+                for (size_t place = 0; place < smaller(tile, y->width); place++) {
+                    p.rows = tiles - ((tiles - 1) * tile + place >= y->width);
+                    struct block to =
+                        block_of(call, memory[2], out_row * y->width + place, p.rows, channel);
+                    to.y_stride *= tile;
+                    multiply_and_store(plan, &p, weights + place * panel_words(product), 0, &to);
+                }
             }
         }
     }

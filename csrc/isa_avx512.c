@@ -54,6 +54,7 @@ VBMI_TARGET static void look_up_by_permutes(const uint8_t *table, const uint8_t 
     __m512i quarter[4];
     memcpy(quarter, table, sizeof quarter);
     for (size_t i = 0; i < count; i += VECTOR_BYTES) {
+        __builtin_prefetch(x + i + 2048);
         __m512i codes = _mm512_loadu_si512(x + i);
         __m512i low = _mm512_permutex2var_epi8(quarter[0], codes, quarter[1]);
         __m512i high = _mm512_permutex2var_epi8(quarter[2], codes, quarter[3]);

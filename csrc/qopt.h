@@ -81,7 +81,7 @@ struct qopt_product {
     int wide;                /* sum in int64, `chunk` steps at a time in int32 */
     size_t chunk;
     size_t planes; /* 2: all steps for the weights' low bytes, then for the high */
-    size_t tile;   /* Winograd: outputs along each side of a tile */
+    size_t tile;   /* outputs along each side of a Winograd tile, or in a depthwise one */
 };
 
 /* What is fixed for an operator. Each kernel reads the fields that it needs. */

@@ -252,9 +252,10 @@ def test_the_checks_above_reach_every_method(backend, rng):
     expected |= dict.fromkeys(("avx2", "avx512bw"), winograd | {("folded", 0)})
     assert check(rng, x, weights) == expected.get(backend, winograd)
     x, weights = codes(rng, (1, 6, 6, 32), np.uint8), codes(rng, (32, 3, 3, 1), np.int8)
-    both = {("depthwise", 0), ("interleaved", 0)}
+    staged = {("depthwise", 1), ("depthwise", 2)}
+    both = staged | {("interleaved", 0)}
     expected = {"numba": set(), "avx2": both, "avx512bw": both}
-    assert check(rng, x, weights, groups=32) == expected.get(backend, {("depthwise", 0)})
+    assert check(rng, x, weights, groups=32) == expected.get(backend, staged)
 
 
 @pytest.mark.parametrize(("a_type", "b_type"), WIDTHS)

@@ -28,6 +28,11 @@ class InstructionSet(NamedTuple):
     def has_dot_product(self) -> bool:
         return self.quads in ("signed", "unsigned")
 
+    @property
+    def fused_depth(self) -> int:
+        """FUSED_DEPTH in csrc/vector.h: the direct product of this depth also takes half panels."""
+        return 4 if self.has_dot_product else 2 if self.lanes == 16 else 0
+
 
 class Method(NamedTuple):
     kernel: str
@@ -65,13 +70,15 @@ _FETCH_COST = 2
 # memory, so wider vectors do not help it; that cost was fitted on Skylake.
 _FOLDED_SHARE = 0.8
 _FOLD_COST = {8: 6, 16: 16}
-# Of a byte product beside one of int16. Not fitted: it is a half by the count of instructions, and
-# a little less for the padding that is skipped and the fused store.
+# Of a byte product beside one of int16: a half by the count of instructions, and a little less for
+# the padding that is skipped and the fused store. Checked on Ice Lake and Zen 5.
 _QUAD_SHARE = 0.45
-# Depthwise, in products of a staged pair: staging one, starting a row, and an unstaged pair.
-_STAGE_PAIR_COST = 4
+# Depthwise, in products of a staged word: staging one, starting a row, and an unstaged pair.
+_STAGE_COST = 4
 _ROW_COST = 70
 _INTERLEAVE_COST = 2
+# Of starting a row again for a further place in its tile, by depth. Fitted on Zen 5.
+_PLACE_COST = {2: 46, 4: 23}
 
 
 def method_costs(
@@ -81,8 +88,9 @@ def method_costs(
     outputs, _, _, inputs = weights.values.shape
     window, groups, pixels = product.window, product.groups, math.prod(shape[:-1])
     narrow = product.dtype.itemsize == 1 and product.accumulator == INT32
+    depth = _depth(isa, product, int(weights.values.min()), int(weights.values.max()))
     if inputs == 1 and groups == outputs > 1:
-        costs = _depthwise_costs(isa, window, shape, narrow)
+        costs = _depthwise_costs(isa, window, shape, depth, narrow)
         if costs:
             return costs
     # Winograd multiplies int16, which takes NEON four instructions where bytes take one.
@@ -90,8 +98,8 @@ def method_costs(
         return {Method("convolution"): 0}
     runs, terms = _run_shape(window, groups, inputs)
     columns = _round_up(outputs // groups, isa.panel)
-    depth = _depth(isa, product, int(weights.values.min()), int(weights.values.max()))
-    costs = {Method("convolution"): _cost(runs, _round_up(terms, depth), columns, pixels)}
+    direct = _round_up(outputs // groups, isa.lanes) if depth == isa.fused_depth else columns
+    costs = {Method("convolution"): _cost(runs, _round_up(terms, depth), direct, pixels)}
     if depth == 4:
         costs[Method("convolution")] *= _QUAD_SHARE
     can_fold = isa.quads == "folded" and groups == 1 and window.dilation[1] == 1
@@ -110,14 +118,21 @@ def method_costs(
 
 
 def _depthwise_costs(
-    isa: InstructionSet, window: Window, shape: Shape, narrow: bool
+    isa: InstructionSet, window: Window, shape: Shape, depth: int, narrow: bool
 ) -> dict[Method, float]:
-    """In multiplications of a staged pair of taps, for one output."""
+    """In multiplications of a staged word of taps, for one output."""
     costs: dict[Method, float] = {}
     _, _, width, channels = shape
-    if channels >= isa.panel:
-        pairs = window.kernel[0] * -(-window.kernel[1] // 2)
-        costs[Method("depthwise")] = pairs + _STAGE_PAIR_COST * window.stride[0] + _ROW_COST / width
+    (down, across), reach = window.kernel, _round_up(window.kernel[1], depth)
+    for tile in (1, 2, 4) if channels >= isa.panel else ():
+        pitch = tile * window.stride[1]
+        if tile == 1 or (window.dilation[1] == 1 and pitch - window.stride[1] + across <= reach):
+            step = math.gcd(pitch, depth) if reach > depth else pitch
+            staged = window.stride[0] * window.stride[1] / step
+            starting = (_ROW_COST + (tile - 1) * _PLACE_COST[depth]) / width
+            costs[Method("depthwise", tile)] = (
+                down * reach / depth + _STAGE_COST * staged + starting
+            )
     if isa.quads == "folded" and narrow:
         costs[Method("interleaved")] = _INTERLEAVE_COST * (-(-window.taps // 2) + 1)
     return costs
@@ -198,11 +213,7 @@ def pack_weights(isa: InstructionSet, method: Method, product: Product, weights:
     fields = product_fields(isa, product, int(values.min()), int(values.max()), method.kernel)
     bias = weights.bias - fields["padding"] * values.sum(axis=(1, 2, 3), dtype=INT64)
     if method.kernel == "depthwise":
-        channels = np.arange(len(values))
-        whole = len(values) // isa.panel * isa.panel
-        if whole < len(values):
-            channels = np.concatenate([channels[:whole], channels[-isa.panel :]])
-        runs, bias = values[channels, :, :, 0][None], bias[channels]
+        runs, bias = _depthwise_runs(values, bias, isa.panel, product.window.stride[1], method.tile)
     elif method.kernel == "interleaved":
         runs, fields["staged_size"] = values.reshape(1, len(values), 1, -1), 1
     elif method.kernel == "folded":
@@ -220,6 +231,18 @@ def pack_weights(isa: InstructionSet, method: Method, product: Product, weights:
         "tile": method.tile,
     }
     return Packed(fields, pack_runs(isa, fields, runs, bias.reshape(len(runs), -1)).reshape(-1))
+
+
+def _depthwise_runs(
+    values: Array, bias: Array, panel: int, stride: int, tile: int
+) -> tuple[Array, Array]:
+    """Each panel once for every place in the tile; the last overlaps the one before it."""
+    firsts = np.minimum(np.arange(0, len(values), panel), len(values) - panel)
+    channels = firsts[:, None] + np.arange(panel)
+    taps, spare = values[channels, :, :, 0], (tile - 1) * stride
+    shifts = range(0, spare + 1, stride)
+    moved = np.stack([np.pad(taps, [(0, 0)] * 3 + [(n, spare - n)]) for n in shifts], 1)
+    return moved.reshape(1, -1, *moved.shape[3:]), np.repeat(bias[channels], tile, 0)
 
 
 def _winograd_runs(values: Array, winograd: _Winograd) -> Array:
