@@ -161,9 +161,10 @@ INLINE vi32 scale(const struct lane_multiplier *m, enum qopt_rule rule, vi32 a, 
     case QOPT_HALF_UP:
         return ((high_product(a, m->mantissa, 0) >> (m->right - 1)) + 1) >> 1;
     case QOPT_DOUBLE: {
-        vi32 high = high_product(a, m->mantissa, 1), sign = high >> 31;
-        vu32 half = (vu32)splat(1) << m->right >> 1;
-        return ((vi32)(((vu32)((high ^ sign) - sign) + half) >> m->right) ^ sign) - sign;
+        /* A negative tie goes down. `a` has the sign of any product that is not 0. */
+        const vi32 rounds = m->right > 0; /* -1 or 0 */
+        vi32 high = high_product(a, m->mantissa, 1) + ((a >> 31) & rounds);
+        return ((high >> (m->right + rounds)) - rounds) >> -rounds;
     }
     default:
         return a;

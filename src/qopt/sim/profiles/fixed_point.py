@@ -11,6 +11,7 @@ import numpy as np
 from qopt import kernels
 from qopt.graph.core import Array
 
+_BLOCK = 1 << 16  # elements whose int64 steps stay in the cache
 _ONE = 2**31 - 1  # in Q0
 
 
@@ -64,17 +65,23 @@ class Softmax:
 
     def __call__(self, x: Array, *, out: Array, threads: int) -> None:
         below = distances_from_peak(x)
+        codes, rows = np.empty(below.shape[::-1], np.uint8), max(_BLOCK // len(below), 1)
+        for start in range(0, len(codes), rows):
+            codes[start : start + rows] = self._steps(below[:, start : start + rows]).T
+        self._table((codes ^ 128).view(np.int8).reshape(x.shape), out=out, threads=threads)
+
+    def _steps(self, distances: Array) -> Array:
+        below = distances.astype(np.intp)  # which `take` would otherwise do twice
         total = self._summands.take(below).sum(axis=0, dtype=np.int64)  # Q12
         length = np.frexp(total)[1].astype(np.int64)
         inverse = _reciprocal((total << (32 - length)) - 2**31)
         # Both roundings at once: the product's by 31 bits, and then the quotient's.
         shift = length + 3
-        steps = self._exps.take(below)
+        steps: Array = self._exps.take(below)
         steps *= inverse
         steps += 2**30 + (1 << (shift + 30))
         steps >>= shift + 31
-        codes = (np.minimum(steps, 255).astype(np.uint8) ^ 128).view(np.int8)
-        self._table(np.ascontiguousarray(codes.T).reshape(x.shape), out=out, threads=threads)
+        return np.minimum(steps, 255, out=steps).astype(np.uint8)
 
 
 def distances_from_peak(x: Array) -> Array:

@@ -197,7 +197,8 @@ def _quantize(y: Coding, store: kernels.Quantize, x: Array, *, out: Array, threa
     with np.errstate(over="ignore"):
         for start in range(0, len(x), rows):
             steps = x[start : start + rows] / np.float32(y.scale)
-            steps += np.copysign(_BELOW_HALF, steps)
+            # np.copysign takes one element at a time.
+            steps += (steps.view(np.int32) & -(2**31) | _BELOW_HALF.view(np.int32)).view(np.float32)
             store(np.trunc(steps, out=steps), out=out[start : start + rows])
 
 
