@@ -1,5 +1,7 @@
 """The `qopt` command: arguments in, one call of the API, a report out."""
 
+import atexit
+import gc
 from typing import Any
 
 import click
@@ -73,6 +75,7 @@ def main() -> None:
 
     Exit status: 0 done, 1 the answer is no, 2 bad input.
     """
+    atexit.register(gc.freeze)  # or Python walks all objects several times before it exits
 
 
 add_completion(main)
