@@ -9,7 +9,8 @@ from dataclasses import dataclass, field, replace
 from statistics import median
 
 from qopt.analysis import cures
-from qopt.analysis.causes import Cause, Causes, percent
+from qopt.analysis.causes import Causes
+from qopt.analysis.causes.base import Cause, percent
 from qopt.analysis.cures import Cure
 from qopt.analysis.measures import decibels
 from qopt.analysis.outputs import cost_of
@@ -47,8 +48,8 @@ class Case:
 def cases(survey: Survey, costs: Mapping[Source, float], most_multiplier: int) -> list[Case]:
     """Worst first: wrong data, then mistakes, then the rest, each by its cost."""
     causes, found = Causes(survey), dict[tuple[str, Tensor], Case]()
-    certain = list(filter(None, map(causes.wrong_data, survey.tensors)))
-    certain += causes.multipliers(most_multiplier) if most_multiplier else []
+    certain = list(filter(None, map(causes.ranges.wrong_data, survey.tensors)))
+    certain += causes.chip.multipliers(most_multiplier) if most_multiplier else []
     found.update(((cause.kind, cause.tensor), Case(cause)) for cause in certain)
     for source, cost in sorted(costs.items(), key=lambda item: -item[1]):
         if decibels(cost) < _HARMLESS_DB:

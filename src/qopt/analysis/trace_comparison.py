@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from qopt.analysis.causes import percent
+from qopt.analysis.causes.base import percent
 from qopt.analysis.findings import POOR_DB
 from qopt.analysis.measures import MOST_DB, Distribution, Error, Points
 from qopt.analysis.reports import Finding, Histogram, TracedLayer, TracesReport

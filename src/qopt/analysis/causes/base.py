@@ -1,0 +1,80 @@
+"""What a cause is, and the figures and phrases that all kinds of cause draw on."""
+
+from dataclasses import dataclass
+
+from qopt.analysis import cures
+from qopt.analysis.cures import Cure
+from qopt.analysis.survey import Survey
+from qopt.graph.metadata import read_metadata
+from qopt.sim.network import Tensor
+
+# A ratio of ranges that costs three bits. Other data than the calibration's explain up to about 4.
+WASTEFUL = 8
+# How far an error may exceed what rounding explains, before something else must have caused it.
+UNEXPLAINED_DB = 10
+OUTLYING = 5
+
+
+@dataclass(frozen=True)
+class Cause:
+    kind: str
+    tensor: Tensor
+    gross: bool  # a mistake, or a misfit with the chip; else the ordinary price of few bits
+    message: str
+    evidence: list[str]
+    cure: Cure
+
+
+def span(low: float, high: float) -> str:
+    return f"{low + 0.0:.4g} to {high + 0.0:.4g}"
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:,.0f} times" if ratio < 1e6 else f"{ratio:.1e} times"
+
+
+def percent(share: float) -> str:
+    return f"{share:.1%}" if share >= 0.001 or not share else "under 0.1%"
+
+
+def stated_range(tensor: Tensor) -> tuple[float, float]:
+    coding = tensor.coding
+    assert coding is not None
+    return coding.real(coding.lowest), coding.real(coding.highest)
+
+
+class Examiner:
+    def __init__(self, survey: Survey) -> None:
+        self._survey, self._stepper = survey, survey.stepper
+        self._network, self._figures = survey.stepper.network, survey.tensors
+        self._name = survey.original.name
+        self._recorded = read_metadata(self._network.graph.header)
+        made = self._recorded.get("quantization")
+        self._optimized = isinstance(made, dict) and made.get("effort") in ("fast", "best")
+
+    def _seen(self, tensor: Tensor) -> str:
+        seen = self._figures[tensor].distribution
+        return span(seen.low, seen.high)
+
+    def _ranges(self, tensor: Tensor) -> str:
+        quantized = span(*stated_range(tensor))
+        return f"it is quantized for {quantized}, and its values run from {self._seen(tensor)}"
+
+    def _levels(self, tensor: Tensor) -> str:
+        figures = self._figures[tensor]
+        return f"it uses {figures.levels:,} of its {figures.used.size:,} levels"
+
+    def _slack(self, tensor: Tensor) -> float:
+        low, high = stated_range(tensor)
+        peak = self._figures[tensor].distribution.peak
+        return max(-low, high) / peak if peak else 1.0
+
+    def _optimize(self, text: str, name: str) -> Cure:
+        if self._optimized:
+            return cures.widen("Give it 16 bits.", name)
+        return cures.requantize(text, "--effort", "fast")
+
+    def _bias(self, tensor: Tensor, evidence: list[str]) -> Cause:
+        message = f"The bias of {self._name(tensor)!r} is too large beside its weights."
+        cure = cures.requantize("qopt's quantizer coarsens such weights until the bias fits.")
+        return Cause("bias_overflow", tensor, True, message, evidence, cure)

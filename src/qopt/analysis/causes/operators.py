@@ -1,0 +1,137 @@
+"""Causes in what an operator does with its inputs: mixing ranges, saturating, or dividing."""
+
+from collections.abc import Iterator
+
+from qopt.analysis import cures
+from qopt.analysis.causes.base import WASTEFUL, Cause, Examiner, percent, span, stated_range
+from qopt.analysis.measures import finite
+from qopt.analysis.stepper import passes_on
+from qopt.analysis.survey import NEAR_ZERO_STEPS
+from qopt.graph.core import Value
+from qopt.sim.network import Layer, Tensor
+
+_MIXED = 32
+_SATURATES_AT = {"Sigmoid": 8, "Tanh": 4, "HardSigmoid": 3}
+
+
+class Operators(Examiner):
+    def _operand(self, value: Value) -> tuple[str, float, float] | None:
+        if value in self._network.constants:
+            array = finite(self._network.constants.real(value))
+            return ("a constant", float(array.min()), float(array.max())) if array.size else None
+        tensor = self._network.tensors[value]
+        if (figures := self._figures.get(tensor)) is None:
+            return None
+        return repr(self._name(tensor)), figures.distribution.low, figures.distribution.high
+
+    def _joins(self, tensor: Tensor) -> Iterator[Layer]:
+        """Its own layer, and any Concat whose scale it was given."""
+        assert tensor.producer is not None
+        yield tensor.producer
+        pending = [tensor]
+        while pending:
+            for reader in filter(passes_on, pending.pop().readers):
+                if reader.output.coding == tensor.coding:
+                    pending += reader.outputs
+                    yield reader
+
+    def mixed(self, tensor: Tensor) -> Cause | None:
+        for layer in self._joins(tensor):
+            if layer.kind not in ("Concat", "Add", "Sub", "Sum") or not layer.output.coding:
+                continue
+            if layer is not tensor.producer and self._slack(tensor) < WASTEFUL:
+                return None
+            if self._slack(layer.output) >= WASTEFUL:
+                continue
+            operands = filter(None, map(self._operand, layer.nodes[0].reads))
+            by_peak = sorted((max(-low, high), name, low, high) for name, low, high in operands)
+            by_peak = [entry for entry in by_peak if entry[0]]
+            if layer.kind != "Concat" and by_peak and by_peak[0][1] == "a constant":
+                continue  # a small offset, such as an epsilon, is not what is lost
+            # A mask that merely saturates the result does not set its scale.
+            reach = max(map(abs, stated_range(layer.output)))
+            if by_peak and min(by_peak[-1][0], 2 * reach) >= _MIXED * by_peak[0][0]:
+                return self._mixed_at(layer, by_peak[0], by_peak[-1])
+        return None
+
+    def _mixed_at(
+        self,
+        layer: Layer,
+        small: tuple[float, str, float, float],
+        large: tuple[float, str, float, float],
+    ) -> Cause:
+        tensor, name = layer.output, self._name(layer.output)
+        assert tensor.coding is not None
+        step = self._stepper.held[tensor].scale
+        levels = round((small[3] - small[2]) / step) + 1
+        message = (
+            f"The {layer.kind} {name!r} puts very different ranges on one scale, which leaves "
+            f"{small[1]} {levels} level{'s' * (levels != 1)}."
+        )
+        evidence = [
+            f"{small[1]} runs from {span(*small[2:])}, and {large[1]} from {span(*large[2:])}",
+            f"one step of the result is {step:.3g}",
+        ]
+        cure = cures.widen("Give it 16 bits, or keep its inputs apart as separate tensors.", name)
+        if -large[2] > 100 and any(reader.kind == "Softmax" for reader in tensor.readers):
+            cure = cures.enable("Bring the attention mask nearer to 0.", "soften_mask")
+        return Cause("mixed_ranges", tensor, True, message, evidence, cure)
+
+    def starved(self, tensor: Tensor) -> Cause | None:
+        """The source is the function's coarse input; on TIDL's path A it is its result too."""
+        assert tensor.producer is not None
+        alone = tensor.readers if len(tensor.readers) == 1 else []
+        few_levels = self._figures[tensor].levels < self._figures[tensor].used.size // 4
+        for layer in [*alone, *[tensor.producer] * few_levels]:
+            (op, *more), x, y = layer.ops, self._stepper.reads[layer][0], layer.output
+            if more or op not in _SATURATES_AT or not x.coding or y not in self._figures:
+                continue
+            (low, high), useful = self._stepper.span(x), _SATURATES_AT[op]
+            if max(-low, high) < WASTEFUL / 2 * useful:
+                continue
+            message = f"The wide input of the {op} {self._name(y)!r} starves its output."
+            evidence = [
+                f"its input {self._name(x)!r} runs from {self._seen(x)} in steps of "
+                f"{self._stepper.held[x].scale:.3g}, and only {span(-useful, useful)} matters",
+                *([self._levels(y)] if y.coding else []),
+            ]
+            cure = cures.widen("Give its input 16 bits.", self._name(x))
+            if op == "Sigmoid":
+                text = f"Clamp its input, or give {self._name(x)!r} 16 bits."
+                cure = cures.enable(text, "clamp_before_sigmoid")
+            return Cause("starved_sigmoid", y, True, message, evidence, cure)
+        return None
+
+    def near_zero(self, tensor: Tensor) -> Cause | None:
+        """The source is the coarse divisor, or the result, whose peaks set its range."""
+        assert tensor.producer is not None
+        for layer in [*tensor.readers, tensor.producer]:
+            for op, x in self._singular_inputs(layer):
+                figures = self._figures.get(x)
+                if not figures or not figures.near_zero or tensor not in (x, layer.output):
+                    continue
+                name, share = self._name(layer.output), percent(figures.near_zero / figures.values)
+                message = (
+                    f"The {op} {name!r} is steepest near 0, where {self._name(x)!r} is coarse."
+                )
+                evidence = [
+                    f"{share} of {self._name(x)!r} lies within {NEAR_ZERO_STEPS} steps of 0; "
+                    f"a step is {self._stepper.held[x].scale:.3g}",
+                    f"the result runs from {self._seen(layer.output)}",
+                ]
+                text = "Give both 16 bits, or keep the operand from 0 with a larger epsilon."
+                cure = cures.widen(text, self._name(x), name)
+                return Cause("near_zero", layer.output, True, message, evidence, cure)
+        return None
+
+    def _singular_inputs(self, layer: Layer) -> Iterator[tuple[str, Tensor]]:
+        constants, tensors = self._network.constants, self._network.tensors
+        for node in layer.nodes if layer.output in self._figures else ():
+            x = node.reads[-1 if node.op == "Div" else 0]
+            steep = node.op in ("Div", "Reciprocal", "Sqrt", "Log")
+            if node.op == "Pow":
+                power = node.reads[1]
+                steep = power not in constants or bool(constants.real(power).min() < 1)
+            if steep and x not in constants:
+                # Inside a table, as in 1 / (x + epsilon), it is the table's input that is coarse.
+                yield node.op, tensors[x] if x in layer.inputs else self._stepper.reads[layer][0]

@@ -1,0 +1,137 @@
+"""Causes in a tensor's own range: too narrow, too wide, or meant for other data."""
+
+import numpy as np
+
+from qopt.analysis import cures
+from qopt.analysis.causes.base import (
+    OUTLYING,
+    WASTEFUL,
+    Cause,
+    Examiner,
+    percent,
+    stated_range,
+    times,
+)
+from qopt.analysis.cures import Cure
+from qopt.analysis.measures import spread
+from qopt.graph.cost import PRODUCTS
+from qopt.sim.network import QUANTIZE, Tensor
+
+_TAIL = 0.99
+# The share of an input that calibration by percentile or by least error stays well below.
+_MOST_OUTSIDE = 0.05
+_LEAST_INPUT_SPAN = 0.25
+_FIXED_RANGE = ("Sigmoid", "Softmax", "HardSigmoid", "Tanh")
+_MOST_SHOWN = 8
+
+
+class Ranges(Examiner):
+    def _first_with_coding(self, tensor: Tensor) -> Tensor:
+        """A pool often has its input's scale, and one mistake is one finding."""
+        while tensor.producer and len(reads := self._stepper.reads[tensor.producer]) == 1:
+            if reads[0].coding != tensor.coding or tensor.producer.kind in PRODUCTS:
+                break
+            tensor = reads[0]
+        return tensor
+
+    def wrong_data(self, tensor: Tensor) -> Cause | None:
+        """For the first codes that an input becomes."""
+        source = tensor
+        while (layer := source.producer) and (layer.kind == QUANTIZE or layer.moves):
+            source = self._stepper.reads[layer][0]
+            if source.coding:
+                return None
+        if source.producer is not None or tensor.coding is None:
+            return None
+        figures, (low, high) = self._figures[tensor], stated_range(tensor)
+        outside = figures.clipped / figures.values
+        used = (figures.distribution.high - figures.distribution.low) / (high - low)
+        if outside > _MOST_OUTSIDE:
+            what = f"{percent(outside)} of the data for {source.name!r} lie outside"
+        elif 0 < used < _LEAST_INPUT_SPAN:
+            what = f"The data for {source.name!r} fill {percent(used)} of"
+        else:
+            return None
+        evidence = [self._ranges(tensor)]
+        entry = self._recorded.get("preprocessing", {}).get(source.name)
+        if isinstance(entry, dict) and entry.get("folded"):
+            evidence.append("its preprocessing is folded in, so it takes pixels of 0 to 255")
+        elif isinstance(entry, dict):
+            evidence.append(
+                f"it was calibrated with mean {entry.get('mean')}, std {entry.get('std')}"
+            )
+        cure = Cure(
+            "Mean and scale were probably applied twice, or not at all: check --mean and --std, "
+            "or how the arrays were made. If these data are right, quantize again with them."
+        )
+        message = f"{what} the range that it was calibrated for."
+        return Cause("data_range", tensor, True, message, evidence, cure)
+
+    def too_narrow(self, tensor: Tensor) -> Cause | None:
+        figures = self._figures[tensor]
+        if not figures.clipped or figures.clipping.noise < figures.rounding.noise / 2:
+            return None
+        first = self._first_with_coding(tensor)
+        if first is not tensor and (cause := self.wrong_data(first) or self.too_narrow(first)):
+            return cause
+        (low, high), seen = stated_range(tensor), figures.distribution
+        gross = max(seen.high - high, low - seen.low) > 2 * (high - low)
+        share = percent(figures.clipped / figures.values)
+        message = f"The range of {self._name(tensor)!r} is too narrow: {share} of its values clip."
+        cure = cures.requantize(
+            "Calibrate again on data like these, keeping the extremes.", "--method", "minmax"
+        )
+        return Cause("range_too_narrow", tensor, gross, message, [self._ranges(tensor)], cure)
+
+    def too_wide(self, tensor: Tensor) -> Cause | None:
+        if self._slack(tensor) < WASTEFUL:
+            return None
+        first = self._first_with_coding(tensor)
+        if first is not tensor and (cause := self.wrong_data(first) or self.too_wide(first)):
+            return cause
+        assert tensor.producer is not None
+        name, op = self._name(tensor), tensor.producer.ops[-1]
+        cure = cures.requantize(
+            "Calibrate again on data like these. One odd calibration input can set a min-max range."
+        )
+        gross = not (op in _FIXED_RANGE and 0.99 < stated_range(tensor)[1] < 1.01)
+        if not gross:
+            cure = cures.widen(f"A chip may fix the range of a {op}, so give it 16 bits.", name)
+        message = f"The range of {name!r} is {times(self._slack(tensor))} as wide as its values."
+        evidence = [self._ranges(tensor), self._levels(tensor)]
+        return Cause("range_too_wide", tensor, gross, message, evidence, cure)
+
+    def outliers(self, tensor: Tensor) -> Cause | None:
+        seen, name = self._figures[tensor].distribution, self._name(tensor)
+        peaks, bulk = seen.channel_peaks, seen.magnitude(_TAIL)
+        # With few values in each, channels differ by chance.
+        many = self._figures[tensor].values >= 32 * len(peaks)
+        if many and (ratio := spread(peaks) or 1) >= OUTLYING:
+            wide = np.argsort(-peaks)[: np.count_nonzero(peaks > seen.peak / 2)].tolist()
+            shown = ", ".join(map(str, wide[:_MOST_SHOWN])) + ", ..." * (len(wide) > _MOST_SHOWN)
+            message = (
+                f"A few channels set the range of {name!r}: the widest is {times(ratio)} "
+                "the median one."
+            )
+            evidence = [
+                f"{len(wide)} of {len(peaks)} channels reach over half of its range: {shown}",
+                self._ranges(tensor),
+            ]
+            cure = self._optimize(
+                "qopt's default effort equalizes channels where it can; else give it 16 bits.", name
+            )
+            return Cause("outlier_channels", tensor, False, message, evidence, cure)
+        if seen.peak < WASTEFUL * bulk:
+            return None
+        message = f"A few large values set the range of {name!r}."
+        evidence = [f"{_TAIL:.0%} of its values lie within {bulk:.3g} of 0", self._ranges(tensor)]
+        cure = self._optimize("Choose ranges by least error, as qopt's default effort does.", name)
+        return Cause("range_too_wide", tensor, False, message, evidence, cure)
+
+    def sensitive(self, tensor: Tensor) -> Cause:
+        name = self._name(tensor)
+        message = f"The outputs are very sensitive to {name!r}, though its range suits it."
+        evidence = [self._ranges(tensor)] if tensor.coding else []
+        return Cause(
+            "sensitive", tensor, False, message, evidence, cures.widen("Give it 16 bits.", name)
+        )
