@@ -120,8 +120,9 @@ def _fit(plan: Plan, layer: Layer, pairs: list[_Pair]) -> bool:
     for inputs, misses in _chunks(plan, layer, used, rows):
         if not inputs.size or not np.isfinite(misses).all():
             return False
-        origin = inputs.mean(1, keepdims=True) * has_bias
-        moments = moments or Moments.about(origin, weights.shape[1])
+        moments = moments or Moments.about(
+            inputs.mean(1, keepdims=True) * has_bias, weights.shape[1]
+        )
         moments.add(inputs, misses)
     assert moments is not None
     candidates = [plain]
