@@ -66,12 +66,43 @@ def test_free_dimension_is_answered_with_the_flag_that_pins_it():
     assert "--shape x=1,2,40,40" in qopt("rewrite", "in.onnx", "out.onnx", "-t", "tidl").stdout
 
 
-@pytest.mark.parametrize("shape", ["x=1x2x40x40", "x=[1, 2, 40, 40]", "x=(1,2,40,40,)"])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        *("x=1x2x40x40", "x=[1, 2, 40, 40]", "x=(1,2,40,40,)", "x = 1 2 40 40"),
+        *("x:1x2x40x40", "x[1,2,40,40]", "x:[1,2,40,40]"),
+    ],
+)
 def test_shape_in_other_spellings(shape):
     assert (
         qopt("rewrite", "in.onnx", "out.onnx", "-t", "tidl", "--shape", shape, "--strict").exit_code
         == 0
     )
+
+
+@pytest.mark.parametrize(
+    ("option", "text", "key", "wanted"),
+    [
+        ("--shape", "in:0=1,3", "shapes", {"in:0": [1, 3]}),
+        ("--shape", "in:0:1x3", "shapes", {"in:0": [1, 3]}),
+        ("--range", "x=0-255", "ranges", {"x": (0, 255)}),
+        ("--range", "x=-2--1e-3", "ranges", {"x": (-2, -0.001)}),
+        ("--range", "x=-1.5..1.5", "ranges", {"x": (-1.5, 1.5)}),
+        ("--range", "x=[-2, -1]", "ranges", {"x": (-2, -1)}),
+        ("--mean", "(1.5, 2, 3)", "mean", [1.5, 2, 3]),
+        ("--mean", "x=1 2 3", "mean", {"x": [1, 2, 3]}),
+        ("--max-16bit", "30%", "max_16bit", 0.3),
+        ("--min-sqnr", "25 dB", "min_sqnr", 25),
+    ],
+)
+def test_numbers_in_their_usual_spellings(option, text, key, wanted):
+    context = main.commands["convert"].make_context("convert", ["in.onnx", "out", option, text])
+    assert context.params[key] == wanted
+
+
+def test_two_precisions_for_one_tensor_are_refused(folder):
+    twice = ["--precision", "int16", "--precision", "fp16"]
+    assert_refused(folder, "given twice", "export", "in.onnx", "out", *PINNED, *twice)
 
 
 def test_output_may_be_the_input():

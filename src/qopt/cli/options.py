@@ -11,6 +11,7 @@ from qopt.errors import QoptError
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 Decorator = Callable[[Command], Command]
+_DASH_OR_DOTS = re.compile(r"(?<=\d)(\.\.|-)")  # between two numbers; a sign follows no digit
 
 
 def _together(*decorators: Callable[[Any], Any]) -> Decorator[Any]:
@@ -29,10 +30,15 @@ def _parts(text: str, separators: str) -> list[str]:
 def _shapes(_: Any, __: Any, given: tuple[str, ...]) -> dict[str, list[int]]:
     shapes = {}
     for text in given:
-        name, _, sizes = text.rpartition("=")
-        parts = _parts(sizes, ",xX\u00d7")
+        # Also as trtexec and onnxsim (NAME:1x3) or OpenVINO (NAME[1,3]) spell it.
+        mark = next((mark for mark in "=[:" if mark in text), "=")
+        name, _, sizes = text.rpartition(mark)
+        name, parts = name.removesuffix(":").strip(), _parts(sizes, ",xX\u00d7")
         if not name or not parts or not all(part.isdecimal() for part in parts):
-            raise QoptError(f"cannot read --shape {text!r}", "write it as NAME=1,3,224,224")
+            raise QoptError(
+                f"cannot read --shape {text!r}",
+                "write it as NAME=1,3,224,224; `qopt check MODEL` names the inputs that need it",
+            )
         shapes[name] = [int(part) for part in parts]
     return shapes
 
@@ -84,7 +90,7 @@ def _ranges(_: Any, __: Any, given: tuple[str, ...]) -> dict[str, tuple[float, f
     for text in given:
         name, _, span = text.rpartition("=")
         try:
-            low, high = map(float, _parts(span, ":,"))
+            low, high = map(float, _parts(_DASH_OR_DOTS.sub(":", span), ":,"))
         except ValueError:
             name = ""
         if not name:
@@ -95,7 +101,21 @@ def _ranges(_: Any, __: Any, given: tuple[str, ...]) -> dict[str, tuple[float, f
 
 def _precision(_: Any, __: Any, given: tuple[str, ...]) -> dict[str, str]:
     """The one without a name has the empty one."""
-    return {name: kind for name, _, kind in (text.rpartition("=") for text in given)}
+    kinds: dict[str, str] = {}
+    for name, _, kind in (text.rpartition("=") for text in given):
+        if kinds.setdefault(name, kind) != kind:
+            raise QoptError(
+                f"--precision is given twice for {repr(name) if name else 'the whole model'}",
+                "give it once, and as --precision NAME=int16 for each tensor that differs",
+            )
+    return kinds
+
+
+def _decibels(_: Any, option: click.Parameter, text: str | None) -> float | None:
+    try:
+        return None if text is None else float(text.strip().lower().removesuffix("db"))
+    except ValueError:
+        raise QoptError(f"cannot read {option.opts[0]} {text!r}", "write it as 25") from None
 
 
 def _share(_: Any, option: click.Parameter, text: str | None) -> float | None:
@@ -212,7 +232,7 @@ calibration = _together(
     ),
     click.option(
         "--min-sqnr",
-        type=float,
+        callback=_decibels,
         metavar="DB",
         help="Widen few tensors, until every output has this SQNR.",
     ),
