@@ -43,6 +43,37 @@ def out(tmp_path):
     return tmp_path / "out"
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_readme_tells_how_the_frames_were_sized(tmp_path, out, target):
+    photos(tmp_path / "photos")
+    qopt.export(net(), out, target, data=tmp_path / "photos", resize="letterbox:7", **PIXELS)
+    assert "padded evenly with the pixel value 7" in (out / "README.md").read_text()
+    qopt.export(net(), out, target, data=tmp_path / "photos", **PIXELS)
+    assert "Size the frames" not in (out / "README.md").read_text()
+
+
+def test_the_readme_tells_the_targets_known_risks(out):
+    qopt.export(model("(float[1,2,4,4] x) => (y) { y = Sigmoid(x) }"), out, "tidl", sdk="10.1")
+    assert "coarse_sigmoid: An 8-bit Sigmoid" in (out / "README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("pixels", "unscaled", "too_small"),
+    [
+        ({}, True, False),
+        ({"std": 255}, False, False),
+        ({"mean": [104, 117, 123]}, False, False),
+        ({"std": 1 / 255}, False, True),
+        ({"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}, False, True),
+    ],
+)
+def test_a_missing_or_misread_scale_is_pointed_out(tmp_path, out, pixels, unscaled, too_small):
+    photos(tmp_path / "photos")
+    report = qopt.export(net(), out, "tidl", data=tmp_path / "photos", **pixels)
+    assert any("as they are" in note for note in report.notes) == unscaled
+    assert any("below 1" in warning for warning in report.warnings) == too_small
+
+
 def test_the_relus_that_onnxruntimes_quantizer_deleted_come_back(tmp_path, out):
     given = by_onnxruntime(tmp_path, per_channel=True)
     assert not {"Relu", "Clip"} & set(ops(onnx.load(given)))

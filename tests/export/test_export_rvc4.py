@@ -26,7 +26,7 @@ from handed_models import (
     scores,
     sqnr,
 )
-from oracle import model
+from oracle import model, run
 from overrides_reader import with_overrides
 
 import qopt
@@ -81,6 +81,45 @@ def test_the_overrides_give_the_quantized_models_results_from_a_cameras_bytes(tm
     assert read_json(out / "config.json")["model"]["outputs"] == [
         {"name": "scores", "dtype": "uint16" if wide else "uint8"}
     ]
+
+
+FORKED = """(float[1,2,4,4] x) => (middle, y)
+    <float[4,2,1,1] u, float[4,4,1,1] v, float[4,4,1,1] w, float[4,2,1,1] k> {
+    c = Conv(x, u)  middle = Relu(c)  d = Conv(middle, v)  e = Conv(x, k)  s = Add(d, e)  y = Conv(s, w) }"""
+
+
+@pytest.mark.parametrize(
+    ("wide", "ports"),
+    [
+        ("d", {"x": 8, "middle": 8, "y": 8}),  # an output that a wide Conv reads
+        ("e", {"x": 8, "middle": 8, "y": 8}),  # an input that a wide Conv and a narrow one read
+        ("s", {"x": 8, "middle": 8, "y": 16}),  # an output that a wide Conv writes
+        ("y", {"x": 8, "middle": 8, "y": 16}),
+        ("middle", {"x": 8, "middle": 16, "y": 8}),
+    ],
+)
+def test_a_port_with_two_widths_has_the_one_in_which_it_is_made(out, wide, ports):
+    data = np.random.default_rng(0).normal(size=(8, 2, 4, 4)).astype(np.float32)
+    given = qopt.quantize(
+        model(FORKED, 13), {"x": data}, "rvc4", precision={wide: "int16"}, verify=False
+    ).model
+    assert not qopt.export(given, out).warnings
+    entries = read_json(out / "overrides.json")["activation_encodings"]
+    archive = read_json(out / "config.json")["model"]
+    assert {name: entries[name][0]["bitwidth"] for name in ports} == ports
+    assert {port["name"]: port["dtype"] for port in archive["inputs"] + archive["outputs"]} == {
+        name: f"uint{bits}" for name, bits in ports.items()
+    }
+    assert settings(out)["rvc4"]["normalize_io_encodings"] is False
+    assert entries[wide][0]["bitwidth"] == 16
+    page, (x,), (y,) = (out / "README.md").read_text(), entries["x"], entries["y"]
+    assert f"calibrated {x['min']:.6g} to {x['max']:.6g} are cut off" in page
+    assert f"`y`, uint{ports['y']}: scale {y['scale']}, offset {y['offset']}\n" in page
+    rebuilt = with_overrides(out)
+    for feed in ({"x": sample[None]} for sample in data):
+        for name, *pair in zip(("middle", "y"), run(rebuilt, feed), run(given, feed), strict=True):
+            step = (entries[name][0]["max"] - entries[name][0]["min"]) / 255
+            np.testing.assert_allclose(*pair, atol=2.01 * step)
 
 
 def test_each_entry_follows_the_specification_and_each_weight_lies_on_its_grid(out):
@@ -274,6 +313,17 @@ def test_foreign_scales_that_the_chip_cannot_follow_are_mended_or_warned_of(out)
     assert checked(out / "model.onnx").opset_import[0].version == 17
 
 
+@pytest.mark.parametrize("bits", [8, 16])
+def test_a_multiplier_counts_the_conversion_of_a_wide_input(out, bits):
+    """One step of 8 bits is 257 of 16, so the multiplier of 3 becomes 771."""
+    text = f"""(float[1,1,2,2] x) => (y) <float one={{1}}, float s={{3}}, uint{bits} z={{9}},
+        uint8 zy={{9}}, int8[1,1,1,1] codes={{3}}, int8 wz={{0}}> {{
+        a = QuantizeLinear(x, one, z) b = DequantizeLinear(a, one, z) w = DequantizeLinear(codes, s, wz)
+        c = Conv(b, w) d = QuantizeLinear(c, one, zy) y = DequantizeLinear(d, one, zy) }}"""
+    warnings = qopt.export(model(text, 21), out, "rvc4").warnings
+    assert ["multiplier of 771;" in warning for warning in warnings] == [True] * (bits == 16)
+
+
 @pytest.fixture
 def dlc(tmp_path, out):
     qopt.export(quantized("rvc4"), out)
@@ -325,3 +375,18 @@ def test_an_archive_that_the_device_would_refuse_is_not_packed(out, dlc, file, o
     with pytest.raises(qopt.QoptError, match=message):
         qopt.finish(out, dlc)
     assert not (out / "model.tar.xz").exists()
+
+
+@pytest.mark.parametrize("info", ["", INFO.replace(",", ";"), INFO.partition("Output Name")[0]])
+def test_a_description_without_both_tables_is_warned_of_and_not_believed(out, dlc, info):
+    dlc.with_name("info.csv").write_text(info)
+    report = qopt.finish(out, dlc)
+    assert "were not checked" in report.warnings[0]
+    assert tarfile.is_tarfile(out / "model.tar.xz")
+
+
+def test_a_port_that_lost_its_16_bits_in_the_dlc_is_warned_of(out, dlc):
+    qopt.export(quantized("rvc4", ("scores",)), out)
+    dlc.with_name("info.csv").write_text(INFO)
+    (warning,) = qopt.finish(out, dlc).warnings
+    assert "'scores' is uint8 in the DLC, and not uint16" in warning

@@ -14,9 +14,10 @@ from qopt.targets.choice import TargetRequest
 from qopt.targets.target import load_target
 from qopt.vendors import VENDORS, vendor_of
 from qopt.vendors.common.folder import damaged, drafting, read_manifest
-from qopt.vendors.exporting import Export, Request
+from qopt.vendors.exporting import Export
 from qopt.vendors.hailo.traps import check_script
 from qopt.vendors.reports import ExportReport, FinishReport, ScriptReport
+from qopt.vendors.request import Request
 
 __all__ = ["ExportReport", "FinishReport", "ScriptReport", "check_alls", "export", "finish"]
 

@@ -50,6 +50,15 @@ class Picture:
         exact = np.abs(pixels - whole).max() < (0.3 if array.dtype == np.float16 else 1e-3)
         return np.asarray(whole if exact else pixels)
 
+    @property
+    def sizing(self) -> str:
+        """How a frame gets the input's size, unless it is simply stretched."""
+        fit = self.step.fit
+        return {
+            "crop": f"scaled in proportion and cropped to the central {fit.amount:.1%}",
+            "letterbox": f"scaled to fit and padded evenly with the pixel value {fit.amount:g}",
+        }.get(fit.mode, "")
+
     def describe(self) -> str:
         """What becomes of a pixel on its way to the model."""
         steps = ["red and blue are swapped"] * self.step.swap_rb
@@ -158,7 +167,24 @@ def channels_last(graph: Graph, value: Value) -> list[int]:
     return [0, 2, 3, 1] if is_first else [0, 1, 2, 3]
 
 
+def unscaled_notes(pictures: Mapping[Value, Picture]) -> Iterator[str]:
+    """A vendor's tool calibrates on whatever it gets, so nothing later shows a missing scale."""
+    for value, picture in pictures.items():
+        is_bare = not (picture.normalizes or picture.folded)
+        if is_bare and picture.channels == 3 and value.dtype in FLOATS:
+            yield (
+                f"{value.name!r} gets pixels of 0 to 255 as they are; if the model wants them "
+                "scaled, start again with --mean and --std (such as --std 255)"
+            )
+
+
 def range_warnings(pictures: Mapping[Value, Picture], samples: Samples | None) -> Iterator[str]:
+    for value, picture in pictures.items():
+        if picture.channels == 3 and max(map(abs, picture.step.std)) < 1:
+            yield (
+                f"the --std of {value.name!r} is below 1, and divides pixels of 0 to 255: multiply "
+                "a --mean and --std for pixels of 0 to 1 by 255, and invert a factor such as 0.0039"
+            )
     for sample in map(samples.renamed, samples.first[:1]) if samples else ():
         for value, picture in pictures.items():
             pixels = picture.pixels(sample[value.name])

@@ -10,7 +10,7 @@ from qopt.quant.widths import FLOAT16, INT8, INT16
 from qopt.sim.coding import Coding
 from qopt.targets.judge import Judge
 from qopt.targets.survey import survey
-from qopt.vendors.common.choices import Choices
+from qopt.vendors.common.choices import Choices, span
 from qopt.vendors.common.folder import Draft
 from qopt.vendors.common.handover import MODEL, Handover, Written
 from qopt.vendors.common.inputs import Picture, Sample, channels_last
@@ -78,6 +78,12 @@ def write(handover: Handover, draft: Draft) -> Written:
         ],
         readme={
             "inputs": [_for_readme(handover, entry, stored) for entry, stored in described],
+            # Otherwise SNPE chooses their ranges.
+            "outputs": {
+                value.name: choices.codings[value].with_sign(False)
+                for value in graph.outputs
+                if keeps_ports and value in choices.codings
+            },
             "in_halves": in_halves,
             "keeps_ports": keeps_ports,
         },
@@ -259,6 +265,7 @@ def _for_readme(handover: Handover, entry: _Input, stored: dict[str, Any]) -> di
     coding: Coding | None = handover.choices.codings.get(entry.value)
     facts = {
         "coding": coding and coding.with_sign(False),
+        "span": coding and span(coding),
         "nn_type": _NN_DATA.get(stored["dtype"], "INT"),
     }
     return entry._asdict() | stored | facts | {"is_float": entry.value.dtype in FLOATS}

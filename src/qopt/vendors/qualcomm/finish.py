@@ -30,6 +30,7 @@ _KINDS = {
     "float": "float",
 }
 _AS_NN_DATA = 'set its input_type to "raw", remove its dai_type, and send it as NNData'
+_Ports = dict[str, dict[str, tuple[list[int], str]]]  # by group and name, the shape and the type
 
 
 @dataclass(frozen=True)
@@ -51,25 +52,29 @@ def layout_of(rank: int, channels_are_last: bool) -> str:
 def finish(folder: Path, _: Plan, file: Path) -> FinishReport:
     if file.suffix.lower() != ".dlc" or not file.stat().st_size:
         raise QoptError(f"{file} is not a DLC", "give the .dlc file that modelconverter wrote")
-    info, warnings = file.with_name(_INFO), []
+    info, warnings = file.with_name(_INFO), list[str]()
+    # A description in an unknown form should not stand between the user and the archive.
+    ports = _ports(info) if info.is_file() else {}
+    is_described = bool(ports) and all(ports.values())
     try:
         config = json.loads(read_text(folder / CONFIG))
         config["model"]["metadata"]["path"] = DLC
-        if info.is_file():
-            _take_ports(config["model"], info)
+        if is_described:
+            warnings += _take_ports(config["model"], ports, info)
         for entry in config["model"]["inputs"]:
             _check_image(entry)
     except (ValueError, KeyError, TypeError, AttributeError, IndexError, RecursionError) as error:
         raise QoptError(
             f"{folder / CONFIG} is damaged: {error}", "mend it, or export again"
         ) from None
-    if not info.is_file():
+    if not is_described:
         warnings.append(
-            f"there is no {_INFO} beside the DLC, so its inputs and outputs were not checked and "
-            f"the outputs have no shapes; `snpe-dlc-info -i {file.name} -s {_INFO}` writes it"
+            f"there is no {_INFO} beside the DLC that lists its inputs and outputs, so they were "
+            f"not checked and the outputs have no shapes; "
+            f"`snpe-dlc-info -i {file.name} -s {_INFO}` writes it"
         )
     add_files(folder, {ARCHIVE: _packed(as_json(config).encode(), file)})
-    notes = [f"took the types and shapes of the inputs and outputs from {info}"] * (not warnings)
+    notes = [f"took the types and shapes of the inputs and outputs from {info}"] * is_described
     return FinishReport(
         ok=not warnings, files=[str(folder / ARCHIVE)], notes=notes, warnings=warnings
     )
@@ -95,9 +100,9 @@ def _check_image(entry: dict[str, Any]) -> None:
         )
 
 
-def _ports(info: Path) -> dict[str, dict[str, tuple[list[int], str]]]:
+def _ports(info: Path) -> _Ports:
     """The tables of inputs and outputs, which come as CSV or ruled with bars."""
-    tables: dict[str, dict[str, tuple[list[int], str]]] = {"inputs": {}, "outputs": {}}
+    tables: _Ports = {"inputs": {}, "outputs": {}}
     table = None
     for line in read_text(info, _MOST_INFO_BYTES).split("\n"):
         if table is None and " Name" not in line[:40]:
@@ -117,8 +122,10 @@ def _ports(info: Path) -> dict[str, dict[str, tuple[list[int], str]]]:
     return tables
 
 
-def _take_ports(model: dict[str, Any], info: Path) -> None:
-    for group, found in _ports(info).items():
+def _take_ports(model: dict[str, Any], ports: _Ports, info: Path) -> list[str]:
+    """Returns a warning for each whose type is not the one that was asked for."""
+    warnings = []
+    for group, found in ports.items():
         names = [entry["name"] for entry in model[group]]
         if sorted(names) != sorted(found):
             raise QoptError(
@@ -126,7 +133,13 @@ def _take_ports(model: dict[str, Any], info: Path) -> None:
                 "give the DLC that was converted from this folder",
             )
         for entry in model[group]:
+            asked = entry["dtype"]
             shape, entry["dtype"] = found[entry["name"]]
+            if entry["dtype"] != asked:
+                warnings.append(
+                    f"{entry['name']!r} is {entry['dtype']} in the DLC, and not {asked} as in the "
+                    f"folder, so what the README says of it does not hold; {info} has its range"
+                )
             if group == "inputs" and math.prod(shape) != math.prod(entry["shape"]):
                 raise QoptError(
                     f"input {entry['name']!r} is {shape} by {info}, and not {entry['shape']}",
@@ -140,6 +153,7 @@ def _take_ports(model: dict[str, Any], info: Path) -> None:
                 )
                 entry["layout"] = layout_of(len(shape), shape != moved_back)
             entry["shape"] = shape
+    return warnings
 
 
 def _packed(config: bytes, dlc: Path) -> Iterator[bytes]:

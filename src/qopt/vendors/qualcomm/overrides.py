@@ -133,12 +133,11 @@ def _multiplier_warnings(handover: Handover) -> Iterator[str]:
         after = [node.results[0], *(reader.results[0] for reader in graph.consumers(node))]
         x, weights = choices.codings.get(node.reads[0]), choices.constants.get(node.reads[1])
         y = next((choices.codings[value] for value in after if value in choices.codings), None)
-        if (
-            x
-            and weights
-            and y
-            and 0 < most < (multiplier := x.scale * weights.scale.max() / y.scale) - 0.5
-        ):
+        if not (x and weights and y):
+            continue
+        # A wide input is converted to a narrow result's width, and so gets coarser steps.
+        step = x.scale * max((2**x.bits - 1) / (2**y.bits - 1), 1)
+        if 0 < most < (multiplier := step * weights.scale.max() / y.scale) - 0.5:
             yield (
                 f"{node!r} has a multiplier of {multiplier:.0f}; above {most} Qualcomm's emulator "
                 "gives only zeros. `qopt quantize` keeps within that"

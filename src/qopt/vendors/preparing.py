@@ -1,0 +1,175 @@
+"""Bring a model to the form that every vendor's writer takes."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from qopt.errors import QoptError, unknown_name
+from qopt.graph.core import Graph, Node
+from qopt.graph.load import Shapes, load
+from qopt.graph.metadata import read_metadata, update_metadata
+from qopt.graph.source import ModelLike, open_model
+from qopt.quant.widths import FLOAT16
+from qopt.rewriter.edits import parsers
+from qopt.rewriter.sweep import Sweep
+from qopt.rewriter.versions import lower_ir_version, lower_opset
+from qopt.rewriter.workspace import Workspace
+from qopt.targets.choice import remember_target
+from qopt.targets.target import Target
+from qopt.vendors.common import agreement, inputs
+from qopt.vendors.common.choices import Choices
+from qopt.vendors.common.folder import check_destination
+from qopt.vendors.common.handover import Handover
+from qopt.vendors.common.names import rename
+from qopt.vendors.common.unquantize import unquantize
+from qopt.vendors.request import Request, require_fixed_inputs, writer_of
+
+# 16-bit quantizers raise a model's opset, and no vendor's importer is known to read so high.
+_TOP_OPSET, _SAFE_OPSET, _LAST_OPSET_OF_IR_8 = 20, 17, 18
+
+
+class Prepared:
+    """The `handover`, and what is needed to compare the result with the given model."""
+
+    def __init__(self, request: Request) -> None:
+        self._request, self._sources = request, list[Path]()
+        graph = self._load(request.model, request.shapes)
+        target = request.target.resolve(graph)
+        self.writer = writer_of(target, request)
+        require_fixed_inputs(graph)
+        made_for = read_metadata(graph.header).get("target")
+        choices, notes = unquantize(graph)
+        self.was_quantized = choices.is_quantized
+        self.codings = dict(choices.codings)
+        steps = inputs.preprocessing_steps(
+            graph, request.mean, request.std, request.swap_rb, request.resize
+        )
+        if request.weights is not None:
+            graph, choices = _with_weights(graph, choices, self._load(request.weights, None))
+        samples = None
+        if request.data is not None:
+            samples = inputs.Samples(graph, request.data, steps, request.progress)
+        pictures = inputs.find_pictures(graph, steps, samples)
+        self.probes = (
+            samples.first if samples else agreement.random_samples(graph, choices, pictures)
+        )
+        notes += choices.ask(graph, request.precision)
+        notes += inputs.unscaled_notes(pictures)
+        if FLOAT16 in (choices.everywhere, *choices.named.values()) and not target.scheme.float16:
+            raise QoptError(f"{target.name} does not compute in float16", "use --precision int16")
+        tails = self._given_tails(graph, notes)
+        self.takes_tail = bool(tails)
+        check_destination(request.folder, self._sources + (samples.sources if samples else []))
+        _make_readable(graph, target)
+        remember_target(graph, target, request.target)
+        self.handover = Handover(
+            target=target,
+            graph=graph,
+            choices=choices,
+            pictures=pictures,
+            samples=samples,
+            tails=tails,
+            denied=_denied(graph, request.deny),
+            nms=request.nms,
+            own_weights=request.weights is not None or not self.was_quantized,
+            help="`qopt check` says why"
+            + ("" if made_for else ", and `qopt rewrite` may mend that"),
+            notes=notes,
+            warnings=list(inputs.range_warnings(pictures, samples)),
+        )
+        now = read_metadata(graph.header)["target"]
+        if made_for and self.was_quantized and _chip(made_for) != _chip(now):
+            self.handover.warnings.append(
+                f"the model was quantized for {_chip(made_for)}, not {_chip(now)}"
+            )
+        _remember_pictures(self.handover)
+        self.renamed_tensors, self.renamed_nodes = rename(graph, tails)
+
+    def _load(self, model: ModelLike, shapes: Shapes | None) -> Graph:
+        source = open_model(model)
+        self._sources += source.files()
+        return load(source, shapes)
+
+    def _given_tails(self, graph: Graph, notes: list[str]) -> list[Graph]:
+        """The caller's, or the one that `rewrite` left beside the model."""
+        model, given = self._request.model, self._request.tail
+        if given is None and isinstance(model, str | os.PathLike):
+            beside = Path(model).with_name(f"{Path(model).stem}.tail.onnx")
+            if beside.is_file() and not _unfed(graph, tail := self._load(beside, None)):
+                notes.append(f"took {beside} as the host's tail")
+                return [tail]
+        if given is None:
+            return []
+        for name in _unfed(graph, tail := self._load(given, None)):
+            raise QoptError(
+                f"the tail takes {name!r}, which the model does not give",
+                "give the tail that `qopt rewrite` cut off this model",
+            )
+        return [tail]
+
+
+def _with_weights(quantized: Graph, choices: Choices, plain: Graph) -> tuple[Graph, Choices]:
+    """The float graph, with the widths that the quantized one has for its tensors."""
+    fix = "give the float model that `qopt rewrite` wrote and `qopt quantize` then read"
+    if unquantize(plain)[0].is_quantized or not choices.is_quantized:
+        raise QoptError("--weights takes a float model, to go with a quantized MODEL", fix)
+    ports = [[(v.name, v.shape) for v in (*g.inputs, *g.outputs)] for g in (quantized, plain)]
+    values, wide = plain.values(), [value for value in choices.codings if choices.is_wide(value)]
+    # Quantizing may add a few tensors, whose neighbours then carry their width.
+    shared = sum(value.name in values for value in choices.codings)
+    if ports[0] != ports[1] or 2 * shared <= len(choices.codings):
+        raise QoptError("the model of --weights has other tensors than the quantized one", fix)
+    return plain, Choices(
+        named={
+            values[value.name]: choices.precision(value) for value in wide if value.name in values
+        }
+    )
+
+
+def _unfed(graph: Graph, tail: Graph) -> list[str]:
+    at_hand = {value.name for value in (*graph.inputs, *graph.outputs)} | tail.defaults.keys()
+    return [value.name for value in tail.inputs if value.name not in at_hand]
+
+
+def _chip(remembered: Mapping[str, object]) -> str:
+    return " ".join(str(remembered[key]) for key in ("name", "sdk", "soc") if remembered.get(key))
+
+
+def _make_readable(graph: Graph, target: Target) -> None:
+    limits = (
+        target
+        if target.top_opset
+        else replace(target, top_opset=_TOP_OPSET, safe_opset=_SAFE_OPSET)
+    )
+    space = Workspace(graph, limits)
+    parsers.raise_opset(space)
+    lower_opset(space, Sweep(space), expands=bool(target.top_opset))
+    parsers.spell_out(space)
+    lower_ir_version(
+        graph, target.top_ir_version or (8 if graph.opset <= _LAST_OPSET_OF_IR_8 else 10)
+    )
+    graph.journal.clear()
+
+
+def _denied(graph: Graph, names: Sequence[str]) -> dict[str, list[Node]]:
+    nodes, denied = graph.ordered(), dict[str, list[Node]]()
+    by_name = {value.name: node for node in nodes for value in node.results}
+    by_name |= {node.name: node for node in nodes if node.name}
+    for name in dict.fromkeys(names):
+        if of_kind := [node for node in nodes if node.op == name]:
+            denied[name] = of_kind
+        elif name in by_name:
+            denied.setdefault("", []).append(by_name[name])
+        else:
+            raise unknown_name("node or operator", name, [*by_name, *(node.op for node in nodes)])
+    return denied
+
+
+def _remember_pictures(handover: Handover) -> None:
+    known = read_metadata(handover.graph.header).get("preprocessing", {})
+    for value, picture in handover.pictures.items():
+        if not picture.folded:
+            step = picture.step
+            known[value.name] = {"folded": False, **step.to_dict(), "resize": str(step.fit)}
+    update_metadata(handover.graph.header, preprocessing=known)
