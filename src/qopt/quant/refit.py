@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from qopt.graph.core import Array, Node, Value
+from qopt.quant.heap import release_freed
 from qopt.quant.inputs import Inputs
 from qopt.quant.layers import Layer
 from qopt.quant.plan import Plan
@@ -59,6 +60,7 @@ def refit(plan: Plan, inputs: Inputs, tick: Callable[[int, int], None]) -> int:
     stages: list[_Stage] = []
     improved = done = offered = 0
     for run, later, capacity in zip(runs, after, room.tolist(), strict=True):
+        release_freed()
         # Each pass over the data has a cost of its own, so the set grows in large steps.
         if capacity >= min(1.5 * offered, inputs.count) and offered < inputs.count:
             pairs += _caught_up(plan, inputs.sample(offered, capacity), stages)
