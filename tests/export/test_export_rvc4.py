@@ -267,6 +267,7 @@ def test_a_float_model_takes_precisions_by_name(out):
     overrides, half = read_json(out / "overrides.json"), [{"dtype": "float", "bitwidth": 16}]
     assert overrides["activation_encodings"] == {
         "r1": [{"dtype": "int", "bitwidth": 16}],
+        "r2": [{"dtype": "int", "bitwidth": 16}],  # or its Conv would read r1 in 8 bits
         "scores": half,
     }
     assert overrides["param_encodings"] == {"w4": half, "b4": half}

@@ -29,6 +29,8 @@ def overrides(handover: Handover, complete: bool) -> dict[str, Any]:
     graph, choices = handover.graph, handover.choices
     if complete:
         _complete(handover)
+    elif choices.named:
+        _widen_products(handover)
     activations, parameters = dict[str, list[Entry]](), dict[str, list[Entry]]()
     for value in (*graph.inputs, *(value for node in graph.ordered() for value in node.results)):
         if coding := choices.codings.get(value):
@@ -65,6 +67,16 @@ def _entry(coding: Coding, symmetric: bool) -> Entry:
         "min": offset * coding.scale,
         "max": (offset + 2**coding.bits - 1) * coding.scale,
     }
+
+
+def _widen_products(handover: Handover) -> None:
+    """A product reads in the width of its result, so a narrow one would undo a wide input."""
+    sites, named = Sites(handover.graph, handover.target), handover.choices.named
+    wide = {value for value, kind in named.items() if kind == INT16}
+    for unit in sites.units:
+        if sites.converted(unit) and not wide.isdisjoint(unit.inputs):
+            for value in unit.results:
+                named.setdefault(value, INT16)
 
 
 def _complete(handover: Handover) -> None:
