@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from qopt.analysis.cures import Cure
+from qopt.analysis.cures import Cure, feeding_options
 from qopt.analysis.findings import Writer
 from qopt.analysis.job import Analysis, start
 from qopt.analysis.measures import decibels
@@ -127,7 +127,14 @@ def analyze(
             inputs, feeds.count, sensitivity, chosen.scheme.most_multiplier if chosen else 0
         )
     probed = len(analysis.sensitivity.feeds)
-    command = partial(Cure.shell_line, model=_path(model), target=_options(request, chosen))
+    # FLOAT is no model to start from if that would undo a cut, or folded preprocessing.
+    edited = survey.original.was_edited
+    command = partial(
+        Cure.shell_line,
+        model=None if edited else _path(model),
+        target=_options(request, chosen) + ([] if edited else _pinned(survey)),
+        feeding=feeding_options(feeding_steps(engine.graph, mean, std, swap_rb, resize)),
+    )
     findings = Writer(survey, analysis.costs, bool(probed), command).findings(analysis.cases, wide)
     at_16 = {(output.output, output.name): output for output in (wide.outputs if wide else ())}
     return AnalyzeReport(
@@ -176,6 +183,14 @@ def _choice(target: Target) -> TargetChoice:
 
 def _path(model: ModelLike | None) -> str | None:
     return os.fspath(model) if isinstance(model, str | os.PathLike) else None
+
+
+def _pinned(survey: Survey) -> list[str]:
+    words, values = [], survey.original.values
+    for tensor in survey.stepper.inputs:
+        if tensor.name in values and not values[tensor.name].is_fixed:
+            words += ["--shape", f"{tensor.name}={','.join(map(str, tensor.shape))}"]
+    return words
 
 
 def _options(request: TargetRequest, chosen: Target | None) -> list[str]:

@@ -1,9 +1,10 @@
 """What to do about a finding: in words, and as a command for a shell."""
 
 import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
+from qopt.data.preprocessing import Preprocessing
 from qopt.graph.core import Graph, Node, Value
 from qopt.graph.cost import macs
 
@@ -17,12 +18,28 @@ class Cure:
     command: str | None = None  # of qopt's
     options: list[str] = field(default_factory=list)
 
-    def shell_line(self, model: str | None, target: list[str]) -> str | None:
+    def shell_line(self, model: str | None, target: list[str], feeding: list[str]) -> str | None:
         if self.command is None:
             return None
-        data = ["--data", "DATA"] if self.command == "quantize" else []
+        data = ["--data", "DATA", *feeding] if self.command == "quantize" else []
         words = ["qopt", self.command, model or "IN", "OUT", *target, *data, *self.options]
         return shlex.join(words)
+
+
+def feeding_options(steps: Mapping[str, Preprocessing]) -> list[str]:
+    """Without them a cure would calibrate on other values than were analyzed."""
+    words, plain = [], Preprocessing()
+    for name, step in steps.items():
+        which = f"{name}=" * (len(steps) > 1)
+        for option, own, usual in (
+            ("--mean", step.mean, plain.mean),
+            ("--std", step.std, plain.std),
+        ):
+            if own != usual:
+                words += [option, which + ",".join(f"{number:.9g}" for number in own)]
+        if step.fit != plain.fit:
+            words += ["--resize", f"{which}{step.fit}"]
+    return words + ["--swap-rb"] * any(step.swap_rb for step in steps.values())
 
 
 def widen(text: str, *names: str) -> Cure:

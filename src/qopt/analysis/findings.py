@@ -47,14 +47,15 @@ class Case:
 
 def cases(survey: Survey, costs: Mapping[Source, float], most_multiplier: int) -> list[Case]:
     """Worst first: wrong data, then mistakes, then the rest, each by its cost."""
-    causes, found = Causes(survey), dict[tuple[str, Tensor], Case]()
+    causes, found = Causes(survey), dict[tuple[str, str], Case]()
+    name = survey.original.name  # which a tensor shares with its conversions
     certain = list(filter(None, map(causes.ranges.wrong_data, survey.tensors)))
     certain += causes.chip.multipliers(most_multiplier) if most_multiplier else []
-    found.update(((cause.kind, cause.tensor), Case(cause)) for cause in certain)
+    found.update(((cause.kind, name(cause.tensor)), Case(cause)) for cause in certain)
     for source, cost in sorted(costs.items(), key=lambda item: -item[1]):
         if decibels(cost) < _HARMLESS_DB:
             cause = causes.of(source)
-            case = found.setdefault((cause.kind, cause.tensor), Case(cause))
+            case = found.setdefault((cause.kind, name(cause.tensor)), Case(cause))
             case.sources.append(source)
             case.cost += cost
     total, usual = sum(costs.values()), median(costs.values()) if costs else 0.0
@@ -165,7 +166,8 @@ class Writer:
         if (in_float := self._survey.original.float_name(cause.tensor)) != name:
             evidence.append(f"the float model lacks it; the next tensor there is {in_float!r}")
         found = self._finding(cause.kind, name, cause.message, evidence, cause.cure, cause.gross)
-        return replace(found, tensor=in_float, gain_db=case.gain)
+        row = self._survey.original.rows.get(cause.tensor, name)
+        return replace(found, tensor=in_float, layer=row, gain_db=case.gain)
 
     def _first(self, tensor: Tensor | None) -> list[str]:
         return [f"it begins at {self._survey.original.name(tensor)!r}"] if tensor else []

@@ -137,17 +137,10 @@ class Analysis:
         )
 
     def tensors(self, wide: Survey | None) -> list[TensorFigures]:
-        by_name = self.survey.stepper.network.by_name
         at_16 = wide.tensors.items() if wide else ()
         sqnrs = {wide.original.name(t): figures.accumulated.sqnr for t, figures in at_16 if wide}
-        total, taken, rows = sum(self.costs.values()), set(), []
-        # Of a float tensor and the codes that it becomes, which share a name, the codes.
-        for tensor in (tensor for tensor in self.survey.tensors if by_name[tensor.name] is tensor):
-            name = self.survey.original.name(tensor)
-            name = tensor.name if name in taken else name
-            taken.add(name)
-            rows.append(self._row(tensor, name, total, sqnrs.get(name)))
-        return rows
+        total, rows = sum(self.costs.values()), self.survey.original.rows
+        return [self._row(tensor, name, total, sqnrs.get(name)) for tensor, name in rows.items()]
 
     def _row(self, tensor: Tensor, name: str, total: float, wide: float | None) -> TensorFigures:
         stepper, figures, layer = self.survey.stepper, self.survey.tensors[tensor], tensor.producer

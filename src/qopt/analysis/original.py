@@ -7,13 +7,14 @@ scale, is stood in for by what its layer gives in float, so that its error shows
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import onnx
 
 from qopt.analysis.measures import Error, decibels, finite
-from qopt.analysis.stepper import UNBOUNDED, Arrays, Bounds, Stepper, is_real, narrower
+from qopt.analysis.stepper import UNBOUNDED, Arrays, Bounds, Stepper, converts, is_real, narrower
 from qopt.errors import QoptError
 from qopt.graph.core import Array, Graph, Node, Value
 from qopt.graph.load import load
@@ -68,6 +69,8 @@ class Original:
         self._stepper, quantized = stepper, stepper.network.graph
         self._bridges = recorded_bridges(graph, quantized)
         _check_inputs(graph, quantized)
+        ours, theirs = ({value.name for value in g.outputs} for g in (graph, quantized))
+        self.was_edited = bool(self._bridges) or ours != theirs
         self.notes: list[str] = []
         self.names = self._by_name()
         self._outputs = [value.name for value in quantized.outputs if value.name in self.values]
@@ -107,7 +110,25 @@ class Original:
                 floats = [v.name for v in found if v.dtype in (*FLOATS, 0) and not v.is_weight]
                 if floats and floats[0] not in self._bridges:
                     names[tensor] = floats[0]
+        # An output keeps its name after its last conversion.
+        for tensor, name in list(names.items()):
+            for stage in self._stepper.stages(tensor):
+                if stage.producer and is_real(stage):
+                    names.setdefault(stage, name)
         return names
+
+    @cached_property
+    def rows(self) -> dict[Tensor, str]:
+        """The tensors that a report lists, each under a name of its own."""
+        stepper, rows = self._stepper, dict[str, Tensor]()
+        for layer, tensor in stepper.results():
+            # Of a float tensor and the codes that it becomes, which share a name, the codes.
+            if is_real(tensor) and stepper.network.by_name[tensor.name] is tensor:
+                name = self.name(tensor)
+                if name in rows and converts(layer) and tensor.coding:
+                    name = f"{name} as {tensor.coding.dtype.name}"
+                rows[tensor.name if name in rows else name] = tensor
+        return {tensor: name for name, tensor in rows.items()}
 
     def name(self, tensor: Tensor) -> str:
         return self.names.get(tensor, tensor.name)

@@ -36,6 +36,17 @@ def passes_on(layer: Layer) -> bool:
     return layer.moves or layer.kind in ("Concat", RESCALE, "GlobalMaxPool")
 
 
+def converts(layer: Layer) -> bool:
+    """Whether it gives the same tensor in other codes, as between 8 and 16 bits."""
+    return layer.kind == RESCALE and not layer.folded
+
+
+def users(tensor: Tensor) -> Iterator[Layer]:
+    """The layers that read it, in these codes or converted."""
+    for reader in tensor.readers:
+        yield from users(reader.output) if converts(reader) else [reader]
+
+
 def clamped(values: Array, bounds: Bounds) -> Array:
     return values if bounds == UNBOUNDED else np.asarray(np.clip(values, *bounds))
 
@@ -148,6 +159,16 @@ class Stepper:
             real = np.empty(codes.shape, np.float32)
             self._decoders[tensor](np.ravel(codes), out=real.reshape(-1), threads=1)
         return clamped(real, _cut_later(tensor))
+
+    def stages(self, tensor: Tensor) -> list[Tensor]:
+        """The tensor as its layer wrote it, and each conversion from there up to this one."""
+        layer = tensor.producer
+        earlier = self.stages(self.reads[layer][0]) if layer and converts(layer) else []
+        return [*earlier, tensor]
+
+    def coarsest(self, tensor: Tensor) -> Tensor:
+        """Of its stages: converting to finer codes brings nothing back."""
+        return max(self.stages(tensor), key=lambda t: self.held[t].scale if t in self.held else 0)
 
     def shown(self, tensor: Tensor) -> Coding | None:
         held = self.held.get(tensor)

@@ -12,7 +12,7 @@ import numpy as np
 from qopt.analysis.measures import Distribution, Error, Points, finite
 from qopt.analysis.original import Exact, Original, channel_axis
 from qopt.analysis.outputs import Ends, Output
-from qopt.analysis.stepper import Arrays, Stepper, clamped, is_real, passes_on
+from qopt.analysis.stepper import Arrays, Stepper, clamped, is_real, passes_on, users
 from qopt.graph.core import Array
 from qopt.sim.network import Layer, Tensor
 
@@ -136,7 +136,7 @@ class Survey:
                 figures.clipped += int(np.count_nonzero(np.abs(cut) > held.scale / 2))
                 add(figures.clipping, cut)
                 error = error if passes_on(layer) else error + cut
-            if any(map(is_singular, tensor.readers)):
+            if any(map(is_singular, users(tensor))):
                 near = np.abs(expected) < NEAR_ZERO_STEPS * held.scale
                 figures.near_zero += int(np.count_nonzero(near))
         error = finite(np.asarray(error))

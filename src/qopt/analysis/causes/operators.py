@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from qopt.analysis import cures
 from qopt.analysis.causes.base import WASTEFUL, Cause, Examiner, percent, span, stated_range
 from qopt.analysis.measures import finite
-from qopt.analysis.stepper import passes_on
+from qopt.analysis.stepper import passes_on, users
 from qopt.analysis.survey import NEAR_ZERO_STEPS
 from qopt.graph.core import Value
 from qopt.sim.network import Layer, Tensor
@@ -24,24 +24,24 @@ class Operators(Examiner):
             return None
         return repr(self._name(tensor)), figures.distribution.low, figures.distribution.high
 
-    def _joins(self, tensor: Tensor) -> Iterator[Layer]:
-        """Its own layer, and any Concat whose scale it was given."""
-        assert tensor.producer is not None
-        yield tensor.producer
+    def _joins(self, tensor: Tensor) -> Iterator[tuple[Layer, Tensor]]:
+        """Its own layer, and any Concat whose scale it was given, each with its result."""
+        if layer := self._stepper.stages(tensor)[0].producer:
+            yield layer, tensor
         pending = [tensor]
         while pending:
             for reader in filter(passes_on, pending.pop().readers):
                 if reader.output.coding == tensor.coding:
                     pending += reader.outputs
-                    yield reader
+                    yield reader, reader.output
 
     def mixed(self, tensor: Tensor) -> Cause | None:
-        for layer in self._joins(tensor):
-            if layer.kind not in ("Concat", "Add", "Sub", "Sum") or not layer.output.coding:
+        for layer, result in self._joins(tensor):
+            if layer.kind not in ("Concat", "Add", "Sub", "Sum") or not result.coding:
                 continue
-            if layer is not tensor.producer and self._slack(tensor) < WASTEFUL:
+            if result is not tensor and self._slack(tensor) < WASTEFUL:
                 return None
-            if self._slack(layer.output) >= WASTEFUL:
+            if self._slack(result) >= WASTEFUL:
                 continue
             operands = filter(None, map(self._operand, layer.nodes[0].reads))
             by_peak = sorted((max(-low, high), name, low, high) for name, low, high in operands)
@@ -49,20 +49,19 @@ class Operators(Examiner):
             if layer.kind != "Concat" and by_peak and by_peak[0][1] == "a constant":
                 continue  # a small offset, such as an epsilon, is not what is lost
             # A mask that merely saturates the result does not set its scale.
-            reach = max(map(abs, stated_range(layer.output)))
+            reach = max(map(abs, stated_range(result)))
             if by_peak and min(by_peak[-1][0], 2 * reach) >= _MIXED * by_peak[0][0]:
-                return self._mixed_at(layer, by_peak[0], by_peak[-1])
+                return self._mixed_at(layer, result, by_peak[0], by_peak[-1])
         return None
 
     def _mixed_at(
         self,
         layer: Layer,
+        tensor: Tensor,
         small: tuple[float, str, float, float],
         large: tuple[float, str, float, float],
     ) -> Cause:
-        tensor, name = layer.output, self._name(layer.output)
-        assert tensor.coding is not None
-        step = self._stepper.held[tensor].scale
+        name, step = self._name(tensor), self._stepper.held[tensor].scale
         levels = round((small[3] - small[2]) / step) + 1
         message = (
             f"The {layer.kind} {name!r} puts very different ranges on one scale, which leaves "
@@ -73,17 +72,18 @@ class Operators(Examiner):
             f"one step of the result is {step:.3g}",
         ]
         cure = cures.widen("Give it 16 bits, or keep its inputs apart as separate tensors.", name)
-        if -large[2] > 100 and any(reader.kind == "Softmax" for reader in tensor.readers):
+        if -large[2] > 100 and any(reader.kind == "Softmax" for reader in users(tensor)):
             cure = cures.enable("Bring the attention mask nearer to 0.", "soften_mask")
         return Cause("mixed_ranges", tensor, True, message, evidence, cure)
 
     def starved(self, tensor: Tensor) -> Cause | None:
         """The source is the function's coarse input; on TIDL's path A it is its result too."""
         assert tensor.producer is not None
-        alone = tensor.readers if len(tensor.readers) == 1 else []
+        alone = readers if len(readers := list(users(tensor))) == 1 else []
         few_levels = self._figures[tensor].levels < self._figures[tensor].used.size // 4
         for layer in [*alone, *[tensor.producer] * few_levels]:
-            (op, *more), x, y = layer.ops, self._stepper.reads[layer][0], layer.output
+            (op, *more), y = layer.ops, layer.output
+            x = self._stepper.coarsest(self._stepper.reads[layer][0])
             if more or op not in _SATURATES_AT or not x.coding or y not in self._figures:
                 continue
             (low, high), useful = self._stepper.span(x), _SATURATES_AT[op]
@@ -104,11 +104,13 @@ class Operators(Examiner):
 
     def near_zero(self, tensor: Tensor) -> Cause | None:
         """The source is the coarse divisor, or the result, whose peaks set its range."""
-        assert tensor.producer is not None
-        for layer in [*tensor.readers, tensor.producer]:
+        written = self._stepper.stages(tensor)[0]
+        for layer in filter(None, [*users(tensor), written.producer]):
             for op, x in self._singular_inputs(layer):
                 figures = self._figures.get(x)
-                if not figures or not figures.near_zero or tensor not in (x, layer.output):
+                if not figures or not figures.near_zero:
+                    continue
+                if x is not tensor and layer.output is not written:
                     continue
                 name, share = self._name(layer.output), percent(figures.near_zero / figures.values)
                 message = (
@@ -134,4 +136,5 @@ class Operators(Examiner):
                 steep = power not in constants or bool(constants.real(power).min() < 1)
             if steep and x not in constants:
                 # Inside a table, as in 1 / (x + epsilon), it is the table's input that is coarse.
-                yield node.op, tensors[x] if x in layer.inputs else self._stepper.reads[layer][0]
+                read = tensors[x] if x in layer.inputs else self._stepper.reads[layer][0]
+                yield node.op, self._stepper.coarsest(read)

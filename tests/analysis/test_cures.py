@@ -1,0 +1,59 @@
+"""A printed command must make a model that is fed and shaped as the analyzed one was."""
+
+import shlex
+
+import numpy as np
+import onnx
+import pytest
+from click.testing import CliRunner
+from PIL import Image
+from planted import CNN, built, feeds_for, quantized
+from test_findings import DETECTOR
+
+import qopt
+from qopt.cli import main
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def follow(finding):
+    result = CliRunner().invoke(main, shlex.split(finding.command)[1:])
+    assert result.exit_code == 0, result.output
+
+
+def test_a_cure_calibrates_with_the_same_preprocessing(tmp_path):
+    (tmp_path / "DATA").mkdir()
+    pixels = np.random.default_rng(0).integers(0, 256, (4, 12, 12, 3), np.uint8)
+    for index, image in enumerate(pixels):
+        Image.fromarray(image).save(f"DATA/{index}.png")
+    prepared = ((pixels[..., ::-1] - [120, 110, 100]) / 58.395).astype(np.float32)
+    case = quantized(built(CNN), [{"x": x.transpose(2, 0, 1)[None]} for x in prepared])
+    onnx.save(case.model, "model.onnx")
+    fed = {"data": "DATA", "mean": [120, 110, 100], "std": 58.395, "swap_rb": True}
+    wrong = case.scaled("branch", 40).qdq
+    (found, *_) = qopt.analyze("model.onnx", wrong, target="rvc4", resize="crop", **fed).findings
+    assert found.command.endswith("--mean 120,110,100 --std 58.395 --resize crop:1 --swap-rb")
+    follow(found)
+    assert qopt.analyze("model.onnx", "OUT", data=case.feeds).findings == []
+
+
+def test_a_cure_pins_the_free_dimensions():
+    case = quantized(built(DETECTOR))
+    for dim, name in zip(
+        case.model.graph.input[0].type.tensor_type.shape.dim[2:], "HW", strict=True
+    ):
+        dim.dim_param = name
+    onnx.save(case.model, "model.onnx")
+    follow(qopt.analyze("model.onnx", case.qdq, data=case.feeds, target="rvc4").findings[0])
+    dims = onnx.load("OUT").graph.input[0].type.tensor_type.shape.dim
+    assert [dim.dim_value for dim in dims] == [1, 3, 8, 8]
+
+
+def test_a_cure_does_not_start_from_the_uncut_model():
+    onnx.save(model := built(CNN), "model.onnx")
+    cut = quantized(qopt.rewrite(model, "rvc4", end=["deep"]).model, feeds_for(model))
+    report = qopt.analyze("model.onnx", cut.scaled("branch", 40).qdq, data=cut.feeds)
+    assert report.findings[0].command.startswith("qopt quantize IN OUT")
