@@ -141,7 +141,7 @@ def feeding_steps(
             )
         if not folded and name in steps:
             told = mean is not None or std is not None or swap_rb
-            steps[name] = _remembered(name, entry, steps[name] if told else None)
+            steps[name] = remembered(name, entry, steps[name] if told else None)
     names = [value.name for value in inputs]
     if resize is not None:
         everywhere = dict.fromkeys(steps or names, resize)
@@ -152,7 +152,7 @@ def feeding_steps(
     return steps
 
 
-def _remembered(name: str, entry: Any, told: Preprocessing | None) -> Preprocessing:
+def remembered(name: str, entry: Any, told: Preprocessing | None) -> Preprocessing:
     """What `quantize` was given, unless the caller says otherwise."""
     try:
         fit = Fit.parse(entry["resize"])

@@ -97,6 +97,8 @@ def quantize(
     if method is not None and method not in METHODS:
         raise unknown_name("method", str(method), METHODS)
     _check_goals(max_16bit, min_sqnr)
+    if ranges is not None and not isinstance(ranges, Mapping):
+        raise QoptError(f"the ranges cannot be {ranges!r}", "give {input name: (low, high)}")
     if stats is not None and data is None and (effort == "best" or min_sqnr is not None or ranges):
         raise QoptError(
             "--effort best, --min-sqnr and --range need more than statistics", "add --data PATH"

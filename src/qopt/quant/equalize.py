@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from qopt.graph.core import Array
+from qopt.graph.core import Array, Value
 from qopt.quant.calibration import Statistics
 from qopt.quant.scaling import Freedom, freedom_of, rescale, sides
 from qopt.quant.sensitivity import Gains
@@ -159,7 +159,7 @@ def _spread(values: Array, like: Array, is_total: bool) -> Array:
     return np.full(like.shape, values.sum() / like.size if is_total else values.mean())
 
 
-def _bounds(freedom: Freedom, statistics: Statistics) -> tuple[Array, Array]:
+def _bounds(freedom: Freedom, statistics: Statistics, coded: set[Value]) -> tuple[Array, Array]:
     low, high = np.full(freedom.count, 1 / _MOST_FACTOR), np.full(freedom.count, _MOST_FACTOR)
     for value, ceiling in freedom.ceilings:
         # Under a Relu6 a channel may only grow, and only until its calibrated values reach the 6.
@@ -170,7 +170,9 @@ def _bounds(freedom: Freedom, statistics: Statistics) -> tuple[Array, Array]:
                 seen.extremes[1], _likely_ends(seen, _MOST_DOUBT_UNDER_CEILING)[:, 0]
             )
             room = ceiling / np.maximum(peaks * np.exp(seen.doubt), ceiling / _MOST_FACTOR)
-            np.minimum.at(high, freedom.numbers[value], np.maximum(room, 1))
+            # That is safe only where a range would clip as much, and for values that were seen.
+            room = np.where((peaks > 0) & (value in coded), np.maximum(room, 1), 1)
+            np.minimum.at(high, freedom.numbers[value], room)
     low[0] = high[0] = 1
     return low, high
 
@@ -199,7 +201,8 @@ def equalize(
     """
     freedom = freedom_of(sites, statistics)
     noises = _noises(sites, freedom, statistics, gains, bits, care)
-    factors = _best_factors(list(noises), *_bounds(freedom, statistics))
+    coded = {value for site in bits for value in site.tensors}
+    factors = _best_factors(list(noises), *_bounds(freedom, statistics, coded))
     rescale(sites, freedom, factors)
     own = {value: factors[numbers] for value, numbers in freedom.numbers.items()}
     own = {value: row for value, row in own.items() if (row != 1).any()}

@@ -1,7 +1,7 @@
 """Quantize a rewritten graph: calibrate, equalize, choose widths, round, measure."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -94,10 +94,13 @@ class Job:
         self._asked = self._widths.asked(precision)
         # Refuses a model that cannot be written, before the long work.
         copy_for_pairs(graph, self._searches or INT16 in self._asked.values())
-        self._inputs = None
+        self._stored, self._steps, self._inputs = None, request.steps, None
+        if request.stats:
+            self._stored = stored.read(request.stats, self._sites, request.fingerprint)
+            self._steps = stored.steps_for(self._stored, request.steps)
         if request.data is not None or request.stats is None:
             keeps = refit.MOST_INPUTS if self._effort.refits else quality.MOST_INPUTS
-            self._inputs = Inputs(graph, request.data, request.steps, request.spans, keeps)
+            self._inputs = Inputs(graph, request.data, self._steps, request.spans, keeps)
         self._yardstick: quality.Yardstick | None = None
         self._notes: list[str] = []
 
@@ -157,23 +160,25 @@ class Job:
         return graph, calibration, report
 
     def _calibration(self) -> stored.Calibration:
-        request, inputs = self._request, self._inputs
-        if request.stats:
-            calibration = stored.read(request.stats, self._sites, request.fingerprint)
+        inputs = self._inputs
+        if self._stored:
             for _ in self._streamed(inputs, "reading the data") if inputs else ():
                 pass
-            return calibration
+            recorded = self._preprocessing() | self._stored.preprocessing
+            return replace(self._stored, preprocessing=recorded)
         assert inputs is not None
         statistics = calibrate(self._sites, self._streamed(inputs, "calibrating"))
-        prepared = inputs.feeds.prepared if inputs.feeds else ()
-        preprocessing = {
-            name: {"folded": False, **step.to_dict(), "resize": str(step.fit)}
-            for name, step in request.steps.items()
-            if name in prepared or step != Preprocessing()
-        }
         trial = [value.name for value in inputs.spans]
         warnings = list(sanity.data_warnings(self._sites, statistics, inputs))
-        return stored.Calibration(statistics, inputs.seen, trial, preprocessing, warnings)
+        return stored.Calibration(statistics, inputs.seen, trial, self._preprocessing(), warnings)
+
+    def _preprocessing(self) -> dict[str, Any]:
+        prepared = self._inputs.feeds.prepared if self._inputs and self._inputs.feeds else ()
+        return {
+            name: {"folded": False, **step.to_dict(), "resize": str(step.fit)}
+            for name, step in self._steps.items()
+            if name in prepared or step != Preprocessing()
+        }
 
     def _streamed(self, inputs: Inputs, what: str) -> Iterator[Tensors]:
         for feed in inputs.stream():
@@ -186,10 +191,11 @@ class Job:
             Plan(basis, widths.bits(asked)),
             partial(request.progress, "rounding each tensor alone"),
         )
+        share, before = request.max_16bit, widths.describe(asked, [])
+        if share is not None and (taken := max(before.mac_share, before.tensor_share)) > share:
+            self._notes.append(f"--precision alone takes a share of {taken:.1%}, above --max-16bit")
         found = noises(basis, plan, open_causes(widths, asked), self._yardstick, tick)
-        order = best_order(
-            widths, asked, found, 1 if request.max_16bit is None else request.max_16bit
-        )
+        order = best_order(widths, asked, found, 1 if share is None else share)
         self._notes += left_out(widths, found, order)
         request.progress("trying sets of 16-bit tensors", 0, None)
         search = Search(widths, asked, order, partial(self._build, basis))

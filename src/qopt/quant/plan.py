@@ -179,10 +179,12 @@ class Plan:
         if x is None:
             return bias.astype(np.float32)
         steps = np.float32(x.scale) * scales
+        if bits > 8:
+            # Chips then have a wider bias than ONNX can store. One left in float would be cut to
+            # 32 bits by onnxruntime's optimizer, so it gets a coarser grid.
+            sizes = np.abs(bias).reshape(-1, steps.size).max(0).reshape(steps.shape)
+            steps = np.asarray(np.ldexp(steps, np.maximum(np.frexp(sizes / steps)[1] - 30, 0)))
         codes = np.rint(bias / steps.astype(np.float64))
-        # With 16-bit weights chips have a wider bias than ONNX can store.
-        if bits > 8 and np.abs(codes).max() >= 2**31:
-            return bias.astype(np.float32)
         most = 2 ** ((self.sites.scheme.bias_bits if bits == 8 else 32) - 1) - 1
         codes = codes.clip(-most, most).astype(np.int32)
         return Coded(
@@ -197,7 +199,9 @@ class Plan:
             return  # part of a fused function
         ends = [(v, e) for v in unit.inputs + unit.results if (e := self._encoding(v))]
         for index, value in list(enumerate(node.inputs))[_DATA_INPUTS[node.kind]] if ends else ():
-            if value is None or value.const is None or value.dtype != FLOAT or holds_mask(value):
+            if value is None or value.const is None or value.dtype != FLOAT:
+                continue
+            if holds_mask(value) and node.results[0] in self.sites.maskable:
                 continue
             if not value.const.size or not np.isfinite(value.const).all():
                 continue

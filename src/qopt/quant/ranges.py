@@ -53,8 +53,9 @@ class Ranges:
         statistics = [self._statistics[value] for value in values]
         low = min(float(channels.extremes[0].min()) for channels in statistics)
         high = max(float(channels.extremes[1].max()) for channels in statistics)
-        if any(channels.masked for channels in statistics):
-            return [low - _MASK_MARGIN, high]
+        if masked := [value for value in values if self._statistics[value].masked]:
+            weight = min(self._sites.maskable.get(value, 1) for value in masked)
+            return [low - _MASK_MARGIN / weight, high]
         # An input's extremes are mostly those of its format, whose own grid may then be kept.
         keeps_grid = bits == 8 and any(value.is_input for value in values)
         if self._method == "minmax" or low == high or keeps_grid:
@@ -114,7 +115,8 @@ class Ranges:
                 return low, high
             y = arrays[result] = results[0].ravel()
             if result.is_output or not set(graph.readers(result)) <= set(nodes):
-                margin = np.ptp(y) / 2 ** (bits + 3)
+                # The probes include 0, where a function such as 1 / x is far beyond its real size.
+                margin = min(np.ptp(y), np.ptp(self._statistics[result].extremes)) / 2 ** (bits + 3)
                 first = min(first, max(int(np.argmax(np.abs(y - y[0]) > margin)) - 1, 0))
                 last = max(last, _PROBES - max(int(np.argmax(np.abs(y - y[-1])[::-1] > margin)), 1))
         return (

@@ -10,6 +10,7 @@ from qopt.graph.operands import read
 from qopt.quant.layers import FLOAT, Layer
 
 MASKED = -5e3  # masks use -10,000 and below
+_BELOW_ALL_DATA = -1e8
 ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 ELEMENTWISE = frozenset(
     "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Celu Clip Cos Cosh Elu Erf Exp Floor Gelu "  # noqa: SIM905
@@ -21,7 +22,8 @@ _MOVES = RESHAPES | {
     *("Pad", "ReduceMax", "ReduceMin", "Resize", "Slice", "SpaceToDepth", "Split", "Tile"),
     "Transpose",
 }
-_COUNTING_TYPES = (onnx.TensorProto.BOOL, onnx.TensorProto.INT32, onnx.TensorProto.INT64)
+_INDEX_TYPES = (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
+_COUNTING_TYPES = (onnx.TensorProto.BOOL, *_INDEX_TYPES)
 _PASSES_MASKS = _MOVES | {
     *ARITHMETIC,
     "Cast",
@@ -65,38 +67,76 @@ def functions(nodes: list[Node]) -> dict[Value, Value]:
     return roots
 
 
-def holds_mask(value: Value) -> bool:
+def holds_mask(value: Value, limit: float = MASKED) -> bool:
     constant: Array | None = value.const
-    return constant is not None and value.dtype == FLOAT and bool(np.any(constant <= MASKED))
+    return constant is not None and value.dtype == FLOAT and bool(np.any(constant <= limit))
 
 
-def masks(nodes: list[Node]) -> tuple[set[Value], set[Value]]:
-    """The masks of attentions, and all tensors in which a huge negative number means "masked"."""
-    before_softmax: set[Value] = set()
+def _weights_in_softmax(nodes: list[Node]) -> dict[Value, float]:
+    """The tensors on their way to a Softmax, each with the least factor that it meets there."""
+    weights: dict[Value, float] = {}
     for node in reversed(nodes):
-        passes = node.kind in _PASSES_MASKS and not before_softmax.isdisjoint(node.results)
-        if passes or node.kind in ("Softmax", "LogSoftmax"):
-            before_softmax.update(variables(node))
+        after = [weights[v] for v in node.results if v in weights and node.kind in _PASSES_MASKS]
+        if node.kind in ("Softmax", "LogSoftmax"):
+            after = [1.0]
+        for value in variables(node) if after else ():
+            weights[value] = min(weights.get(value, np.inf), min(after) * _factor(node))
+    return weights
+
+
+def _factor(node: Node) -> float:
+    for index, value in enumerate(node.reads if node.kind in ("Mul", "Div") else ()):
+        if value.const is not None and value.const.size and 0 < value.const.min() < np.inf:
+            if node.kind == "Mul":
+                return float(value.const.min())
+            return 1 / float(value.const.max()) if index else 1.0
+    return 1.0
+
+
+def _applies_mask(node: Node, counted: set[Value]) -> bool:
+    """Away from a Softmax, a number such as -32,768 may also be the offset of real data."""
+    selects = node.kind == "Where" or not counted.isdisjoint(node.reads)
+    return any(holds_mask(value, MASKED if selects else _BELOW_ALL_DATA) for value in node.reads)
+
+
+def masks(nodes: list[Node], counted: set[Value]) -> tuple[set[Value], dict[Value, float]]:
+    """The masks of attentions, and all tensors in which a huge negative number means "masked".
+
+    Each of the latter has the factor by which it is multiplied before its Softmax.
+    """
+    before_softmax = _weights_in_softmax(nodes)
     scores: set[Value] = set()
     pure: set[Value] = set()
-    maskable = set(before_softmax)
+    maskable = dict(before_softmax)
     for node in nodes:
         inputs = variables(node)
         if node.kind not in _PASSES_MASKS or not scores.isdisjoint(inputs):
             scores.update(node.results if inputs else ())
-            if node.kind == "Add" and not before_softmax.isdisjoint(node.results):
+            if node.kind == "Add" and node.results[0] in before_softmax:
                 pure.update(value for value in inputs if value not in scores)
-        if node.kind in _PASSES_MASKS and any(holds_mask(v) or v in maskable for v in node.reads):
-            maskable.update(node.results)
+        inherits = any(value in maskable for value in inputs)
+        if node.kind in _PASSES_MASKS and (inherits or _applies_mask(node, counted)):
+            maskable.update((value, before_softmax.get(value, 1.0)) for value in node.results)
     for node in reversed(nodes):
         if not pure.isdisjoint(node.results):
             pure.update(variables(node))
     return pure, maskable
 
 
-def counts(nodes: list[Node]) -> set[Value]:
+def _fed_indices(graph: Graph, nodes: list[Node]) -> set[Value]:
+    """The float inputs that serve only to be cast to integers."""
+    used_as_data = set(graph.outputs)
+    for node in reversed(nodes):
+        casts = node.kind == "Cast" and node.results[0].dtype in _INDEX_TYPES
+        passes = node.kind in _PASSES_MASKS | ELEMENTWISE and used_as_data.isdisjoint(node.results)
+        if not casts and not passes:
+            used_as_data.update(node.reads)
+    return set(graph.inputs) - used_as_data
+
+
+def counts(graph: Graph, nodes: list[Node]) -> set[Value]:
     """Float tensors that hold only indices, sizes or truth values, and what is made of those."""
-    found: set[Value] = set()
+    found = _fed_indices(graph, nodes)
     for node in nodes:
         inputs = [value for value in node.reads if value.const is None]
         looks_up = node.kind.startswith("Gather") and node.reads[0].const is not None

@@ -65,9 +65,10 @@ class Sites:
         self.products = {layer.node: layer for layer in found if layer}
         self.axes = roles.channel_axes(graph, self.nodes, list(self.products.values()))
         self.functions = roles.functions(self.nodes)
-        pure_masks, self.maskable = roles.masks(self.nodes)
+        counted = roles.counts(graph, self.nodes)
+        pure_masks, self.maskable = roles.masks(self.nodes, counted)
         fed_to_layers = {layer.x for layer in self.products.values()}
-        self._alone = (pure_masks | roles.counts(self.nodes)) - fed_to_layers
+        self._alone = (pure_masks | counted) - fed_to_layers
         self.units = self._units(judge)
         self.unit_of = {node: unit for unit in self.units for node in unit.nodes}
         self.of: dict[Value, Site] = {}

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from qopt.data.preprocessing import Preprocessing, remembered
 from qopt.errors import QoptError
 from qopt.graph.core import Array, Graph
 from qopt.quant.calibration import Statistics, channel_count, observed
@@ -34,14 +35,30 @@ class Calibration:
 
 
 def fingerprint(graph: Graph) -> int:
-    """Of a model's weights as it was given, whatever their names and order."""
+    """Of a model's operators and weights as it was given, whatever their names and order."""
     weights = (v.const for v in graph.values().values() if v.const is not None)
-    sums = (
+    sums = [
         zlib.crc32(np.ascontiguousarray(w).data)
         for w in weights
         if w.dtype == np.float32 and w.size
-    )
+    ]
+    sums += (zlib.crc32(b"".join([n.op.encode(), *n.attributes])) for n in graph.ordered())
     return sum(sums) % 2**32
+
+
+def steps_for(calibration: Calibration, told: dict[str, Preprocessing]) -> dict[str, Preprocessing]:
+    """More data must be prepared as those behind the statistics were."""
+    steps, unset = dict(told), vars(Preprocessing())
+    for name, entry in calibration.preprocessing.items():
+        steps[name] = remembered(name, entry, None)
+        for key, given in vars(told.get(name, Preprocessing())).items():
+            if given not in (unset[key], getattr(steps[name], key)):
+                raise QoptError(
+                    f"the statistics are of {name!r} with another preprocessing: mean "
+                    f"{entry['mean']}, std {entry['std']}, resize {entry['resize']}",
+                    "leave out --mean, --std, --swap-rb and --resize, or calibrate again",
+                )
+    return steps
 
 
 def to_bytes(calibration: Calibration, model: int) -> bytes:
@@ -101,7 +118,9 @@ def _read(path: Path, archive: zipfile.ZipFile, sites: Sites, model: int) -> Cal
     if header["version"] > VERSION:
         raise QoptError(f"a newer qopt wrote {path}", "upgrade qopt")
     if header["model"] != model:
-        raise QoptError(f"the statistics in {path} are of a model with other weights", _AGAIN)
+        raise QoptError(
+            f"the statistics in {path} are of a model with other weights or operators", _AGAIN
+        )
     places, total = {}, 0
     for entry in header["tensors"]:
         places[entry["name"], entry["channels"]] = entry, total

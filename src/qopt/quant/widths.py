@@ -1,6 +1,6 @@
 """Settle each site's width from what the user asks for and what the chip can do."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from networkx.utils import UnionFind
 
@@ -101,13 +101,13 @@ class Widths:
             curve=curve,
         )
 
-    def notes(self, asked: Mapping[Site, str]) -> list[str]:
-        stay = [site.name for site, kind in asked.items() if kind == INT16 and site in self.narrow]
-        return (
-            [f"the chip has no 16-bit form of what reads {some_names(stay)}: 8 bits there"]
-            if stay
-            else []
-        )
+    def notes(self, asked: Mapping[Site, str]) -> Iterator[str]:
+        """Of what was asked for in vain."""
+        bits = self.bits(asked)
+        if narrow := [s.name for s, kind in asked.items() if kind == INT16 and bits[s] == 8]:
+            yield f"the chip has no 16-bit form of what reads {some_names(narrow)}: 8 bits there"
+        if wide := [s.name for s, kind in asked.items() if kind == INT8 and bits[s] > 8]:
+            yield f"the chip cannot change width at {some_names(wide)}: 16 bits there"
 
     def _named(self, name: str) -> list[Site]:
         sites = self.sites
