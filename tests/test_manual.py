@@ -78,8 +78,11 @@ def test_detector_at_8_bits():
 def test_yolo_on_hailo():
     save(yolo("detect")[0], "yolo11.onnx")
     step = steps("yolo-on-hailo.md")
-    step()
-    assert len(onnx.load("out/model.onnx").graph.output) == 6
+    assert "cut off for the host" in step()
+    graph, page = onnx.load("out/model.onnx").graph, Path("out/README.md").read_text()
+    assert len(graph.output) == 6
+    makers = {node.output[0]: node.name for node in graph.node}
+    assert all(f"    {makers[info.name]}  {info.name}\n" in page for info in graph.output)
     parsed(Path("out"), Path("model.hn"))
     with tarfile.open("out/model.har", "w") as archive:
         archive.add("model.hn")
@@ -106,7 +109,9 @@ def test_depth_on_rvc4():
     ranges = json.loads(Path("out/overrides.json").read_text())["activation_encodings"]
     assert ranges["depth"][0]["bitwidth"] == 16
     assert {entry[0]["bitwidth"] for entry in ranges.values()} == {8, 16}
-    Path("model.dlc").write_bytes(b"network")
+    dlc = Path("out", re.search(r"qopt finish \. (\S+)", Path("out/README.md").read_text())[1])
+    dlc.parent.mkdir(parents=True)
+    dlc.write_bytes(b"network")
     step()
     assert tarfile.is_tarfile("out/model.tar.xz")
 

@@ -76,6 +76,8 @@ def _summary(report: ConvertReport) -> None:
         say(f"  {text}")
     say(f"  before: {render.summary(rewritten.before)}")
     say(f"  after:  {render.summary(rewritten.after)}")
+    if rewritten.after.cut:
+        say("  the target has no CPU fallback, so those nodes are cut off for the host")
     render.verification(rewritten.verification, with_outputs=False)
     if report.quantize:
         say()
@@ -88,4 +90,4 @@ def _summary(report: ConvertReport) -> None:
             render.paragraph(f"  {found.severity}[{found.kind}]: {found.message}", 4, "yellow")
             render.paragraph(f"    cure: {found.cure}", 10)
     say()
-    export.summary(report.export)
+    export.summary(report.export, "quantized.onnx" if report.quantize else "rewritten.onnx")

@@ -49,7 +49,7 @@ def export(no_nms: bool, as_json: bool, **arguments: Any) -> None:
     warn(report.warnings)
 
 
-def summary(report: ExportReport) -> None:
+def summary(report: ExportReport, source: str = "the given model") -> None:
     risks = dict.fromkeys(risk.rule for risk in report.check.warnings)
     say(f"exported {report.form}")
     say(f"  {render.summary(report.check)}", None if report.ok else "yellow")
@@ -59,7 +59,7 @@ def summary(report: ExportReport) -> None:
         say(f"  with {counted(report.calibration_inputs, 'calibration input')}")
     if agreement := report.agreement:
         how = "exactly" if agreement.sqnr_db is None else f"to {agreement.sqnr_db:g} dB"
-        say(f"  in float it agrees with the given model {how} ({agreement.checked_against})")
+        say(f"  in float it agrees with {source} {how} ({agreement.checked_against})")
     for note in report.notes:
         say(f"note: {note}")
     say(f"wrote {report.folder}: {', '.join(report.files)}")

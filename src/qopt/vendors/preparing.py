@@ -47,6 +47,10 @@ class Prepared:
         )
         if request.weights is not None:
             graph, choices = _with_weights(graph, choices, self._load(request.weights, None))
+            notes.append(
+                "the vendor's tool gets the float weights and quantizes afresh: only the choice of "
+                "16-bit layers carries over, and --effort best gains nothing"
+            )
         samples = None
         if request.data is not None:
             samples = inputs.Samples(graph, request.data, steps, request.progress)

@@ -27,7 +27,11 @@ def readme(vendor: str, **facts: Any) -> str:
 def _literal(text: str) -> str:
     """As an indented code block, in which a model's own words cannot become markup."""
     shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-    return textwrap.fill(shown, 96, initial_indent="    ", subsequent_indent="      ")
+    # A name stays in one piece, so that it can be copied.
+    whole_words = textwrap.TextWrapper(
+        96, "    ", "      ", break_long_words=False, break_on_hyphens=False
+    )
+    return whole_words.fill(shown)
 
 
 def _typed(value: Value) -> str:

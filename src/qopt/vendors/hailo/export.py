@@ -87,7 +87,7 @@ def write(handover: Handover, draft: Draft) -> Written:
             ],
             "front": front,
             "front_pictures": {v.name: picture for v, picture in handover.pictures.items()},
-            "ends": ends,
+            "ends": [(_node(value), value.name) for value in part.outputs if value.producer],
             "pending": pending,
             "attention": bool(plan.attention),
             "detector": detector,
