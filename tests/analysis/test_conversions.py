@@ -39,7 +39,8 @@ def test_the_weights_belong_to_the_layer_and_the_rounding_to_the_conversion():
     model = built(CNN)
     qdq, report = analyzed(model, "deep", "mean")
     layer, conversion = row(report, "y"), row(report, "y as uint8")
-    assert layer.weights_sensitivity and not conversion.weights_sensitivity
+    assert layer.weights_sensitivity
+    assert not conversion.weights_sensitivity
     assert layer.sensitivity.alone_db > 80
     last = next(node for node in qdq.graph.node if node.output[0] == "y")
     step = constant(qdq, last.input[1])

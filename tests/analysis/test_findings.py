@@ -358,3 +358,16 @@ def test_an_output_that_ignores_its_input():
     report = healthy().scaled("deep", 1e4).analyze()
     assert kinds(report) == ["range_too_wide", "constant_output"]
     assert "the same for every input" in report.findings[1].message
+
+
+def test_a_file_with_float_activations_is_not_called_16_bit():
+    head = "(float[4,8] x) => (float[4,2] y)"
+    model = built(f"{head} <float[8,2] w> {{ y = MatMul(x, w) }}")
+    codes = np.rint(constant(model, "w") / 0.5).astype(int).ravel().tolist()
+    qdq = built(
+        f"{head} <int8[8,2] q = {{{str(codes)[1:-1]}}}, float s = {{0.5}}>"
+        "{ w = DequantizeLinear(q, s)  y = MatMul(x, w) }"
+    )
+    report = qopt.analyze(model, qdq, data=feeds_for(model))
+    assert first(report) == ("coarse_weights", "y")
+    assert "wrong_at_16_bits" not in kinds(report)

@@ -199,3 +199,10 @@ def test_the_command_answers_with_its_status_and_explains_bad_folders(tmp_path, 
     refused("holds two runs", "a", "b")
     (tmp_path / "b/trace.json").write_text("[]")
     refused("is damaged", "a", "b")
+
+
+def test_an_empty_layer_info_is_named(tmp_path):
+    a, b = run(tmp_path / "a", 32, named=False), run(tmp_path / "b", 8, named=False)
+    (a / "layer_info.txt").touch()
+    with pytest.raises(qopt.QoptError, match=r"layer_info\.txt is empty"):
+        qopt.traces(a, b)

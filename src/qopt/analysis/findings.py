@@ -211,7 +211,7 @@ class Writer:
                 )
 
     def _wrong_at_16_bits(self, wide: Survey | None) -> Iterator[Finding]:
-        if wide is None and all(c.bits == 16 for c in self._survey.stepper.held.values()):
+        if wide is None and {c.bits for c in self._survey.stepper.held.values()} == {16}:
             wide = self._survey
         outputs = [(o.error.sqnr, o.name) for o in (wide.outputs if wide else ()) if o.error]
         if wide is None or not outputs or min(outputs)[0] >= POOR_DB:

@@ -254,7 +254,7 @@ def _departures(layers: list[TracedLayer], min_sqnr: float | None) -> Iterator[F
             )
         else:
             evidence.append(
-                f"every layer before it has {min_sqnr:g} dB; {before[-1].name!r} is "
+                f"every layer before it has {min_sqnr:g} dB or more; {before[-1].name!r} is "
                 + (
                     "identical"
                     if before[-1].status == "identical"

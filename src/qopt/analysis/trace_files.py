@@ -22,6 +22,7 @@ _TIDL_FILE = re.compile(
     re.ASCII,
 )
 _LAYER_INFO = "*layer_info.txt"
+_COPY_AGAIN = "copy the file again from the tempDir of TIDL's artifacts"
 _SUBGRAPH = re.compile(r"subgraph_(\d+)_", re.ASCII)
 
 # (subgraph, data id): the layer's place in the run, and its tensor's name
@@ -189,14 +190,16 @@ def _names(files: Iterable[Path]) -> Names:
                 f"both {sources[subgraph]} and {file} could name the layers",
                 "choose one with --layer-info",
             )
-        for number, line in enumerate(read_text(file).split("\n"), 1):
+        if not (text := read_text(file)).strip():
+            raise QoptError(f"{file} is empty", _COPY_AGAIN)
+        for number, line in enumerate(text.split("\n"), 1):
             fields = line.split(None, 2)
             if len(fields) == 3 and fields[0].isdecimal() and fields[1].isdecimal():
                 names.setdefault((subgraph, int(fields[1])), (int(fields[0]), fields[2].strip()))
             elif fields and not re.fullmatch(r"\s*\d+\s+-?\d+(\s.*)?", line):
                 raise QoptError(
                     f"{file}:{number}: this is not a layer's index, data id and name",
-                    "copy the file again from the tempDir of TIDL's artifacts",
+                    _COPY_AGAIN,
                 )
     return names
 

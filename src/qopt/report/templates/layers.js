@@ -129,7 +129,7 @@ const LEFT = 58, TOP = 28, BOTTOM = 238, BARS_TOP = 268, BARS_BOTTOM = 328;
 const chart = { x: null, at: null, cursor: null, band: null, height: 0 };
 
 function drawChart() {
-  const node = byId("chart"), right = node.clientWidth - 12;
+  const node = byId("chart"), right = node.clientWidth - 20;
   const shown = Array.from({ length: state.to - state.from + 1 }, (_, i) => state.from + i);
   const values = series.flatMap((s) => shown.map((i) => s.value(rows[i]))).filter((v) => v != null);
   const inexact = values.filter((v) => Math.abs(v) < EXACT_DB).sort((a, b) => a - b);
