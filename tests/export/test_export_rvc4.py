@@ -260,6 +260,7 @@ def test_float16_throughout_needs_no_calibration_and_takes_no_frames(out):
     entry = archive_inputs(out)["image"]
     assert (entry["dtype"], entry["input_type"], entry["preprocessing"]) == ("float16", "raw", {})
     assert "DataType.FP16" in (out / "README.md").read_text()
+    assert "RGB pixels of 0 to 255" in (out / "README.md").read_text()
 
 
 def test_a_float_model_takes_precisions_by_name(out):
