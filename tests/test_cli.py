@@ -70,7 +70,7 @@ def test_free_dimension_is_answered_with_the_flag_that_pins_it():
     "shape",
     [
         *("x=1x2x40x40", "x=[1, 2, 40, 40]", "x=(1,2,40,40,)", "x = 1 2 40 40"),
-        *("x:1x2x40x40", "x[1,2,40,40]", "x:[1,2,40,40]"),
+        *("x:1x2x40x40", "x[1,2,40,40]", "x:[1,2,40,40]", "1,2,40,40", "[1,2,40,40]"),
     ],
 )
 def test_shape_in_other_spellings(shape):

@@ -14,6 +14,10 @@ venv/bin/python "$checkout/examples/troubled_model.py" model.onnx
 venv/bin/qopt rewrite model.onnx out.onnx --target tidl --strict
 venv/bin/qopt check out.onnx --html check.html
 venv/bin/qopt export out.onnx folder
+venv/bin/python "$checkout/examples/random_inputs.py" model.onnx inputs.npy
+venv/bin/qopt convert model.onnx converted --target rvc4 --data inputs.npy
+diff <(cd "$checkout/src" && find qopt -name '*.py' | sort) \
+    <(cd venv/lib/python*/site-packages && find qopt -name '*.py' | sort)
 venv/bin/qopt rules test
 QOPT_BACKEND=c venv/bin/qopt bench --threads 1 --only table
 test -f venv/lib/python*/site-packages/qopt/py.typed

@@ -150,8 +150,9 @@ def test_data_that_can_be_read_only_once_reach_every_step(out):
     )
 
 
-def test_float16_throughout_needs_no_data(out):
-    report = qopt.convert(net(), out, "rvc4", precision="fp16", **PIXELS)
+@pytest.mark.parametrize("precision", ["fp16", "float16", {"": "FP16"}])
+def test_float16_throughout_needs_no_data(out, precision):
+    report = qopt.convert(net(), out, "rvc4", precision=precision, **PIXELS)
     assert (report.ok, report.quantize, report.analyze) == (True, None, None)
     assert "FP16_STANDARD" in (out / "modelconverter.yaml").read_text()
 

@@ -134,3 +134,10 @@ def test_statistics_bring_their_preprocessing_and_know_their_model(tmp_path):
 def test_ranges_without_a_name_are_refused():
     with pytest.raises(qopt.QoptError, match="the ranges cannot be"):
         qopt.quantize(network(), None, "rvc4", ranges=[0, 1])
+
+
+@pytest.mark.parametrize("soc", ["AM68A", "TDA4VM"])
+def test_a_product_of_signed_inputs_stays_signed_for_tidl_though_it_is_never_negative(soc):
+    original = model("(float[1,4,8] a, float[1,8,4] b) => (y) { y = MatMul(a, b) }")
+    feeds = [{name: -np.abs(x) for name, x in feed.items()} for feed in data(original)]
+    assert quantized(original, "tidl", feeds, soc=soc).report.check.ok

@@ -34,7 +34,7 @@ def _shapes(_: Any, __: Any, given: tuple[str, ...]) -> dict[str, list[int]]:
         mark = next((mark for mark in "=[:" if mark in text), "=")
         name, _, sizes = text.rpartition(mark)
         name, parts = name.removesuffix(":").strip(), _parts(sizes, ",xX\u00d7")
-        if not name or not parts or not all(part.isdecimal() for part in parts):
+        if not parts or not all(part.isdecimal() for part in parts):
             raise QoptError(
                 f"cannot read --shape {text!r}",
                 "write it as NAME=1,3,224,224; `qopt check MODEL` names the inputs that need it",

@@ -91,7 +91,7 @@ def results(report: QuantizeReport) -> None:
         table([("output", "SQNR"), *map(_quality, report.outputs)])
     say(f"  checked against {report.checked_against}")
     if any(q.sqnr_db is not None and q.sqnr_db < _POOR_DB for q in report.outputs):
-        say("help: `qopt analyze` finds the cause; --effort best or --max-16bit may help")
+        say("help: `qopt analyze` finds the cause; --max-16bit may help")
 
 
 def alarms(report: QuantizeReport, goal: float | None) -> None:

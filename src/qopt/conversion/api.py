@@ -18,6 +18,7 @@ from qopt.data.preprocessing import PerInput, Resize, feeding_steps
 from qopt.errors import QoptError
 from qopt.graph.load import Shapes, load
 from qopt.graph.source import ModelLike, open_model
+from qopt.quant import widths
 from qopt.quant.api import QuantizeReport, quantize
 from qopt.quant.widths import FLOAT16
 from qopt.reports import RewriteReport, _Report
@@ -99,7 +100,7 @@ def convert(
         nms=nms,
         progress=tell,
     )
-    in_halves = precision in (FLOAT16, {"": FLOAT16})
+    in_halves = widths.parse(precision or {}) == {widths.EVERY_TENSOR: FLOAT16}
     if data is None and not (in_halves or ranges):
         raise QoptError("there are no calibration data", "add --data PATH")
     pixels: dict[str, Any] = {"mean": mean, "std": std, "swap_rb": swap_rb}

@@ -113,8 +113,13 @@ def _header(model: onnx.ModelProto) -> onnx.ModelProto:
 def _pin(graph: Graph, shapes: Shapes) -> dict[Free, int]:
     inputs = {value.name: value for value in graph.inputs}
     sizes: dict[Free, int] = {}
-    for name, wanted in shapes.items():
-        if name not in inputs:
+    fed = [name for name in inputs if name not in graph.defaults]
+    for given, wanted in shapes.items():
+        if not given and len(fed) != 1:
+            raise QoptError(
+                f"the model has the inputs {', '.join(fed)}", "write NAME=1,3,224,224 for each"
+            )
+        if (name := given or fed[0]) not in inputs:
             raise unknown_name("input", name, inputs)
         if not all(isinstance(size, int | np.integer) and 0 < size < 2**31 for size in wanted):
             raise QoptError(
