@@ -22,6 +22,7 @@ FAST = EFFORTS["fast"]
 # For --efforts: `fast` with one step left out or changed.
 EFFORTS |= {
     "no-equalization": replace(FAST, equalizes=False),
+    "no-weight-search": replace(FAST, searches_weights=False),
     "no-bias-correction": replace(FAST, corrects_bias=False),
     "minmax": replace(FAST, method="minmax"),
     "percentile": replace(FAST, method="percentile"),

@@ -38,12 +38,13 @@ from qopt.targets.target import Target
 class Effort:
     method: str = "error"
     equalizes: bool = True
+    searches_weights: bool = True
     corrects_bias: bool = True
     refits: bool = False
 
 
 EFFORTS = {
-    "plain": Effort("minmax", equalizes=False, corrects_bias=False),
+    "plain": Effort("minmax", False, False, False),
     "fast": Effort(),
     "best": Effort(refits=True),
 }
@@ -120,7 +121,7 @@ class Job:
             care = _LEFT_BY_REFIT if effort.refits else 1
             statistics, factors = equalize(sites, statistics, gains, bits, care)
         ranges = Ranges(sites, statistics, gains, request.method)
-        basis = Basis(sites, statistics, ranges, effort.corrects_bias)
+        basis = Basis(sites, statistics, ranges, effort.searches_weights, effort.corrects_bias)
         asked, built, curve = (
             self._searched(basis)
             if self._searches

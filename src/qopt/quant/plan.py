@@ -48,6 +48,7 @@ class Basis:
     sites: Sites
     statistics: Statistics
     ranges: Ranges
+    searches_weights: bool
     corrects_bias: bool
     rounded: dict[tuple[Layer, int, Encoding | None], Rounded] = field(default_factory=dict)
 
@@ -65,7 +66,9 @@ class Plan:
             if self._ends(layer):
                 key = layer, self.weight_bits(layer), self._input(layer)
                 if key not in basis.rounded:
-                    basis.rounded[key] = self._round(layer, basis.corrects_bias)
+                    basis.rounded[key] = self._round(
+                        layer, basis.searches_weights, basis.corrects_bias
+                    )
                 self.rounded[layer] = basis.rounded[key]
                 self._limit_multiplier(layer)
         self.encodings = {v: self._chosen[site] for site in bits for v in site.tensors}
@@ -108,13 +111,22 @@ class Plan:
         gains = self._ranges.gain(result)
         return np.asarray((gains + gains.mean() * 1e-3).reshape(shape))
 
-    def _round(self, layer: Layer, corrects: bool) -> Rounded:
+    def _round(self, layer: Layer, searches: bool, corrects: bool) -> Rounded:
         seen, bits = self._statistics.get(layer.x), self.weight_bits(layer)
-        scales = choose_scales(layer, self.sites.scheme, bits, self._input(layer))
+        shape = len(layer.weights), -1
+        if seen is None or self.sites.axes.get(layer.x) != layer.axis:
+            searches = corrects = False
+        corrects = corrects and layer.bias_place is not None
+        costs = None
+        if seen and searches:
+            costs = (
+                self.output_costs(layer),
+                (seen.variance if corrects else seen.power).reshape(shape),
+            )
+        scales = choose_scales(layer, self.sites.scheme, bits, self._input(layer), costs)
         rounded = Rounded(nearest(layer.weights, scales, bits), scales, layer.bias)
-        if corrects and seen and layer.bias_place and self.sites.axes.get(layer.x) == layer.axis:
-            means = seen.mean.reshape(len(layer.weights), -1)
-            return replace(rounded, bias=corrected_bias(layer, rounded, means))
+        if seen and corrects:
+            return replace(rounded, bias=corrected_bias(layer, rounded, seen.mean.reshape(shape)))
         return rounded
 
     def _limit_multiplier(self, layer: Layer) -> None:
