@@ -57,3 +57,20 @@ def test_a_cure_does_not_start_from_the_uncut_model():
     cut = quantized(qopt.rewrite(model, "rvc4", end=["deep"]).model, feeds_for(model))
     report = qopt.analyze("model.onnx", cut.scaled("branch", 40).qdq, data=cut.feeds)
     assert report.findings[0].command.startswith("qopt quantize IN OUT")
+
+
+def test_the_first_cure_that_widens_takes_in_the_others():
+    # Rounding either sum loses x behind the offset, so 16 bits for one of them gain nothing.
+    model = built(
+        """(float[1,8,8,8] x) => (float[1,8,8,8] y) <float[8,8,1,1] w1, float[8,8,1,1] w2,
+         float[8,8,1,1] w3, float[8] b1, float[8] b2, float[8] b3>
+        { one = Conv(x, w1, b1)  two = Conv(one, w2, b2)  y = Conv(two, w3, b3) }""",
+        **dict.fromkeys(["w1", "w2", "w3"], lambda _: np.eye(8)[..., None, None]),
+        b1=lambda _: 200 * np.eye(8)[0],
+        b2=lambda _: 200 * (np.eye(8)[1] - np.eye(8)[0]),
+        b3=lambda _: -200 * np.eye(8)[1],
+    )
+    feeds = feeds_for(model)
+    report = qopt.analyze(model, qopt.quantize(model, feeds, "rvc4").model, data=feeds)
+    assert sorted(report.findings[0].options[1::2]) == ["one=int16", "two=int16"]
+    assert len(report.findings[1].options) == 2

@@ -298,3 +298,20 @@ BAD = {
 def test_bad_input_is_explained(message, call):
     with pytest.raises(qopt.QoptError, match=message):
         call(healthy())
+
+
+def test_an_output_that_is_always_0_is_said_to_be_untested():
+    text = """(float[4,8] x) => (float[4,8] y) <float[8,8] w, float[8] b>
+    { m = Gemm(x, w, b)  y = Relu(m) }"""
+    report = quantized(built(text, b=lambda b: b - 50)).analyze()
+    assert report.sqnr_db is None
+    assert any("'y' is 0 on all these inputs" in note for note in report.notes)
+
+
+def test_an_input_with_outputs_of_0_gives_way_to_the_next_for_the_sensitivities():
+    text = """(float[4,8] x) => (float[4,8] y) <float[8,8] w1, float[8,8] w2, float[8] b>
+    { m = Gemm(x, w1)  n = Gemm(m, w2, b)  y = Relu(n) }"""
+    case = quantized(built(text, b=lambda b: b - 0.5)).scaled("m", 40)
+    blank = {"x": np.zeros((4, 8), np.float32)}
+    report = case.analyze(data=[blank, *case.feeds], sensitivity=1)
+    assert (report.findings[0].tensor, report.sensitivity_inputs) == ("m", 1)

@@ -8,7 +8,20 @@ import onnx
 import pytest
 from click.testing import CliRunner
 from onnxruntime.quantization import QuantType
-from planted import CNN, built, changed, constant, feeds_for, first, healthy, kinds, quantized, row
+from planted import (
+    CNN,
+    built,
+    changed,
+    constant,
+    feeds_for,
+    first,
+    healthy,
+    kinds,
+    quantized,
+    row,
+    sqnr,
+    tensors_of,
+)
 
 import qopt
 from qopt.cli import main
@@ -371,3 +384,57 @@ def test_a_file_with_float_activations_is_not_called_16_bit():
     report = qopt.analyze(model, qdq, data=feeds_for(model))
     assert first(report) == ("coarse_weights", "y")
     assert "wrong_at_16_bits" not in kinds(report)
+
+
+@pytest.mark.parametrize(("op", "flat"), [("HardSigmoid", 2.5), ("Sigmoid", 8), ("Tanh", 4)])
+@pytest.mark.parametrize("sensitivity", [0, 4])
+def test_clipping_where_the_only_reader_is_flat_is_no_fault(op, flat, sensitivity):
+    text = f"(float[16,8] x) => (float[16,8] y) <float[8,8] w> {{ m = MatMul(x, w)  y = {op}(m) }}"
+    case = quantized(built(text, w=lambda w: 3 * flat * w))
+
+    def within(end):
+        qdq = changed(case.qdq, m_scale=lambda _: end / 127, m_zero_point=lambda _: 0)
+        return replace(case, qdq=qdq).analyze(sensitivity=sensitivity)
+
+    assert kinds(report := within(flat)) == []
+    assert row(report, "m").clipped == 0
+    assert row(report, "m").sqnr_db > 25
+    assert first(within(flat / 8)) == ("range_too_narrow", "m")
+
+
+def coarse_before_a_clip(steps):
+    text = """(float[64,8] x) => (float[64,8] y) <float[8,8] w, float low = {0}, float high = {6}>
+    { m = MatMul(x, w)  y = Clip(m, low, high) }"""
+    model = built(text, w=lambda w: 100 * w)
+    case = quantized(model, extra_options={"QDQKeepRemovableActivations": True})
+    return replace(
+        case, qdq=changed(case.qdq, m_scale=lambda _: 6 / steps, m_zero_point=lambda _: 0)
+    )
+
+
+def test_a_range_spent_on_what_a_clip_cuts_off_is_not_cured_by_calibrating():
+    found = coarse_before_a_clip(0.7).analyze().findings[0]
+    assert (found.kind, found.options) == ("range_too_wide", ["--precision", "m=int16"])
+    assert "only 0 to 6 is kept" in found.evidence[0]
+
+
+def test_a_measured_gain_rounds_before_a_later_clip():
+    case = coarse_before_a_clip(2.4)
+    exact = [tensors_of(case.model, feed, ["y"])["y"] for feed in case.feeds]
+    given = [tensors_of(case.qdq, feed, ["y"])["y"] for feed in case.feeds]
+    reading = next(node for node in case.qdq.graph.node if node.op_type == "MatMul")
+    effect = row(case.analyze(sensitivity=8), "x").sensitivity
+    reading.input[0] = "x"
+    without = [tensors_of(case.qdq, feed, ["y"])["y"] for feed in case.feeds]
+    assert effect.measured
+    assert effect.gain_db == pytest.approx(sqnr(exact, without) - sqnr(exact, given), abs=0.2)
+
+
+def test_an_error_of_which_a_few_tensors_make_half_is_not_called_spread():
+    # Rounding to 7 times the usual step leaves about 25 dB, and six such tensors about 17.
+    case = quantized(chain(12))
+    for odd in range(1, 12, 2):
+        case = case.scaled(f"t{odd}", 7)
+    (found,) = case.analyze().findings
+    assert found.message.startswith("Small errors add up")
+    assert not any(f"'t{even}'" in found.message for even in range(0, 13, 2))

@@ -147,7 +147,7 @@ def analyze(
         exact_with=engine.arithmetic.kind.exact_with,
         inputs=survey.inputs,
         sensitivity_inputs=probed,
-        sqnr_db=decibels(cost_of(survey.errors)) if survey.errors else None,
+        sqnr_db=decibels(cost_of(survey.errors)) if any(e.signal for e in survey.errors) else None,
         findings=findings,
         outputs=[o.figures(at_16.get((o.output, o.name))) for o in survey.outputs],
         tensors=analysis.tensors(wide),
@@ -166,6 +166,9 @@ def _caveats(engine: Engine, survey: Survey, chosen: Target | None) -> Iterator[
     name = engine.arithmetic.kind.name
     if chosen and chosen.name != name:
         yield f"the {name} arithmetic only approximates that of {chosen.name}"
+    for output in survey.outputs:
+        if output.error and not output.error.signal:
+            yield f"the float model's {output.name!r} is 0 on all these inputs, and untested"
     if floats := [layer for layer, form in survey.stepper.forms.items() if form == "float"]:
         kinds = ", ".join(dict.fromkeys(layer.ops[0] for layer in floats))
         yield f"{len(floats)} of the layers ran in float32, and a chip may lose more there: {kinds}"

@@ -17,6 +17,7 @@ class Cure:
     text: str
     command: str | None = None  # of qopt's
     options: list[str] = field(default_factory=list)
+    widened: tuple[str, ...] = ()
 
     def shell_line(self, model: str | None, target: list[str], feeding: list[str]) -> str | None:
         if self.command is None:
@@ -44,7 +45,7 @@ def feeding_options(steps: Mapping[str, Preprocessing]) -> list[str]:
 
 def widen(text: str, *names: str) -> Cure:
     options = [word for name in names for word in ("--precision", f"{name}=int16")]
-    return Cure(text, "quantize", options)
+    return Cure(text, "quantize", options, names)
 
 
 def requantize(text: str, *options: str) -> Cure:

@@ -26,6 +26,7 @@ _LEAST_GAIN_DB = 1
 _LARGE_SHARE = 0.25
 _STANDS_OUT = 5  # times the median source
 _FEW_SOURCES = 8
+_FEW_CULPRITS = 3  # if so few make half of the noise, it is not spread thinly
 _RANGES = ("range_too_narrow", "range_too_wide")
 
 
@@ -74,6 +75,15 @@ def cases(survey: Survey, costs: Mapping[Source, float], most_multiplier: int) -
     told = sorted(filter(is_told, found.values()), key=rank)
     _cut_where_possible(survey, told)
     return told
+
+
+def widen_together(told: list[Case]) -> None:
+    """The first cure that widens takes in the others: while they remain, it gains little."""
+    wide = [case for case in told if case.cause.cure.widened]
+    names = dict.fromkeys(name for case in wide for name in case.cause.cure.widened)
+    if wide and (more := len(names) - len(wide[0].cause.cure.widened)):
+        text = f"{wide[0].cause.cure.text} The command also widens {more} from later findings."
+        wide[0].cause = replace(wide[0].cause, cure=cures.widen(text, *names))
 
 
 def _cut_where_possible(survey: Survey, told: list[Case]) -> None:
@@ -238,16 +248,22 @@ class Writer:
         rest = {source: cost for source, cost in self._costs.items() if source not in explained}
         noise = sum(rest.values())
         left = decibels(noise if explained else cost_of(self._survey.errors))
-        if not rest or left >= POOR_DB or (explained and not self._measured):
+        if not noise or left >= POOR_DB or (explained and not self._measured):
             return
         ranked, half, count = sorted(rest.values(), reverse=True), noise / 2, 0
         while half > 0 and count < len(ranked):
             half, count = half - ranked[count], count + 1
         message = "The error is spread over many layers, and no one of them is to blame."
+        if explained:
+            message = "The rest of the error is spread over many layers."
+        if count <= _FEW_CULPRITS:
+            largest = sorted(rest, key=rest.__getitem__, reverse=True)[:count]
+            names = dict.fromkeys(repr(self._survey.original.name(s.tensor)) for s in largest)
+            message = f"Small errors add up, and the largest are at {', '.join(names)}."
         yield self._finding(
             "spread",
             None,
-            "The rest of the error is spread over many layers." if explained else message,
+            message,
             [
                 f"{len(rest):,} tensors and weights together leave the outputs "
                 f"{'about ' * bool(explained)}{left:.1f} dB",

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any
 
-from qopt.analysis.findings import Case, cases
+from qopt.analysis.findings import Case, cases, widen_together
 from qopt.analysis.measures import decibels, spread
 from qopt.analysis.original import Original
 from qopt.analysis.outputs import cost_of
@@ -72,17 +72,23 @@ class Analysis:
         probed = affordable_inputs(survey.stepper) if probed is None else probed
         probed = min(probed, count or probed) if survey.ends.parts else 0
         chosen = {index * (count or probed) // probed for index in range(probed)}
+        due = 0
         for index, feed in enumerate(feeds):
-            self._add(feed, index in chosen)
+            due += index in chosen
+            self._add(feed, len(self.sensitivity.feeds) < due)
             self._progress("analyzed", index + 1, count)
+        probed = len(self.sensitivity.feeds)
         self.costs = self._real(self.sensitivity.costs()) if probed else self._local_costs()
         self.cases = cases(survey, self.costs, most_multiplier)
         if probed:
             self._measure_gains()
+        widen_together(self.cases)
 
     def _add(self, feed: Feed, probes: bool) -> None:
         exact = self.survey.original.exact(feed)
         self.survey.add_run(exact)
+        # Outputs of 0, as a detector's on an empty scene, give errors no scale: the next stands in.
+        probes = probes and any(exact.values[end].any() for end in self.survey.ends.tensors)
         roundings = self.survey.add_layers(exact, keep=probes)
         if probes:
             what = f"on input {self.survey.inputs}, sensitivity"

@@ -17,7 +17,7 @@ import numpy as np
 from qopt.analysis.measures import Error
 from qopt.analysis.original import Exact
 from qopt.analysis.outputs import Ends, cost_of
-from qopt.analysis.stepper import Arrays, Stepper, is_real, passes_on
+from qopt.analysis.stepper import Arrays, Stepper, clamped, is_real, passes_on
 from qopt.graph.core import Array
 from qopt.graph.cost import macs
 from qopt.sim.network import Tensor
@@ -109,13 +109,15 @@ class Sensitivity:
                 codes.update(zip(layer.outputs, stepper.in_integers(layer, codes), strict=True))
             else:
                 reals = {t: stepper.decode(t, codes[t]) for t in reads if t not in unrounded}
-                results = stepper.in_float(layer, reals | unrounded)
+                # A later layer's Clip cuts after the rounding, and its bound may be no code.
+                results = stepper.uncut(layer, reals | unrounded)
                 lifted = {stepper.held.get(t) for t in reads if t in unrounded and passes_on(layer)}
                 for tensor, result in zip(layer.outputs, results, strict=True):
+                    result = clamped(result, layer.bounds)
                     if Source(tensor, True) in sources:
                         result = _with_exact_weights(exact, tensor, result)
                     if Source(tensor, False) in sources or stepper.held.get(tensor) in lifted:
-                        unrounded[tensor] = result
+                        unrounded[tensor] = stepper.meant(tensor, result)
                     else:
                         codes[tensor] = stepper.encode(tensor, result)
             for tensor in self._ends.tensors.intersection(layer.outputs):

@@ -25,6 +25,7 @@ Bounds = tuple[float, float]
 UNBOUNDED = (-math.inf, math.inf)
 # On the way to a Softmax, a value below the first is a mask, and any below the second does as well.
 _MASK, _ENOUGH_OF_A_MASK = -1e3, -8
+_FLAT_BEYOND = {"Sigmoid": 8.0, "Tanh": 4.0}
 
 
 def is_real(tensor: Tensor) -> bool:
@@ -45,6 +46,14 @@ def users(tensor: Tensor) -> Iterator[Layer]:
     """The layers that read it, in these codes or converted."""
     for reader in tensor.readers:
         yield from users(reader.output) if converts(reader) else [reader]
+
+
+def told_apart(layer: Layer) -> Bounds:
+    """The inputs beyond which its result no longer moves."""
+    if layer.ops == ["HardSigmoid"] and (alpha := layer.operands["alpha"]) > 0:
+        return -layer.operands["beta"] / alpha, (1 - layer.operands["beta"]) / alpha
+    end = _FLAT_BEYOND.get(layer.ops[0], math.inf) if len(layer.ops) == 1 else math.inf
+    return -end, end
 
 
 def clamped(values: Array, bounds: Bounds) -> Array:
@@ -68,7 +77,7 @@ class Stepper:
         self.forms: dict[Layer, str] = {}
         self.headroom: dict[Layer, float] = {}  # the least so far, where sums could overflow
         # What the layer's own Relu or Clip leaves, or that of every reader.
-        self.bounds = {t: narrower(layer.bounds, _cut_later(t)) for layer, t in self.results()}
+        self.bounds = {t: narrower(layer.bounds, cut_later(t)) for layer, t in self.results()}
         self._last_reader = {t: layer for layer in self.layers for t in self.reads[layer]}
         self._programs = {layer: self._lower(layer, False) for layer in self.layers}
         self._encoders = {t: profile.quantizer(held) for t, held in self.held.items()}
@@ -116,6 +125,11 @@ class Stepper:
 
     def in_float(self, layer: Layer, reals: Mapping[Tensor, Array]) -> list[Array]:
         """With the file's weights, and nothing rounded. The results are new arrays."""
+        pairs = zip(layer.outputs, self.uncut(layer, reals), strict=True)
+        return [self.meant(t, result) if is_real(t) else result for t, result in pairs]
+
+    def uncut(self, layer: Layer, reals: Mapping[Tensor, Array]) -> list[Array]:
+        """As `in_float`, but before any Relu or Clip."""
         if layer.kind in (QUANTIZE, RESCALE, ADOPT):
             results = [np.array(reals[self.reads[layer][0]], np.float32)]
             if layer.kind == ADOPT and (coding := layer.output.coding):
@@ -128,7 +142,7 @@ class Stepper:
             results = self._floats[layer](*(self._as_read(v, reals) for v in layer.inputs))
         for index, tensor in enumerate(layer.outputs):
             if is_real(tensor):
-                results[index] = self.meant(tensor, np.require(results[index], np.float32, "W"))
+                results[index] = np.require(results[index], np.float32, "W")
         return results
 
     def meant(self, tensor: Tensor, values: Array) -> Array:
@@ -158,7 +172,7 @@ class Stepper:
         else:
             real = np.empty(codes.shape, np.float32)
             self._decoders[tensor](np.ravel(codes), out=real.reshape(-1), threads=1)
-        return clamped(real, _cut_later(tensor))
+        return clamped(real, cut_later(tensor))
 
     def stages(self, tensor: Tensor) -> list[Tensor]:
         """The tensor as its layer wrote it, and each conversion from there up to this one."""
@@ -181,6 +195,22 @@ class Stepper:
         low, high = self._limits[tensor]
         most = float(np.finfo(np.float32).max)
         return narrower((held.real(low), held.real(high)), (-most, most))
+
+    def harmless(self, tensor: Tensor) -> Bounds:
+        """Each end of its range, if all readers are flat beyond it, so clipping costs nothing."""
+        if tensor not in self.held:
+            return UNBOUNDED
+        (low, high), step = self.span(tensor), self.held[tensor].scale
+        least, most = self.needed(tensor)
+        return low if low - step <= least else -math.inf, high if high + step >= most else math.inf
+
+    def needed(self, tensor: Tensor) -> Bounds:
+        """The values that any of its readers tells apart."""
+        ends = (self.network.tensors[value] for value in self.network.results)
+        if not tensor.readers or any(tensor in self.stages(end) for end in ends):
+            return UNBOUNDED
+        lows, highs = zip(*map(told_apart, users(tensor)), strict=True)
+        return min(lows), max(highs)
 
     def release(self, layer: Layer, *stores: MutableMapping[Tensor, Any], keep: Any = ()) -> None:
         """Drop the tensors that no layer after this one reads."""
@@ -207,7 +237,7 @@ def _before_softmax(layers: list[Layer]) -> set[Tensor]:
     return found
 
 
-def _cut_later(tensor: Tensor) -> Bounds:
+def cut_later(tensor: Tensor) -> Bounds:
     """What only a Relu reads may lose its negative values, and is no worse for it."""
     if not tensor.readers or any(reader.kind != RESCALE for reader in tensor.readers):
         return UNBOUNDED

@@ -85,7 +85,8 @@ class Survey:
 
     def _add_result(self, tensor: Tensor, expected: Array, actual: Array, codes: Array) -> None:
         figures, undone = self.tensors[tensor], self.original.undone
-        figures.accumulated.add(undone(tensor, expected), undone(tensor, actual - expected))
+        needed = clamped(expected, self.stepper.harmless(tensor))
+        figures.accumulated.add(undone(tensor, needed), undone(tensor, actual - needed))
         figures.points.add(expected, actual)
         if self.first_not_finite is None and figures.accumulated.noise == np.inf:
             self.first_not_finite = tensor
@@ -116,17 +117,14 @@ class Survey:
     def _add_own(
         self, layer: Layer, tensor: Tensor, exact: Exact, actual: Array, unrounded: Array
     ) -> Array:
-        figures, expected, span = (
-            self.tensors[tensor],
-            exact.values[tensor],
-            self.stepper.span(tensor),
-        )
+        figures, span = self.tensors[tensor], self.stepper.span(tensor)
+        expected = clamped(exact.values[tensor], self.stepper.harmless(tensor))
         signal = self.original.undone(tensor, expected)
 
         def add(total: Error, error: Array) -> None:
             total.add(signal, self.original.undone(tensor, error))
 
-        figures.distribution.add(expected)
+        figures.distribution.add(exact.values[tensor])
         figures.values += expected.size
         error = actual - (unrounded if passes_on(layer) else clamped(unrounded, span))
         if held := self.stepper.held.get(tensor):

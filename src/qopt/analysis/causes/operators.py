@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from qopt.analysis import cures
 from qopt.analysis.causes.base import WASTEFUL, Cause, Examiner, percent, span, stated_range
 from qopt.analysis.measures import finite
-from qopt.analysis.stepper import passes_on, users
+from qopt.analysis.stepper import passes_on, told_apart, users
 from qopt.analysis.survey import NEAR_ZERO_STEPS
 from qopt.graph.core import Value
 from qopt.sim.network import Layer, Tensor
 
 _MIXED = 32
-_SATURATES_AT = {"Sigmoid": 8, "Tanh": 4, "HardSigmoid": 3}
 
 
 class Operators(Examiner):
@@ -82,17 +81,16 @@ class Operators(Examiner):
         alone = readers if len(readers := list(users(tensor))) == 1 else []
         few_levels = self._figures[tensor].levels < self._figures[tensor].used.size // 4
         for layer in [*alone, *[tensor.producer] * few_levels]:
-            (op, *more), y = layer.ops, layer.output
+            op, y, useful = layer.ops[0], layer.output, told_apart(layer)
             x = self._stepper.coarsest(self._stepper.reads[layer][0])
-            if more or op not in _SATURATES_AT or not x.coding or y not in self._figures:
+            if not x.coding or y not in self._figures:
                 continue
-            (low, high), useful = self._stepper.span(x), _SATURATES_AT[op]
-            if max(-low, high) < WASTEFUL / 2 * useful:
+            if max(map(abs, self._stepper.span(x))) < WASTEFUL / 2 * max(map(abs, useful)):
                 continue
             message = f"The wide input of the {op} {self._name(y)!r} starves its output."
             evidence = [
                 f"its input {self._name(x)!r} runs from {self._seen(x)} in steps of "
-                f"{self._stepper.held[x].scale:.3g}, and only {span(-useful, useful)} matters",
+                f"{self._stepper.held[x].scale:.3g}, and only {span(*useful)} matters",
                 *([self._levels(y)] if y.coding else []),
             ]
             cure = cures.widen("Give its input 16 bits.", self._name(x))

@@ -9,11 +9,13 @@ from qopt.analysis.causes.base import (
     Cause,
     Examiner,
     percent,
+    span,
     stated_range,
     times,
 )
 from qopt.analysis.cures import Cure
 from qopt.analysis.measures import spread
+from qopt.analysis.stepper import UNBOUNDED, cut_later, narrower
 from qopt.graph.cost import PRODUCTS
 from qopt.sim.network import QUANTIZE, Tensor
 
@@ -75,7 +77,8 @@ class Ranges(Examiner):
         if first is not tensor and (cause := self.wrong_data(first) or self.too_narrow(first)):
             return cause
         (low, high), seen = stated_range(tensor), figures.distribution
-        gross = max(seen.high - high, low - seen.low) > 2 * (high - low)
+        least, most = narrower((seen.low, seen.high), self._stepper.needed(tensor))
+        gross = max(most - high, low - least) > 2 * (high - low)
         share = percent(figures.clipped / figures.values)
         message = f"The range of {self._name(tensor)!r} is too narrow: {share} of its values clip."
         cure = cures.requantize(
@@ -99,6 +102,15 @@ class Ranges(Examiner):
             cure = cures.widen(f"A chip may fix the range of a {op}, so give it 16 bits.", name)
         message = f"The range of {name!r} is {times(self._slack(tensor))} as wide as its values."
         evidence = [self._ranges(tensor), self._levels(tensor)]
+        coarse = self._figures[tensor].used.size / WASTEFUL
+        # Its levels are in use, so it is the values that are cut off later that set the range.
+        if cut_later(tensor) != UNBOUNDED and self._figures[tensor].levels > coarse:
+            message = f"Most of the range of {name!r} goes to values that a Relu or Clip cuts off."
+            evidence = [
+                f"it is quantized for {span(*stated_range(tensor))}, and only "
+                f"{self._seen(tensor)} is kept"
+            ]
+            gross, cure = False, cures.widen("Give it 16 bits.", name)
         return Cause("range_too_wide", tensor, gross, message, evidence, cure)
 
     def outliers(self, tensor: Tensor) -> Cause | None:
@@ -130,7 +142,9 @@ class Ranges(Examiner):
 
     def sensitive(self, tensor: Tensor) -> Cause:
         name = self._name(tensor)
-        message = f"The outputs are very sensitive to {name!r}, though its range suits it."
+        suits = tensor.coding is not None and self._slack(tensor) < 2
+        though = ", though its range suits it" * suits
+        message = f"The outputs are very sensitive to {name!r}{though}."
         evidence = [self._ranges(tensor)] if tensor.coding else []
         return Cause(
             "sensitive", tensor, False, message, evidence, cures.widen("Give it 16 bits.", name)
