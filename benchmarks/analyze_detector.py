@@ -1,5 +1,5 @@
 """Analyze a plainly quantized detector, run the first finding's cure as it is printed, and
-analyze the result. Exits with 1 unless that finding is about mixed ranges."""
+quantize the result in several ways. Exits with 1 unless that finding is about mixed ranges."""
 
 import shlex
 import subprocess
@@ -11,6 +11,7 @@ import qopt
 
 TARGETS = ("tidl", "rvc4")  # for hailo the scores survive plain quantizing
 IMAGES = 4
+AFTER = {"plain": {"effort": "plain"}, "default effort": {}, "16 bits": {"precision": "int16"}}
 
 
 def figures(report: qopt.AnalyzeReport) -> str:
@@ -36,5 +37,7 @@ if __name__ == "__main__":
                 sys.exit(1)
             words = [str(cut) if word == "OUT" else word for word in shlex.split(first.command)]
             subprocess.run([sys.executable, "-m", *words], check=True, capture_output=True)
-            qdq = qopt.quantize(cut, data, effort="plain").model
-            print(f"  after:  {figures(qopt.analyze(model, qdq, data=data, sensitivity=0))}")
+            for label, options in AFTER.items():
+                qdq = qopt.quantize(cut, data, **options).model
+                report = qopt.analyze(model, qdq, data=data, sensitivity=0)
+                print(f"  cut, {label}: {figures(report)}", flush=True)
