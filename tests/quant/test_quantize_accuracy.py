@@ -96,6 +96,14 @@ def test_the_flat_tails_of_a_sigmoid_get_no_codes():
     assert 5 < high < 12
 
 
+def test_a_gates_input_gets_only_the_range_that_its_clip_passes():
+    original = model("""(float[1,64] x) => (float[1,64] y)
+        <float[64,64] w, float two={2}, float zero={0}, float five={5}> {
+        a = MatMul(x, w) b = Add(a, two) c = Clip(b, zero, five) y = Mul(a, c) }""")
+    low, high = activations(quantized(scaled(original, w=10)).model)["b"].range
+    assert (low, high) == pytest.approx((0, 5), abs=0.6)
+
+
 def test_best_beats_fast_where_inputs_are_correlated():
     original, wide = network(), {"precision": "int16"}  # which leaves the weights' error alone
     assert (

@@ -150,9 +150,12 @@ class Sites:
                 if node not in found and self.functions.get(node.results[0]) is root:
                     found.add(node)
                     pending += node.results
-        known = {value, *(node.results[0] for node in found)}
-        closed = all(v in known for node in found for v in variables(node))
-        return sorted(found, key=self._place.__getitem__) if closed else []
+        known, alone = {value}, []
+        for node in sorted(found, key=self._place.__getitem__):
+            if known.issuperset(variables(node)):
+                known.add(node.results[0])
+                alone.append(node)
+        return alone
 
     def _sites(self) -> list[Site]:
         scheme = self.scheme
