@@ -202,7 +202,10 @@ class Job:
         count = (
             search.worthwhile() if request.min_sqnr is None else search.reaching(request.min_sqnr)
         )
-        if self._effort.refits and request.min_sqnr is not None:
+        if not self._effort.refits:
+            plan = Plan(basis, widths.bits(search.chosen(count)))
+            built = _Built(plan, quantized_graph(plan), 0, search.outputs(count))
+        elif request.min_sqnr is not None:
             count, built = search.refitted(count, request.min_sqnr)
         else:
             built = self._build(basis, search.chosen(count), True)

@@ -96,7 +96,7 @@ class Search(Generic[Built]):
     def chosen(self, count: int) -> Asked:
         return self._asked | dict.fromkeys(list(self._order)[:count], INT16)
 
-    def _outputs(self, count: int) -> list[OutputQuality]:
+    def outputs(self, count: int) -> list[OutputQuality]:
         if count not in self._tried:
             self._tried[count] = self._build(self.chosen(count), False).outputs
         return self._tried[count]
@@ -104,21 +104,21 @@ class Search(Generic[Built]):
     def worthwhile(self) -> int:
         """All, but for the last ones that together gain next to nothing."""
         count, gains = len(self._order), list(self._order.values())
-        stays = sum(10 ** (-q.sqnr_db / 10) for q in self._outputs(count) if q.sqnr_db is not None)
+        stays = sum(10 ** (-q.sqnr_db / 10) for q in self.outputs(count) if q.sqnr_db is not None)
         while count and sum(gains[count - 1 :]) <= _NEGLIGIBLE * stays:
             count -= 1
         for point in range(_CURVE_POINTS):
-            self._outputs(count * point**2 // _CURVE_POINTS**2)
+            self.outputs(count * point**2 // _CURVE_POINTS**2)
         return count
 
     def reaching(self, goal: float) -> int:
         """The fewest that reach the goal; if it cannot be reached, those that are worthwhile."""
-        if worst(self._outputs(0)) is None:
+        if worst(self.outputs(0)) is None:
             raise QoptError(
                 "--min-sqnr needs an output in float, and the model has none", "use --max-16bit"
             )
-        low, high = -1, 0 if _reaches(self._outputs(0), goal) else len(self._order)
-        if not _reaches(self._outputs(high), goal):
+        low, high = -1, 0 if _reaches(self.outputs(0), goal) else len(self._order)
+        if not _reaches(self.outputs(high), goal):
             return self.worthwhile()
         low = 0 if high else low
         while high - low > 1:
@@ -129,7 +129,7 @@ class Search(Generic[Built]):
                 else max(round(((low + 1) * high) ** 0.5), low + 1)
             )
             middle = min(middle, high - 1)
-            low, high = (low, middle) if _reaches(self._outputs(middle), goal) else (middle, high)
+            low, high = (low, middle) if _reaches(self.outputs(middle), goal) else (middle, high)
         return high
 
     def refitted(self, count: int, goal: float) -> tuple[int, Built]:
@@ -138,7 +138,7 @@ class Search(Generic[Built]):
         if not _reaches(best[1].outputs, goal):
             return (
                 (count, self._build(self.chosen(count), False))
-                if _reaches(self._outputs(count), goal)
+                if _reaches(self.outputs(count), goal)
                 else best
             )
         low = -1
