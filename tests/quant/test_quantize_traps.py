@@ -141,3 +141,11 @@ def test_a_product_of_signed_inputs_stays_signed_for_tidl_though_it_is_never_neg
     original = model("(float[1,4,8] a, float[1,8,4] b) => (y) { y = MatMul(a, b) }")
     feeds = [{name: -np.abs(x) for name, x in feed.items()} for feed in data(original)]
     assert quantized(original, "tidl", feeds, soc=soc).report.check.ok
+
+
+def test_a_mean_and_scale_applied_twice_are_noticed_behind_padding():
+    once = [{"x": (feed["x"] - 120) / 58} for feed in uniform(0, 255, (1, 3, 12, 12))]
+    twice = [{"x": (feed["x"] - 120) / 58} for feed in once]
+    assert quantized(network(), feeds=once).report.warnings == []
+    (warning,) = quantized(network(), feeds=twice).report.warnings
+    assert "scaled twice" in warning.message

@@ -19,6 +19,7 @@ FEWEST_INPUTS = 16
 # Trained first layers give results of about 1 on the data that they were trained with.
 _TOO_QUIET, _LOUD, _TOO_LOUD = 0.02, 8.0, 200.0
 _LIKE_PIXELS = 32.0
+_FAINT = 0.04
 _QUANTIZED = (QUANTIZE, DEQUANTIZE, "DynamicQuantizeLinear", "ConvInteger", "MatMulInteger")
 
 
@@ -65,7 +66,7 @@ def data_warnings(sites: Sites, statistics: Statistics, inputs: Inputs) -> Itera
                 kind="constant", message=f"{value.name!r} is {what}: give real, varied data"
             )
         elif low > MASKED and (layer := _first_layer(sites, value)):
-            yield from _scaling(value.name, low, high, layer, statistics)
+            yield from _scaling(value, low, high, layer, statistics)
     if broken := next(
         (value for value, seen in statistics.items() if seen.broken and value in sites.of), None
     ):
@@ -88,17 +89,21 @@ def _first_layer(sites: Sites, start: Value) -> Layer | None:
 
 
 def _scaling(
-    name: str, low: float, high: float, layer: Layer, statistics: Statistics
+    value: Value, low: float, high: float, layer: Layer, statistics: Statistics
 ) -> Iterator[DataWarning]:
     seen = statistics[layer.y]
     spread, size = np.sqrt(seen.variance.mean()), np.sqrt(seen.power.mean())
+    # A layer's padding makes even a constant vary, so an offset input is judged by itself.
+    ripple, offset = np.sqrt(statistics[value].variance.max()), np.abs(statistics[value].mean).max()
     if size > (_LOUD if max(high, -low) > _LIKE_PIXELS else _TOO_LOUD):
         sign = f"gives values of about {size:.3g}: --mean and --std may be missing"
     elif spread < _TOO_QUIET:
         sign = f"varies by only {spread:.2g}: the data may have been scaled twice"
+    elif ripple < _FAINT * min(offset, 1):
+        sign = f"gets a ripple of {ripple:.2g} on an offset: the data may have been scaled twice"
     else:
         return
     yield DataWarning(
         kind="scale",
-        message=f"{name!r} runs from {low:.4g} to {high:.4g}, and the first layer {sign}",
+        message=f"{value.name!r} runs from {low:.4g} to {high:.4g}, and the first layer {sign}",
     )
