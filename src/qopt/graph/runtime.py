@@ -1,8 +1,9 @@
 """Run nodes and models in onnxruntime, by default with its optimizations off."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -37,9 +38,34 @@ def _run_error(error: Exception) -> RunError:
     return RunError(text[:400])
 
 
+@contextmanager
+def memory_pool() -> Iterator[None]:
+    """The `pooled` sessions made inside share their tensors' memory, and keep it while they live.
+
+    Asking the system anew for each large tensor can take a third of the time.
+    """
+    _replace_pool()
+    try:
+        yield
+    finally:
+        _replace_pool()  # onnxruntime would hold on to the full one, and cannot unregister it
+
+
+def _replace_pool() -> None:
+    arena, memory = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, onnxruntime.OrtMemType.DEFAULT
+    onnxruntime.create_and_register_allocator(
+        onnxruntime.OrtMemoryInfo("Cpu", arena, 0, memory), onnxruntime.OrtArenaCfg({})
+    )
+
+
 class Session:
     def __init__(
-        self, model: bytes, folder: Path | None = None, threads: int = 0, fast: bool = False
+        self,
+        model: bytes,
+        folder: Path | None = None,
+        threads: int = 0,
+        fast: bool = False,
+        pooled: bool = False,
     ) -> None:
         """A `fast` session optimizes float layers, and still runs Q/DQ nodes as they stand."""
         options = onnxruntime.SessionOptions()
@@ -52,6 +78,9 @@ class Session:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.add_session_config_entry("session.disable_prepacking", "0" if fast else "1")
         options.add_session_config_entry("session.disable_quant_qdq", "1")
+        if pooled:
+            options.add_session_config_entry("session.use_env_allocators", "1")
+            options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
         if folder is not None:
             key = "session.model_external_initializers_file_folder_path"
             options.add_session_config_entry(key, str(folder))

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 from qopt.errors import QoptError
 from qopt.graph.core import Value
-from qopt.graph.runtime import RunError
+from qopt.graph.runtime import RunError, memory_pool
+from qopt.quant.heap import release_freed
 from qopt.quant.roles import is_activation
 from qopt.quant.sites import Sites
 from qopt.quant.statistics import Channels
@@ -26,6 +27,13 @@ def channel_count(sites: Sites, value: Value) -> int:
 
 
 def calibrate(sites: Sites, feeds: Iterable[Tensors]) -> Statistics:
+    with memory_pool():
+        statistics = _gathered(sites, feeds)
+    release_freed()
+    return statistics
+
+
+def _gathered(sites: Sites, feeds: Iterable[Tensors]) -> Statistics:
     statistics = {value: Channels.empty(channel_count(sites, value)) for value in observed(sites)}
     by_name = {value.name: value for value in statistics}
 
@@ -35,7 +43,7 @@ def calibrate(sites: Sites, feeds: Iterable[Tensors]) -> Statistics:
                 axis, maskable = sites.axes.get(value), value in sites.maskable
                 statistics[value].observe(tensors[value.name], axis, maskable, turn)
 
-    chain = Chain(sites.graph, split_by_size(sites.nodes), statistics)
+    chain = Chain(sites.graph, split_by_size(sites.nodes), statistics, pooled=True)
     for turn, tensors in enumerate(feeds):
         observe(tensors, turn)
         for at, step in enumerate(chain.steps):

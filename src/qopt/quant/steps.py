@@ -61,11 +61,11 @@ def needed_after(runs: Sequence[Sequence[Node]], ends: Collection[Value] = ()) -
     return found[::-1]
 
 
-def _session(model: bytes, fast: bool) -> Session:
+def _session(model: bytes, fast: bool, pooled: bool) -> Session:
     try:
-        return Session(model, fast=fast)
+        return Session(model, fast=fast, pooled=pooled)
     except RunError:
-        return Session(model)  # the optimizer refuses some valid models
+        return Session(model, pooled=pooled)  # the optimizer refuses some valid models
 
 
 class Step:
@@ -79,6 +79,7 @@ class Step:
         encodings: Mapping[Value, Encoding] = {},
         constants: Mapping[tuple[Node, int], Array] = {},
         fast: bool = True,
+        pooled: bool = False,
     ) -> None:
         self._model = model = onnx.ModelProto(ir_version=max(IR_VERSION, graph.header.ir_version))
         versions = {e.domain: e.version for e in graph.header.opset_import if e.domain != "ai.onnx"}
@@ -92,7 +93,7 @@ class Step:
         self._names = 0
         for node in nodes:
             self._add(node, wanted, constants)
-        self._session = _session(model.SerializeToString(), fast) if self._outputs else None
+        self._session = _session(model.SerializeToString(), fast, pooled) if self._outputs else None
         del self._model
 
     def __call__(self, tensors: Tensors) -> Tensors:
@@ -168,10 +169,11 @@ class Chain:
         runs: list[list[Node]],
         watched: Collection[Value] = (),
         fast: bool = True,
+        pooled: bool = False,
     ) -> None:
         self.runs, self.kept = runs, needed_after(runs, graph.outputs)
         self.steps = [
-            Step(graph, run, {*later, *watched}, fast=fast)
+            Step(graph, run, {*later, *watched}, fast=fast, pooled=pooled)
             for run, later in zip(runs, self.kept, strict=True)
         ]
 
