@@ -48,18 +48,34 @@ INLINE void interleave(const char *const *pixel, vi32 words[2])
             _mm512_permutex2var_epi32(a, (__m512i)(channels + 4 * j), b), (__m512i)transpose);
 }
 
+VBMI_TARGET static inline __m512i permuted(const __m512i quarter[4], __m512i codes)
+{
+    __m512i low = _mm512_permutex2var_epi8(quarter[0], codes, quarter[1]);
+    __m512i high = _mm512_permutex2var_epi8(quarter[2], codes, quarter[3]);
+    return _mm512_mask_blend_epi8(_mm512_movepi8_mask(codes), low, high);
+}
+
 VBMI_TARGET static void look_up_by_permutes(const uint8_t *table, const uint8_t *x, uint8_t *y,
                                             size_t count)
 {
-    __m512i quarter[4];
+    /* Loads run ahead, or each would wait for a store whose address only looks like its own. */
+    enum { AHEAD = 8, BLOCK = AHEAD * VECTOR_BYTES };
+    __m512i quarter[4], codes[AHEAD];
     memcpy(quarter, table, sizeof quarter);
-    for (size_t i = 0; i < count; i += VECTOR_BYTES) {
-        __builtin_prefetch(x + i + 2048);
-        __m512i codes = _mm512_loadu_si512(x + i);
-        __m512i low = _mm512_permutex2var_epi8(quarter[0], codes, quarter[1]);
-        __m512i high = _mm512_permutex2var_epi8(quarter[2], codes, quarter[3]);
-        _mm512_storeu_si512(y + i, _mm512_mask_blend_epi8(_mm512_movepi8_mask(codes), low, high));
+    size_t i = 0;
+    if (count >= 2 * BLOCK) {
+        UNROLLED for (int k = 0; k < AHEAD; k++)
+            codes[k] = _mm512_loadu_si512(x + k * VECTOR_BYTES);
+        while (i + 2 * BLOCK <= count) {
+            UNROLLED for (int k = 0; k < AHEAD; k++, i += VECTOR_BYTES) {
+                __m512i found = permuted(quarter, codes[k]);
+                codes[k] = _mm512_loadu_si512(x + i + BLOCK);
+                _mm512_storeu_si512(y + i, found);
+            }
+        }
     }
+    for (; i < count; i += VECTOR_BYTES)
+        _mm512_storeu_si512(y + i, permuted(quarter, _mm512_loadu_si512(x + i)));
 }
 
 static size_t look_up_vectors(const uint8_t *table, const uint8_t *x, uint8_t *y, size_t count)

@@ -30,8 +30,9 @@ def test_every_code_finds_its_entry(backend, rng, dtype, result):
         assert_same(run_in_slices(table, x), expected)
 
 
-def test_a_table_works_in_place(backend, rng):
-    entries, x = codes(rng, 256, np.uint8), codes(rng, 1001, np.uint8)
+@pytest.mark.parametrize("size", [1023, 1024, 1535, 1536, 40_001])
+def test_a_table_works_in_place(backend, rng, size):
+    entries, x = codes(rng, 256, np.uint8), codes(rng, size, np.uint8)
     expected = entries[x]
     Table(entries, np.uint8)(x, out=x[:])
     assert_same(x, expected)
