@@ -267,3 +267,12 @@ def test_a_layer_norm_in_parts_has_no_quantizer_inside(target):
         opset=13,
     )
     assert set(activations(quantized(original, target).model)) == {"x", "y"}
+
+
+@pytest.mark.parametrize("target", ["rvc4", "tidl"])
+def test_a_gemm_that_adds_a_variable_stays_on_the_chip(target):
+    original = model("""(float[3,4] x, float[3,5] c) => (float[3,5] y) <float[4,5] w>
+        { y = Gemm(x, w, c) }""")
+    result = quantized(original, target).model
+    assert qopt.check(result).ok
+    assert sqnr(original, result, data(original, 4)) > 30
