@@ -7,10 +7,11 @@ import onnx
 import pytest
 from click.testing import CliRunner
 from PIL import Image
-from planted import CNN, built, feeds_for, quantized
+from planted import CNN, built, changed, feeds_for, quantized
 from test_findings import DETECTOR
 
 import qopt
+from qopt.analysis.cures import widen
 from qopt.cli import main
 
 
@@ -74,3 +75,21 @@ def test_the_first_cure_that_widens_takes_in_the_others():
     report = qopt.analyze(model, qopt.quantize(model, feeds, "rvc4").model, data=feeds)
     assert sorted(report.findings[0].options[1::2]) == ["one=int16", "two=int16"]
     assert len(report.findings[1].options) == 2
+
+
+def test_a_cure_keeps_what_the_model_was_quantized_with():
+    onnx.save(model := built(CNN), "model.onnx")
+    feeds = feeds_for(model)
+    asked = {"effort": "best", "precision": {"deep": "int16"}, "max_16bit": 0.01}
+    qdq = qopt.quantize(model, feeds, "rvc4", **asked).model
+    scale = next(node.input[1] for node in qdq.graph.node if node.input[0] == "branch")
+    wrong = changed(qdq, **{scale: lambda step: step * 40})
+    (found, *_) = qopt.analyze("model.onnx", wrong, data=feeds).findings
+    assert found.command.endswith("DATA --effort best --precision deep=int16 --max-16bit 0.01")
+
+
+def test_a_cure_overrides_only_what_it_sets_itself():
+    earlier = [("--precision", "a=int8"), ("--precision", "b=int16"), ("--max-16bit", "0.1")]
+    assert widen("", "a").shell_line("m", [], [], earlier) == (
+        "qopt quantize m OUT --data DATA --precision b=int16 --max-16bit 0.1 --precision a=int16"
+    )

@@ -9,10 +9,9 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from qopt.analysis.cures import Cure, feeding_options
+from qopt.analysis.cures import Cure, earlier_options, feeding_options
 from qopt.analysis.findings import Writer
 from qopt.analysis.job import Analysis, start
-from qopt.analysis.measures import decibels
 from qopt.analysis.original import load_float
 from qopt.analysis.outputs import cost_of
 from qopt.analysis.reports import AnalyzeReport, TracesReport
@@ -26,6 +25,7 @@ from qopt.graph.load import Shapes, load
 from qopt.graph.metadata import read_metadata
 from qopt.graph.source import ModelLike, open_model
 from qopt.quant.api import quantize
+from qopt.quant.decibels import decibels
 from qopt.reports import TargetChoice
 from qopt.sim.profiles.onnx import Onnx
 from qopt.sim.profiles.tidl import Tidl
@@ -134,6 +134,7 @@ def analyze(
         model=None if edited else _path(model),
         target=_options(request, chosen) + ([] if edited else _pinned(survey)),
         feeding=feeding_options(feeding_steps(engine.graph, mean, std, swap_rb, resize)),
+        earlier=earlier_options(engine.graph),
     )
     findings = Writer(survey, analysis.costs, bool(probed), command).findings(analysis.cases, wide)
     at_16 = {(output.output, output.name): output for output in (wide.outputs if wide else ())}

@@ -7,7 +7,10 @@ from dataclasses import dataclass, field
 from qopt.data.preprocessing import Preprocessing
 from qopt.graph.core import Graph, Node, Value
 from qopt.graph.cost import macs
+from qopt.graph.metadata import read_metadata
+from qopt.quant.widths import INT8
 
+Option = tuple[str, str]
 # The host may be left this share of the multiply-accumulates, for the sake of accuracy.
 _MOST_HOST_SHARE = 0.02
 
@@ -19,12 +22,42 @@ class Cure:
     options: list[str] = field(default_factory=list)
     widened: tuple[str, ...] = ()
 
-    def shell_line(self, model: str | None, target: list[str], feeding: list[str]) -> str | None:
+    def shell_line(
+        self, model: str | None, target: list[str], feeding: list[str], earlier: list[Option]
+    ) -> str | None:
         if self.command is None:
             return None
-        data = ["--data", "DATA", *feeding] if self.command == "quantize" else []
-        words = ["qopt", self.command, model or "IN", "OUT", *target, *data, *self.options]
-        return shlex.join(words)
+        words = ["qopt", self.command, model or "IN", "OUT", *target]
+        if self.command == "quantize":
+            own = set(map(_setting, zip(self.options[::2], self.options[1::2], strict=True)))
+            kept = (word for option in earlier if _setting(option) not in own for word in option)
+            words += ["--data", "DATA", *feeding, *kept]
+        return shlex.join([*words, *self.options])
+
+
+def _setting(option: Option) -> tuple[str, str]:
+    """What an option sets: --precision sets one thing for each name."""
+    return option[0], option[1].rpartition("=")[0]
+
+
+def earlier_options(quantized: Graph) -> list[Option]:
+    """What the user asked of `quantize` for more accuracy, which a cure must not take away."""
+    made = read_metadata(quantized.header).get("quantization")
+    if not isinstance(made, dict):
+        return []
+    options = [("--effort", "best")] * (made.get("effort") == "best")
+    for name, kind in made["precision"].items() if isinstance(made.get("precision"), dict) else ():
+        if name or kind != INT8:
+            options.append(("--precision", f"{name}={kind}" if name else str(kind)))
+    for option, key in (("--max-16bit", "max_16bit"), ("--min-sqnr", "min_sqnr")):
+        if isinstance(made.get(key), int | float):
+            options.append((option, f"{made[key]:g}"))
+    return options
+
+
+def widen_more(text: str, quantized: Graph) -> Cure:
+    before = float(dict(earlier_options(quantized)).get("--max-16bit", 0))
+    return requantize(text, "--effort", "best", "--max-16bit", f"{min(before + 0.25, 1):g}")
 
 
 def feeding_options(steps: Mapping[str, Preprocessing]) -> list[str]:

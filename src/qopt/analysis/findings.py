@@ -12,11 +12,11 @@ from qopt.analysis import cures
 from qopt.analysis.causes import Causes
 from qopt.analysis.causes.base import Cause, percent
 from qopt.analysis.cures import Cure
-from qopt.analysis.measures import decibels
 from qopt.analysis.outputs import cost_of
 from qopt.analysis.reports import Finding
 from qopt.analysis.sensitivity import Source
 from qopt.analysis.survey import Survey
+from qopt.quant.decibels import decibels
 from qopt.sim.network import Tensor
 
 POOR_DB = 20  # outputs below this are in trouble
@@ -270,9 +270,9 @@ class Writer:
                 f"the largest makes {percent(ranked[0] / noise)} of that noise, and it takes "
                 f"{count:,} of them to make half",
             ],
-            cures.requantize(
+            cures.widen_more(
                 "Round the weights to suit the data, and widen the tensors that buy the most.",
-                *("--effort", "best", "--max-16bit", "0.25"),
+                self._survey.stepper.network.graph,
             ),
             gross=False,
         )

@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any
 
 from qopt.analysis.findings import Case, cases, widen_together
-from qopt.analysis.measures import decibels, spread
+from qopt.analysis.measures import spread
 from qopt.analysis.original import Original
 from qopt.analysis.outputs import cost_of
 from qopt.analysis.reports import Effect, Histogram, TensorFigures
@@ -18,6 +18,7 @@ from qopt.errors import QoptError
 from qopt.graph.core import Array, Graph
 from qopt.graph.protos import dtype_name
 from qopt.graph.source import ModelLike
+from qopt.quant.decibels import decibels
 from qopt.sim.network import Tensor
 from qopt.sim.simulator import Engine
 

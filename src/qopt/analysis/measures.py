@@ -6,18 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from qopt.graph.core import Array
+from qopt.quant.decibels import MOST_DB, decibels
 
-# JSON has no infinity, so an exact result has this SQNR, and NaN its negative.
-MOST_DB = 150.0
 _BINS = 1024
 _SHOWN_BINS = 64
 _SAMPLED = 8192
 _BANDS, _POINTS_PER_BAND = 32, 4
-
-
-def decibels(noise_ratio: float) -> float:
-    least = 10 ** (-MOST_DB / 10)
-    return -10 * math.log10(min(max(noise_ratio, least), 1 / least)) + 0.0
 
 
 def _dot(a: Array, b: Array) -> float:

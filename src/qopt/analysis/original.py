@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from qopt.analysis.measures import Error, decibels, finite
+from qopt.analysis.measures import Error, finite
 from qopt.analysis.stepper import UNBOUNDED, Arrays, Bounds, Stepper, converts, is_real, narrower
 from qopt.errors import QoptError
 from qopt.graph.core import Array, Graph, Node, Value
@@ -23,6 +23,7 @@ from qopt.graph.operands import read
 from qopt.graph.protos import FLOATS, is_plain, numpy_dtype
 from qopt.graph.runtime import RunError, Session
 from qopt.graph.source import ModelLike, open_model
+from qopt.quant.decibels import decibels
 from qopt.rewriter.edits.preprocessing import recorded_bridges
 from qopt.sim.constants import QUANTIZERS
 from qopt.sim.network import ADOPT, QUANTIZE, RESCALE, Tensor

@@ -12,12 +12,13 @@ import numpy as np
 
 from qopt.analysis.causes.base import percent
 from qopt.analysis.findings import POOR_DB
-from qopt.analysis.measures import MOST_DB, Distribution, Error, Points
+from qopt.analysis.measures import Distribution, Error, Points
 from qopt.analysis.reports import Finding, Histogram, TracedLayer, TracesReport
 from qopt.analysis.trace_files import Dump, Folder, read_folder
 from qopt.data.feeds import PathLike
 from qopt.errors import QoptError
 from qopt.graph.core import Array
+from qopt.quant.decibels import MOST_DB
 
 Pair = tuple[Dump | None, Dump | None]
 

@@ -250,6 +250,9 @@ class Job:
             equalization=factors,
             quantization={
                 "effort": self._request.effort,
+                "precision": self._request.precision,
+                "max_16bit": self._request.max_16bit,
+                "min_sqnr": self._request.min_sqnr,
                 "trial": calibration.trial,
                 "float16": list(halves),
             },

@@ -1,24 +1,17 @@
 """Compare a model's outputs with the float model's, on a few of the calibration inputs."""
 
-import math
-
 import numpy as np
 
 from qopt.graph.core import Array, Graph
 from qopt.graph.parts import output_parts
 from qopt.graph.protos import FLOATS, is_plain
+from qopt.quant.decibels import decibels
 from qopt.quant.inputs import Inputs
 from qopt.quant.reports import OutputQuality
 from qopt.quant.steps import Chain, Tensors, size_of, split_by_size
 
 MOST_BYTES = 128 << 20
 MOST_INPUTS, _FEWEST_INPUTS = 32, 2
-_MOST_DB = 200.0  # stands for no error at all, and its negative for nothing but error
-
-
-def decibels(noise: float) -> float:
-    """Of an error's energy as a share of the signal's."""
-    return -10 * math.log10(min(max(noise, 10 ** (-_MOST_DB / 10)), 10 ** (_MOST_DB / 10)))
 
 
 class Yardstick:

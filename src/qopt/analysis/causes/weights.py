@@ -13,9 +13,10 @@ from qopt.analysis.causes.base import (
     times,
 )
 from qopt.analysis.cures import Cure
-from qopt.analysis.measures import decibels, spread
+from qopt.analysis.measures import spread
 from qopt.graph.core import Array
 from qopt.graph.cost import PRODUCTS, macs
+from qopt.quant.decibels import decibels
 from qopt.sim.constants import Quantized
 from qopt.sim.network import Layer, Tensor
 
