@@ -14,6 +14,7 @@ from qopt.graph.metadata import read_metadata, update_metadata
 from qopt.quant import quality, refit, sanity, stored
 from qopt.quant.calibration import calibrate
 from qopt.quant.equalize import equalize
+from qopt.quant.heap import release_freed
 from qopt.quant.inputs import Inputs, Spans
 from qopt.quant.memory import expected_bytes
 from qopt.quant.noise import noises
@@ -109,7 +110,8 @@ class Job:
     ) -> tuple[Graph, stored.Calibration, QuantizeReport]:
         request, sites, effort = self._request, self._sites, self._effort
         memory = expected_bytes(sites, self._inputs, effort.refits)
-        request.progress(f"expecting to use up to {memory / 1e9:.1f} GB of memory", 0, None)
+        request.progress(f"expecting to use about {memory / 1e9:.1f} GB of memory", 0, None)
+        release_freed()  # by the rewrite and its verification
         calibration = self._calibration()
         if self._inputs:
             request.progress("running the float model", 0, None)

@@ -1,10 +1,13 @@
 """Compare a model's outputs with the float model's, on a few of the calibration inputs."""
 
+from copy import deepcopy
+
 import numpy as np
 
 from qopt.graph.core import Array, Graph
 from qopt.graph.parts import output_parts
 from qopt.graph.protos import FLOATS, is_plain
+from qopt.graph.runtime import memory_pool
 from qopt.quant.decibels import decibels
 from qopt.quant.inputs import Inputs
 from qopt.quant.reports import OutputQuality
@@ -14,21 +17,32 @@ MOST_BYTES = 128 << 20
 MOST_INPUTS, _FEWEST_INPUTS = 32, 2
 
 
+def _chain(graph: Graph) -> Chain:
+    """Outside a pool, each step's threads would keep the memory of the tensors that they freed."""
+    return Chain(graph, split_by_size(graph.ordered()), fast=False, pooled=True)
+
+
+def _float_runs(graph: Graph, inputs: Inputs) -> tuple[list[Tensors], list[Tensors]]:
+    size = 4 * sum(map(size_of, (*graph.inputs, *graph.outputs)))
+    chain, room = _chain(graph), MOST_BYTES
+    feeds: list[Tensors] = []
+    results: list[Tensors] = []
+    for feed in inputs.sample(0, min(max(room // size, _FEWEST_INPUTS), MOST_INPUTS)):
+        feeds.append(feed)
+        results.append(deepcopy(chain.run(feed)))  # one array would keep the whole pool alive
+        # With free dimensions, only the data tell the size.
+        room -= sum(getattr(a, "nbytes", 0) for a in (feed | results[-1]).values())
+        if room < 0 and len(feeds) >= _FEWEST_INPUTS:
+            break
+    return feeds, results
+
+
 class Yardstick:
     """Each part of a concatenated output is judged on its own scale."""
 
     def __init__(self, graph: Graph, inputs: Inputs) -> None:
-        size = 4 * sum(map(size_of, (*graph.inputs, *graph.outputs)))
-        chain, room = Chain(graph, split_by_size(graph.ordered()), fast=False), MOST_BYTES
-        self.feeds: list[Tensors] = []
-        self._expected: list[Tensors] = []
-        for feed in inputs.sample(0, min(max(room // size, _FEWEST_INPUTS), MOST_INPUTS)):
-            self.feeds.append(feed)
-            self._expected.append(chain.run(feed))
-            # With free dimensions, only the data tell the size.
-            room -= sum(getattr(a, "nbytes", 0) for a in (feed | self._expected[-1]).values())
-            if room < 0 and len(self.feeds) >= _FEWEST_INPUTS:
-                break
+        with memory_pool():
+            self.feeds, self._expected = _float_runs(graph, inputs)
         outputs = {v.name: v for v in graph.outputs if v.producer and is_plain(v.dtype)}
         self._parts = [part for part in output_parts(graph) if part.output in outputs]
         self._is_float = np.array([outputs[p.output].dtype in FLOATS for p in self._parts], bool)
@@ -61,8 +75,9 @@ class Yardstick:
         )
 
     def measure(self, graph: Graph) -> list[OutputQuality]:
-        chain = Chain(graph, split_by_size(graph.ordered()), fast=False)
-        errors = sum(self._sums(at, chain.run(feed)) for at, feed in enumerate(self.feeds))
+        with memory_pool():
+            chain = _chain(graph)
+            errors = sum(self._sums(at, chain.run(feed)) for at, feed in enumerate(self.feeds))
         with np.errstate(over="ignore"):
             shares = errors / np.maximum(self._signals, 1e-300)
         return [
