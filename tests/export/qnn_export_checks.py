@@ -10,6 +10,7 @@ from handed_models import (
     scores,
     sqnr,
 )
+from oracle import feeds_for, model, run
 from overrides_reader import with_overrides
 
 import qopt
@@ -32,3 +33,20 @@ def test_the_model_compiles_whole_and_is_as_accurate_as_simulated(tmp_path, prec
     simulated = [simulator.run({"image": x[None]})["scores"][0] for x in normalized(pixels)]
     wanted = scores(net(), normalized(pixels))
     assert sqnr(emulated, wanted) == pytest.approx(sqnr(simulated, wanted), abs=2)
+
+
+@pytest.mark.parametrize("precision", ["int8", "int16"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "(float[1,4,6,6] x) => (y) <float[4,1,1] slopes> { y = PRelu(x, slopes) }",
+        "(float[3,4] x, float[3,5] c) => (y) <float[4,5] w> { y = Gemm(x, w, c) }",
+    ],
+)
+def test_operands_that_are_neither_data_nor_plain_weights_compile(text, precision):
+    original = model(text)
+    feeds = [feeds_for(original, seed) for seed in range(16)]
+    given = qopt.quantize(original, feeds, "rvc4", precision=precision).model
+    session = open_session(given.SerializeToString())
+    assert refused_nodes(session) == []
+    assert sqnr(session.run(None, feeds[0])[0], run(original, feeds[0])[0]) > 30

@@ -206,7 +206,9 @@ class Plan:
             if not value.const.size or not np.isfinite(value.const).all():
                 continue
             site, beside = self.sites.of[ends[0][0]], ends[0][1]
-            bits = scheme.wide_bits if beside.bits > 8 else 8
+            # Slopes count as weights: Qualcomm's compiler fails on several in 16 bits.
+            is_wide = beside.bits > 8 and (scheme.wide_weights or node.kind != "PRelu")
+            bits = scheme.wide_bits if is_wide else 8
             low, high = float(value.const.min()), float(value.const.max())
             encoding = for_range(
                 low, high, bits, site.symmetric, beside.dtype.kind == "i", scheme.power_of_two
