@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from qopt.errors import QoptError
 from qopt.graph.core import Value
-from qopt.graph.runtime import RunError, memory_pool
+from qopt.graph.runtime import RunError
 from qopt.quant.heap import release_freed
 from qopt.quant.roles import is_activation
 from qopt.quant.sites import Sites
@@ -27,8 +27,7 @@ def channel_count(sites: Sites, value: Value) -> int:
 
 
 def calibrate(sites: Sites, feeds: Iterable[Tensors]) -> Statistics:
-    with memory_pool():
-        statistics = _gathered(sites, feeds)
+    statistics = _gathered(sites, feeds)
     release_freed()
     return statistics
 
@@ -43,7 +42,7 @@ def _gathered(sites: Sites, feeds: Iterable[Tensors]) -> Statistics:
                 axis, maskable = sites.axes.get(value), value in sites.maskable
                 statistics[value].observe(tensors[value.name], axis, maskable, turn)
 
-    chain = Chain(sites.graph, split_by_size(sites.nodes), statistics, pooled=True)
+    chain = Chain(sites.graph, split_by_size(sites.nodes), statistics)
     for turn, tensors in enumerate(feeds):
         observe(tensors, turn)
         for at, step in enumerate(chain.steps):

@@ -11,7 +11,6 @@ import numpy as np
 
 from qopt.graph.core import Node, Value
 from qopt.graph.cost import macs, moved
-from qopt.graph.runtime import memory_pool
 from qopt.quant.layers import Layer
 from qopt.quant.plan import Basis, Plan
 from qopt.quant.quality import Yardstick
@@ -61,8 +60,7 @@ def noises(
     )
     tried = ranked[: max(int(np.searchsorted(costs, _MOST_WORK)), 1)]
     inputs = int(np.clip(_MOST_WORK // costs[-1], 1, min(_MOST_INPUTS, len(yardstick.feeds))))
-    with memory_pool():
-        found = _Trials(plan, tried, yardstick).run(inputs, tick)
+    found = _Trials(plan, tried, yardstick).run(inputs, tick)
     ratio = np.median([found[cause] / guesses[cause] for cause in tried if guesses[cause]] or [1])
     return {cause: found.get(cause, guess * float(ratio)) for cause, guess in guesses.items()}
 
@@ -78,7 +76,7 @@ class _Trials:
         self._layers = {cause.node: cause for cause in causes if isinstance(cause, Layer)}
         nodes = plan.sites.nodes
         starts = {after for node, after in pairwise(nodes) if self._sites.keys() & node.results}
-        self._chain = Chain(plan.sites.graph, split(nodes, starts.__contains__), pooled=True)
+        self._chain = Chain(plan.sites.graph, split(nodes, starts.__contains__))
 
     def run(self, inputs: int, tick: Callable[[int, int], None]) -> dict[Cause, float]:
         causes: list[Cause] = [*self._sites.values(), *self._layers.values()]

@@ -7,7 +7,6 @@ import numpy as np
 from qopt.graph.core import Array, Graph
 from qopt.graph.parts import output_parts
 from qopt.graph.protos import FLOATS, is_plain
-from qopt.graph.runtime import memory_pool
 from qopt.quant.decibels import decibels
 from qopt.quant.inputs import Inputs
 from qopt.quant.reports import OutputQuality
@@ -18,8 +17,7 @@ MOST_INPUTS, _FEWEST_INPUTS = 32, 2
 
 
 def _chain(graph: Graph) -> Chain:
-    """Outside a pool, each step's threads would keep the memory of the tensors that they freed."""
-    return Chain(graph, split_by_size(graph.ordered()), fast=False, pooled=True)
+    return Chain(graph, split_by_size(graph.ordered()), fast=False)
 
 
 def _float_runs(graph: Graph, inputs: Inputs) -> tuple[list[Tensors], list[Tensors]]:
@@ -41,8 +39,7 @@ class Yardstick:
     """Each part of a concatenated output is judged on its own scale."""
 
     def __init__(self, graph: Graph, inputs: Inputs) -> None:
-        with memory_pool():
-            self.feeds, self._expected = _float_runs(graph, inputs)
+        self.feeds, self._expected = _float_runs(graph, inputs)
         outputs = {v.name: v for v in graph.outputs if v.producer and is_plain(v.dtype)}
         self._parts = [part for part in output_parts(graph) if part.output in outputs]
         self._is_float = np.array([outputs[p.output].dtype in FLOATS for p in self._parts], bool)
@@ -75,9 +72,8 @@ class Yardstick:
         )
 
     def measure(self, graph: Graph) -> list[OutputQuality]:
-        with memory_pool():
-            chain = _chain(graph)
-            errors = sum(self._sums(at, chain.run(feed)) for at, feed in enumerate(self.feeds))
+        chain = _chain(graph)
+        errors = sum(self._sums(at, chain.run(feed)) for at, feed in enumerate(self.feeds))
         with np.errstate(over="ignore"):
             shares = errors / np.maximum(self._signals, 1e-300)
         return [

@@ -10,7 +10,7 @@ from onnx.numpy_helper import from_array
 from qopt.graph.core import DEQUANTIZE, QUANTIZE, Array, Graph, Node, Value
 from qopt.graph.cost import elements
 from qopt.graph.protos import node_proto, write_type
-from qopt.graph.runtime import IR_VERSION, RunError, Session
+from qopt.graph.runtime import IR_VERSION, RunError, Session, memory_pool
 from qopt.quant.encoding import Encoding
 
 Tensors = dict[str, Any]
@@ -161,7 +161,10 @@ class Step:
 
 
 class Chain:
-    """Steps that run a whole graph. Each also gives those of its tensors that are `watched`."""
+    """Steps that run a whole graph. Each also gives those of its tensors that are `watched`.
+
+    They share one pool, or each step's threads would keep the memory that they freed.
+    """
 
     def __init__(
         self,
@@ -169,13 +172,13 @@ class Chain:
         runs: list[list[Node]],
         watched: Collection[Value] = (),
         fast: bool = True,
-        pooled: bool = False,
     ) -> None:
         self.runs, self.kept = runs, needed_after(runs, graph.outputs)
-        self.steps = [
-            Step(graph, run, {*later, *watched}, fast=fast, pooled=pooled)
-            for run, later in zip(runs, self.kept, strict=True)
-        ]
+        with memory_pool():
+            self.steps = [
+                Step(graph, run, {*later, *watched}, fast=fast, pooled=True)
+                for run, later in zip(runs, self.kept, strict=True)
+            ]
 
     def carried(self, at: int, tensors: Tensors) -> Tensors:
         """What is still needed after this step."""
