@@ -106,7 +106,7 @@ def test_two_precisions_for_one_tensor_are_refused(folder):
 
 
 def test_output_may_be_the_input():
-    assert qopt("rewrite", "in.onnx", "in.onnx", *PINNED).exit_code == 0
+    assert qopt("rewrite", "in.onnx", "in.onnx", "--target", "tidl").exit_code == 0
     assert "MatMul" in ops(onnx.load("in.onnx"))
 
 

@@ -119,3 +119,31 @@ def test_failed_write_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch
     with pytest.raises((qopt.QoptError, KeyboardInterrupt)):
         result.save(tmp_path / "out.onnx")
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"out.onnx": b"old"}
+
+
+def nested(depth):
+    """Built in place, since protobuf would not copy so deep a message."""
+    proto = model("(float[4] x, bool c) => (float[4] y) { y = Relu(x) }")
+    graph, name = proto.graph, "y"
+    graph.ClearField("node")
+    for level in range(depth):
+        node = graph.node.add(op_type="If", input=["c"], output=[name])
+        for branch in ("else_branch", "then_branch"):
+            graph = node.attribute.add(name=branch, type=onnx.AttributeProto.GRAPH).g
+            graph.name, name = branch, f"{branch}{level}"
+            graph.output.append(onnx.helper.make_tensor_value_info(name, 1, [4]))
+            if branch == "else_branch" or level == depth - 1:
+                graph.node.add(op_type="Neg", input=["x"], output=[name])
+    return proto
+
+
+@pytest.mark.parametrize("as_file", [True, False])
+@pytest.mark.parametrize("depth", [30, 31, 32, 33, 34, 40, 200])
+def test_deep_bodies_are_read_or_named_as_the_cause(tmp_path, depth, as_file):
+    (tmp_path / "deep.onnx").write_bytes(nested(depth).SerializeToString())
+    given = tmp_path / "deep.onnx" if as_file else nested(depth)
+    if depth <= 31:
+        assert qopt.rewrite(given, "tidl", verify=False).model.graph.node[0].op_type == "If"
+    else:
+        with pytest.raises(qopt.QoptError, match=f"nested {depth} deep"):
+            qopt.rewrite(given, "tidl", verify=False)

@@ -199,3 +199,51 @@ def test_long_and_cancelling_sums_are_no_fault(tmp_path, text):
     assert (report.ok, report.verification.status, report.dropped) == (True, "equal", [])
     rules = rule_file(tmp_path, "y=GlobalAveragePool(x)", "Add(ReduceMean(x, axes=[2, 3]), 0.02)")
     assert qopt.rewrite(model(text), "tidl", rules=rules, enable="wrong").report.dropped
+
+
+def test_an_output_that_is_only_nan_is_not_called_verified_beside_a_good_one():
+    original = model(
+        "(float[4] x) => (y, r) <float o={0}> { z = Mul(x, o) y = Div(z, z) r = Relu(x) }"
+    )
+    assert qopt.verify(original, original).status == "unverified"
+
+
+def in_float16(body, constants):
+    return model(f"(float16[1,4,8,8] x) => (y) <{constants}> {{ {body} }}")
+
+
+def float16_cases():
+    """The constants are float32 and are cast, since ONNX's text has no float16 numbers."""
+    cast = "k = Cast<to=10>(a) m = Cast<to=10>(b)"
+    bodies = {
+        "subnormal": ("t = Tanh(x) s = Add(t, k) y = Sigmoid(s)", -16, 1),
+        "magnified subnormal": ("s = Mul(x, k) t = Abs(s) y = Mul(t, m)", 1e-7, 3e4),
+        "overflow": ("t = Abs(x) s = Mul(t, k) y = Div(s, m)", 5e4, 1e3),
+    }
+    return [
+        pytest.param(
+            in_float16(f"{cast} {body}", f"float a={{{a:.9f}}}, float b={{{b:.9f}}}"), id=name
+        )
+        for name, (body, a, b) in bodies.items()
+    ]
+
+
+@pytest.mark.parametrize("original", float16_cases())
+def test_the_limits_of_float16_are_no_mismatch(original):
+    result = qopt.rewrite(original, "tidl", float32=True)
+    assert (result.report.verification.status, result.report.dropped) == ("equal", [])
+    assert qopt.verify(original, result.model).ok
+    assert qopt.verify(result.model, original).ok
+
+
+@pytest.mark.parametrize("shift", [0, -8, -11])
+def test_a_fault_in_small_float16_numbers_is_still_found(shift):
+    def scores(shift):
+        body = "k = Cast<to=10>(a) t = Tanh(x) s = Add(t, k) p = Sigmoid(s) y = Cast<to=1>(p)"
+        return in_float16(body, f"float a={{{shift:.2f}}}")
+
+    wrong = qopt.rewrite(scores(shift + 0.1), "tidl", float32=True).model
+    for node in wrong.graph.node:  # leaves only the output to compare
+        node.input[:] = [name + "'" * (name in "tsp") for name in node.input]
+        node.output[:] = [name + "'" * (name in "tsp") for name in node.output]
+    assert qopt.verify(scores(shift), wrong).status == "different"

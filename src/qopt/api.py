@@ -11,11 +11,13 @@ import onnx
 from qopt.data.feeds import Data
 from qopt.data.preprocessing import PerInput
 from qopt.errors import QoptError
-from qopt.files import refuse_to_replace, staging
+from qopt.files import refuse_to_lose, refuse_to_replace, staging
 from qopt.graph.core import Graph
 from qopt.graph.load import Shapes, load
-from qopt.graph.save import save, to_model
+from qopt.graph.replacing import replace_model
+from qopt.graph.save import to_model
 from qopt.graph.source import ModelLike, open_model
+from qopt.graph.tails import tail_path
 from qopt.reports import (
     CheckReport,
     ExampleResult,
@@ -34,6 +36,7 @@ from qopt.rewriter.verify.pair import verify_pair
 from qopt.rulelang.examples import prose
 from qopt.rulelang.library import user_rules
 from qopt.rulelang.rule import TARGET_KINDS
+from qopt.sources import data_files, rule_files
 from qopt.targets.choice import TargetRequest
 from qopt.targets.judge import Judge
 from qopt.targets.survey import survey
@@ -71,10 +74,16 @@ class RewriteResult:
     """What `rewrite` gives. `save` writes the models without building `model` or `tail`."""
 
     def __init__(
-        self, graph: Graph, tail: Graph | None, report: RewriteReport, sources: list[Path]
+        self,
+        graph: Graph,
+        tail: Graph | None,
+        report: RewriteReport,
+        sources: list[Path],
+        model_file: list[Path],
+        loss: str | None,
     ) -> None:
         self._graph = graph
-        self._sources = sources
+        self._sources, self._model_file, self._loss = sources, model_file, loss
         self._tail = tail
         self.report = report
 
@@ -90,18 +99,21 @@ class RewriteResult:
     def save(self, path: PathLike, tail: PathLike | None = None) -> list[Path]:
         """Write the model as it was verified, and any tail (by default as NAME.tail.onnx)."""
         files = {Path(path): self._graph}
-        refuse_to_replace(Path(path), self._sources[1:])
+        read = [*self._model_file, *self._sources]
+        refuse_to_replace(Path(path), self._sources)
+        if self._loss is not None:
+            refuse_to_lose(Path(path), self._model_file, self._loss)
         if self._tail is not None:
-            beside = Path(tail) if tail else Path(path).with_name(f"{Path(path).stem}.tail.onnx")
+            beside = Path(tail) if tail else tail_path(Path(path))
             if beside.resolve() == Path(path).resolve():
                 raise QoptError(
                     "the model and its tail would be one file", "give the tail another name"
                 )
-            refuse_to_replace(beside, self._sources)
+            refuse_to_replace(beside, read)
             files[beside] = self._tail
         with no_collections(), staging() as stage:
             for file, graph in files.items():
-                save(graph, file, stage)
+                replace_model(graph, file, stage, read)
         return list(files)
 
 
@@ -132,7 +144,7 @@ def rewrite(
     cut_tail: bool = False,
 ) -> RewriteResult:
     """Rewrite the model until the target takes as much as it can. `model` is left untouched."""
-    start, end = _listed(start), _listed(end)
+    start, end, rules = _listed(start), _listed(end), _listed(rules)
     if (nhwc or uint8) and not fold_preprocessing:
         raise QoptError("--nhwc and --uint8 change the model's input", "add --fold-preprocessing")
     if cut_tail and end:
@@ -141,7 +153,7 @@ def rewrite(
         model=model,
         target=TargetRequest(target, sdk, soc),
         shapes=shapes,
-        rules=user_rules(_listed(rules)),
+        rules=user_rules(rules),
         enable=_listed(enable),
         disable=_listed(disable),
         unshare=_listed(unshare),
@@ -165,7 +177,10 @@ def rewrite(
         job = Job(request)
         graph, tail, report = job.run()
         after = name_layers(report.after, graph, job.target, None)
-        return RewriteResult(graph, tail, replace(report, after=after), job.sources)
+        sources = job.sources[1:] + data_files(request.data, job.input_names)
+        sources += rule_files(rules, job.target.folder)
+        report = replace(report, after=after)
+        return RewriteResult(graph, tail, report, sources, job.sources[:1], job.loss)
 
 
 def verify(

@@ -4,6 +4,7 @@ import codecs
 import os
 import secrets
 import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -53,6 +54,21 @@ def read_text(path: Path, most: int = MAX_TEXT_BYTES) -> str:
 
 def check_writable(path: Path) -> None:
     """Refuse a hopeless destination before any long work is done for it."""
+    _check_file_name(path)
+    check_takes_files(Path(os.path.realpath(path)).parent, path)
+
+
+def check_takes_files(folder: Path, destination: Path) -> None:
+    """Only a trial tells: permission bits know nothing of mounts, quotas and access lists."""
+    try:
+        tempfile.TemporaryFile(dir=folder, prefix=".qopt-").close()
+    except OSError as error:
+        raise QoptError(
+            f"cannot write {destination}: {error.strerror}", "choose a folder that you may write to"
+        ) from None
+
+
+def _check_file_name(path: Path) -> None:
     if path.is_dir():
         raise QoptError(f"cannot write {path}: it is a folder", "give a file name")
     if path.exists() and not path.is_file():
@@ -61,22 +77,46 @@ def check_writable(path: Path) -> None:
         raise QoptError(f"cannot write {path}: no folder {path.parent}", "create the folder first")
 
 
+def is_among(path: Path, others: Iterable[Path]) -> bool:
+    """Whether one of the others is this very file, by whatever link or spelling."""
+    return path.exists() and any(os.path.exists(o) and path.samefile(o) for o in others)
+
+
 def refuse_to_replace(path: Path, inputs: Iterable[Path]) -> None:
-    if path.exists() and any(other.exists() and path.samefile(other) for other in inputs):
+    if is_among(path, inputs):
         raise QoptError(f"writing {path} would destroy part of the input", "choose another name")
+
+
+def refuse_to_lose(path: Path, models: Iterable[Path], loss: str) -> None:
+    """`loss` says why the result cannot stand in for the model that was read."""
+    if is_among(path, models):
+        raise QoptError(
+            f"writing {path} would destroy the original model, since the result {loss}",
+            "choose another name",
+        )
 
 
 class Staging:
     """Files written beside their destinations, to be renamed into place together."""
 
     def __init__(self) -> None:
-        self.staged: list[tuple[Path, Path]] = []
+        self.drafts: dict[Path, Path] = {}  # by their destinations
+        self.stale: list[Path] = []
+
+    def writes(self, path: Path) -> bool:
+        return Path(os.path.realpath(path)) in self.drafts
+
+    def remove(self, path: Path) -> None:
+        """The file goes once the new ones are in place."""
+        self.stale.append(path)
 
     def write(self, path: Path, chunks: Iterable[Chunk]) -> None:
-        check_writable(path)
-        final = path.resolve()  # through a link, not over it
+        _check_file_name(path)
+        if self.writes(path):
+            raise QoptError(f"two results would be one file, {path}", "give them two names")
+        final = Path(os.path.realpath(path))  # through a link, not over it
         draft = final.with_name(f".qopt-{secrets.token_hex(6)}.tmp")
-        self.staged.append((draft, final))
+        self.drafts[final] = draft
         try:
             with draft.open("xb") as file:
                 file.writelines(chunks)
@@ -96,14 +136,17 @@ def staging() -> Iterator[Staging]:
     stage = Staging()
     try:
         yield stage
-        for draft, final in stage.staged:
+        for final, draft in stage.drafts.items():
             try:
                 draft.replace(final)
             except OSError as error:
                 raise QoptError(
                     f"cannot replace {final}: {error.strerror}", "choose another name"
                 ) from None
+        for path in stage.stale:
+            if not stage.writes(path):
+                path.unlink(missing_ok=True)
     finally:
-        for draft, _ in stage.staged:
+        for draft in stage.drafts.values():
             if draft.exists():
                 draft.unlink()

@@ -161,13 +161,14 @@ class DroppedRule:
 class RewriteReport(PageReport):
     page: ClassVar[str] = "rewrite"
 
-    ok: bool  # no node is left off the NPU
+    ok: bool  # no node is left off the NPU, and there are no unverified changes
     before: CheckReport
     after: CheckReport
     edits: list[str]
     rules: list[RuleUse]
     dropped: list[DroppedRule]
     verification: VerifyReport
+    unverified_changes: bool = False  # the model changed, and verifying it was tried in vain
     notes: list[str]
 
 

@@ -29,7 +29,7 @@ from qopt.quant.decibels import decibels
 from qopt.reports import TargetChoice
 from qopt.sim.profiles.onnx import Onnx
 from qopt.sim.profiles.tidl import Tidl
-from qopt.sim.simulator import Engine
+from qopt.sim.simulator import Engine, check_threads
 from qopt.targets.choice import TargetRequest
 from qopt.targets.target import Target
 
@@ -62,9 +62,11 @@ def analyze(
     measured on `sensitivity` of the inputs, by default on as many as the model's size affords.
     """
     threads = min(os.cpu_count() or 1, _MOST_THREADS) if threads is None else threads
-    for option, count, least in (("sensitivity", sensitivity, 0), ("threads", threads, 1)):
-        if count is not None and not (isinstance(count, int | np.integer) and count >= least):
-            raise QoptError(f"--{option} cannot be {count!r}", f"give {least} or more")
+    check_threads(threads)
+    if sensitivity is not None and not (
+        isinstance(sensitivity, int | np.integer) and sensitivity >= 0
+    ):
+        raise QoptError(f"--sensitivity cannot be {sensitivity!r}", "give 0 or more")
     tell = progress or (lambda *_: None)
     graph, request = load_float(model), TargetRequest(target, sdk, soc)
     chosen = request.resolve(graph) if quantized is None else _target_of(quantized, request)

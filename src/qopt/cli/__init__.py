@@ -2,6 +2,8 @@
 
 import atexit
 import gc
+import signal
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -14,11 +16,13 @@ from qopt.cli.convert import convert
 from qopt.cli.export import export, finish
 from qopt.cli.models import check, rewrite, verify
 from qopt.cli.quantize import quantize
+from qopt.cli.signals import Terminated, terminating_cleanly
 from qopt.cli.simulate import simulate
 from qopt.cli.terminal import say
 from qopt.errors import QoptError
 
-BAD_INPUT, INTERRUPTED = 2, 130
+BAD_INPUT = 2
+_BY_SIGNAL = 128  # plus its number, as shells report it
 
 
 def _explain(cause: str, fix: str | None) -> None:
@@ -30,7 +34,8 @@ def _explain(cause: str, fix: str | None) -> None:
 class _Program(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with terminating_cleanly():
+                return super().invoke(ctx)
         except QoptError as error:
             _explain(error.message, error.help)
         except MemoryError:
@@ -40,9 +45,10 @@ class _Program(click.Group):
         except OSError as error:  # what no step foresaw, such as a full disk under stdout
             place = f"{error.filename}: " if error.filename else ""
             _explain(f"{place}{error.strerror or error}", "check the paths and the free space")
-        except KeyboardInterrupt:
-            say("interrupted", err=True)
-            ctx.exit(INTERRUPTED)
+        except KeyboardInterrupt as stop:
+            with suppress(OSError):  # after SIGHUP there is no terminal
+                say("interrupted", err=True)
+            ctx.exit(_BY_SIGNAL + (stop.number if isinstance(stop, Terminated) else signal.SIGINT))
         ctx.exit(BAD_INPUT)
 
 

@@ -55,12 +55,13 @@ def convert(
         say_json(report.to_dict())
     else:
         _summary(report)
-    render.rewrite_alarms(report.rewrite, no_verify)
+    render.rewrite_alarms(report.rewrite)
     if report.quantize:
         quantize.alarms(report.quantize, arguments["min_sqnr"])
-    export.warn(report.export.warnings)
+    export.alarms(report.export)
     missed = report.quantize is not None and not report.quantize.ok
-    sys.exit(1 if missed or (strict and not report.ok) else 0)
+    unverified = report.rewrite.unverified_changes or not report.export.verified
+    sys.exit(1 if missed or unverified or (strict and not report.ok) else 0)
 
 
 # The very options of the steps, so that the two cannot drift apart.

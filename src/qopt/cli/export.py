@@ -31,8 +31,11 @@ _COLOURS = {"error": "red", "warning": "yellow"}
     "--weights", metavar="FLOAT", help="For hailo: take the unrounded weights from the float model."
 )
 @options.handover
+@click.option(
+    "--no-verify", is_flag=True, help="Accept a folder that cannot be compared with MODEL."
+)
 @options.as_json
-def export(no_nms: bool, as_json: bool, **arguments: Any) -> None:
+def export(no_nms: bool, no_verify: bool, as_json: bool, **arguments: Any) -> None:
     """Write DIR for the vendor's compiler, from a float or a QDQ model.
 
     \b
@@ -40,13 +43,24 @@ def export(no_nms: bool, as_json: bool, **arguments: Any) -> None:
       qopt export qdq.onnx out/ --target rvc4 --data photos/
     """
     with Progress() as progress:
-        report = qopt.export(nms=not no_nms, progress=progress, **arguments)
+        report = qopt.export(nms=not no_nms, verify=not no_verify, progress=progress, **arguments)
     if as_json:
         say_json(report.to_dict())
     else:
         render.target(report.check)
         summary(report)
+    alarms(report)
+    sys.exit(0 if report.verified else 1)
+
+
+def alarms(report: ExportReport) -> None:
     warn(report.warnings)
+    if report.verified:
+        return
+    if report.agreement is None:
+        render.unverified("the exported model could not be compared with the given one")
+    else:
+        say("error: the exported model does not give the results of the given one", "red", err=True)
 
 
 def summary(report: ExportReport, source: str = "the given model") -> None:

@@ -10,7 +10,7 @@ import qopt
 from qopt.cli import options, pages, render
 from qopt.cli.export import check_script
 from qopt.cli.terminal import progress, say, say_json
-from qopt.files import check_writable
+from qopt.files import refuse_to_lose, refuse_to_replace
 
 NO = 1
 
@@ -128,8 +128,7 @@ def rewrite(
     """
     if tail and not (arguments["end"] or arguments["cut_tail"]):
         raise qopt.QoptError("--tail names a file, but nothing is cut", "add --end or --cut-tail")
-    for path in filter(None, (out, tail)):
-        check_writable(Path(path))
+    _check_destinations(out, tail, arguments)
     pages.check(html, arguments["model"], out, tail, arguments["data"], *arguments["rules"])
     progress(f"rewriting {arguments['model']}" + ("" if no_verify else " and verifying it"))
     result = qopt.rewrite(verify=not no_verify, **arguments)
@@ -141,8 +140,23 @@ def rewrite(
         render.rewrite(result.report, everything)
         say("wrote " + " and, for the host, ".join(map(str, written)))
         pages.announce(html)
-    render.rewrite_alarms(result.report, no_verify)
-    sys.exit(NO if strict and not result.report.ok else 0)
+    render.rewrite_alarms(result.report)
+    render.stray_tail(out)
+    sys.exit(NO if result.report.unverified_changes or (strict and not result.report.ok) else 0)
+
+
+def _check_destinations(out: str, tail: str | None, arguments: dict[str, Any]) -> None:
+    from qopt.graph.tails import tail_path  # these load onnx, which --help does without
+    from qopt.sources import check_destinations, rule_files
+
+    model, rules = arguments["model"], rule_files(arguments["rules"], None)
+    check_destinations([out], model, arguments["data"], *rules)
+    if arguments["end"] or arguments["cut_tail"]:
+        beside = Path(tail) if tail else tail_path(Path(out))
+        check_destinations([out, beside], model, arguments["data"], *rules)
+        refuse_to_replace(beside, [Path(model)])
+    if any(arguments[edit] for edit in ("start", "end", "fold_preprocessing", "two_bytes")):
+        refuse_to_lose(Path(out), [Path(model)], "is cut or edited")
 
 
 @click.command()

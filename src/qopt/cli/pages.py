@@ -9,6 +9,8 @@ from qopt.errors import QoptError
 from qopt.files import check_writable, refuse_to_replace, staging
 from qopt.reports import PageReport
 
+_DOCTYPE = b"<!doctype html"
+
 option = click.option("--html", metavar="PAGE.html", help="Also write the report as one web page.")
 
 
@@ -25,6 +27,15 @@ def check(html: str | None, *others: object) -> None:
     # As in `--html qdq.onnx`, where the page's name was forgotten.
     if Path(html).suffix.lower() == ".onnx" or Path(html).resolve() in map(Path.resolve, paths):
         raise QoptError(f"the page cannot be {html}, a model's name", "name it as report.html")
+    # This also covers the files that those arguments stand for: weights, photos, rules, traces.
+    if Path(html).exists() and not _is_page(Path(html)):
+        raise QoptError(f"{html} exists and is not a web page", "give the page another name")
+
+
+def _is_page(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(len(_DOCTYPE)).lower()
+    return start in (b"", _DOCTYPE) or path.resolve().suffix.lower() in (".html", ".htm")
 
 
 def write(html: str | None, report: PageReport) -> None:

@@ -13,7 +13,7 @@ from qopt.cli import options, render
 from qopt.cli.progress import Progress
 from qopt.cli.terminal import counted, say, say_json, table
 from qopt.errors import some_names
-from qopt.files import check_writable
+from qopt.files import refuse_to_lose
 
 if TYPE_CHECKING:
     from qopt.quant.reports import OutputQuality, QuantizeReport, Widening
@@ -44,8 +44,11 @@ def quantize(
     Example:
       qopt quantize in.onnx out.onnx --target rvc4 --data photos/ --mean imagenet --std imagenet
     """
-    for path in filter(None, (out, save_stats)):
-        check_writable(Path(path))
+    from qopt.sources import check_destinations  # it loads onnx, which --help does without
+
+    model = arguments["model"]
+    refuse_to_lose(Path(out), [Path(model)], "is quantized")
+    check_destinations([out, save_stats], model, arguments["data"], model, arguments["stats"])
     with Progress() as progress:
         result = qopt.quantize(verify=not no_verify, progress=progress, **arguments)
     written, report = list(map(str, result.save(out, save_stats))), result.report
@@ -55,7 +58,8 @@ def quantize(
         summary(report)
         say("wrote " + " and ".join(written))
     if report.rewrite:
-        render.rewrite_alarms(report.rewrite, no_verify)
+        render.rewrite_alarms(report.rewrite)
+    render.stray_tail(out)
     alarms(report, arguments["min_sqnr"])
     sys.exit(0 if report.ok else 1)
 
@@ -97,7 +101,8 @@ def results(report: QuantizeReport) -> None:
 def alarms(report: QuantizeReport, goal: float | None) -> None:
     for warning in report.warnings:
         say(f"warning: {warning.message}", "yellow", err=True)
-    if not report.ok:
+    reached = [q.sqnr_db for q in report.outputs if q.sqnr_db is not None]
+    if goal is not None and not (reached and min(reached) >= goal) and not report.ok:
         say(
             f"warning: {goal:g} dB was not reached; this is the best that widening gives",
             "red",

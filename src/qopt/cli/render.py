@@ -6,6 +6,7 @@ import sys
 import textwrap
 from collections import Counter
 from itertools import groupby
+from pathlib import Path
 
 from qopt.cli.terminal import counted, say, table
 from qopt.reports import (
@@ -53,12 +54,12 @@ def rewrite(report: RewriteReport, everything: bool) -> None:
     for note in report.notes:
         say(f"note: {note}")
     say(f"before: {summary(report.before)}")
-    say(f"after:  {summary(report.after)}", "green" if report.ok else "yellow")
+    say(f"after:  {summary(report.after)}", "green" if report.after.ok else "yellow")
     _evidence(report.after)
     verification(report.verification, with_outputs=report.verification.status == "approximate")
 
 
-def rewrite_alarms(report: RewriteReport, verification_off: bool) -> None:
+def rewrite_alarms(report: RewriteReport) -> None:
     """What must be seen even when the report goes into a file."""
     for dropped in report.dropped:
         say(
@@ -66,8 +67,20 @@ def rewrite_alarms(report: RewriteReport, verification_off: bool) -> None:
             "red",
             True,
         )
-    if report.verification.status == "unverified" and not verification_off:
-        say("warning: nothing was verified; compare the two models yourself", "red", True)
+    if report.unverified_changes:
+        unverified(f"the model was changed and not verified: {report.verification.notes[0]}")
+
+
+def unverified(cause: str) -> None:
+    say(f"error: {cause}", "red", err=True)
+    say("  help: compare the result with the original yourself, and pass --no-verify", err=True)
+
+
+def stray_tail(model: str) -> None:
+    from qopt.graph import tails  # it loads onnx, which --help does without
+
+    if file := tails.stray_tail(Path(model)):
+        say(f"warning: {file} is not the tail of {model}; rename or delete it", "yellow", err=True)
 
 
 def verification(report: VerifyReport, with_outputs: bool) -> None:

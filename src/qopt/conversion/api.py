@@ -22,6 +22,7 @@ from qopt.quant import widths
 from qopt.quant.api import QuantizeReport, quantize
 from qopt.quant.widths import FLOAT16
 from qopt.reports import RewriteReport, _Report
+from qopt.sources import data_files
 from qopt.targets.choice import TargetRequest
 from qopt.vendors import exporting
 from qopt.vendors.common.folder import check_destination, drafting
@@ -98,6 +99,7 @@ def convert(
         target=TargetRequest(target, sdk, soc),
         deny=[deny] if isinstance(deny, str) else list(deny),
         nms=nms,
+        verify=verify,
         progress=tell,
     )
     in_halves = widths.parse(precision or {}) == {widths.EVERY_TENSOR: FLOAT16}
@@ -109,7 +111,9 @@ def convert(
     chosen = request.target.resolve(original)
     exporting.writer_of(chosen, request)
     exporting.require_fixed_inputs(original)
-    check_destination(request.folder, source.files() + _paths(data))
+    check_destination(
+        request.folder, source.files() + data_files(data, (v.name for v in original.inputs))
+    )
     steps = feeding_steps(original, mean, std, swap_rb, resize)
 
     tell("rewriting" + " and verifying" * verify, 0, None)
@@ -173,7 +177,9 @@ def convert(
                 quantized.save(draft.file(QUANTIZED))
             draft.text(PAGE, (analyzed or rewritten.report).to_html())
             report = ConvertReport(
-                ok=exported.ok and (quantized is None or quantized.report.ok),
+                ok=exported.ok
+                and not rewritten.report.unverified_changes
+                and (quantized is None or quantized.report.ok),
                 rewrite=rewritten.report,
                 quantize=quantized.report if quantized else None,
                 analyze=analyzed,
@@ -182,11 +188,6 @@ def convert(
             draft.json(REPORT, report.to_dict())
             draft.seal(**facts)
     return report
-
-
-def _paths(data: Data | None) -> list[Path]:
-    given = data.values() if isinstance(data, Mapping) else [data]
-    return [Path(item) for item in given if isinstance(item, str | Path)]
 
 
 def _analyzed(

@@ -19,6 +19,7 @@ _WEIGHTED = frozenset(
     {"BatchNormalization", "Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu", "GRU", "LSTM", "RNN"}
     | {"GroupNormalization", "InstanceNormalization", "LayerNormalization", "RMSNormalization"}
 )
+_DEEPEST_BODIES = 31  # protobuf reads 100 levels, and each body takes three
 
 
 def check_size(value: Value) -> None:
@@ -68,3 +69,26 @@ def check_inlined_size(model: onnx.ModelProto) -> None:
         problem = "call themselves, or nest too deeply"
     if problem:
         raise QoptError(f"the model's functions {problem}", "export it without functions")
+
+
+def body_depth(graph: onnx.GraphProto) -> int:
+    depth, graphs = 0, [graph]
+    while graphs := [
+        attribute.g
+        for outer in graphs
+        for node in outer.node
+        if node.op_type in ("If", "Loop", "Scan", "SequenceMap")
+        for attribute in node.attribute
+        if attribute.HasField("g")
+    ]:
+        depth += 1
+    return depth
+
+
+def refuse_deep_nesting(depth: int, model: str) -> None:
+    if depth > _DEEPEST_BODIES:
+        raise QoptError(
+            f"{model} has If, Loop or Scan bodies nested {depth} deep, and protobuf reads at most "
+            f"{_DEEPEST_BODIES}",
+            "export it with less nesting, as by tracing it with fixed conditions",
+        )

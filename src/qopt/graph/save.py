@@ -2,9 +2,10 @@
 
 Weights are streamed from their arrays into the file, so saving copies none of
 them. A model too large for one file gets a data file named for its content,
-so that replacing a model never disturbs the data of the one that it replaces.
+so that the old model stays whole until the new one is in its place.
 """
 
+import glob
 import zlib
 from pathlib import Path
 
@@ -52,6 +53,11 @@ def save(graph: Graph, path: Path, stage: Staging) -> None:
     stage.write(
         path, [head.SerializeToString(), *sized_field(GRAPH, body), model.SerializeToString()]
     )
+
+
+def data_files_beside(path: Path) -> list[Path]:
+    """The data files that `save` has written for any model of this name."""
+    return sorted(path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 8}.data"))
 
 
 def _raw(array: Array) -> memoryview:

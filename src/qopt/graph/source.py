@@ -2,7 +2,7 @@
 
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +12,9 @@ from google.protobuf.message import DecodeError
 from qopt.errors import QoptError
 from qopt.files import LFS_POINTER, refuse_lfs_pointer
 from qopt.graph.core import Array
+from qopt.graph.limits import body_depth, refuse_deep_nesting
 from qopt.graph.protos import is_plain, numpy_dtype
-from qopt.graph.wire import IN_THIS_FILE, parse_around_weights
+from qopt.graph.wire import IN_THIS_FILE, nesting_depth, parse_around_weights
 
 ModelLike = str | os.PathLike[str] | onnx.ModelProto
 
@@ -42,12 +43,16 @@ class Source:
     folder: Path | None = None
     contents: Array | None = None  # of the file, if the model's weights were left in there
     path: Path | None = None
+    mapped: set[str] = field(default_factory=set)  # the data files that loading has opened
 
     def files(self) -> list[Path]:
-        """The model's own file, then those of its external data."""
+        """The model's own file, then those of its external data.
+
+        A data file that only a node's attribute or body names is known once the model is loaded.
+        """
         if self.path is None or self.folder is None:
             return []
-        names = {entry.value for entry in _locations(self.model)}
+        names = {entry.value for entry in _locations(self.model)} | self.mapped
         return [self.path, *(self.folder / name for name in sorted(names))]
 
 
@@ -75,6 +80,7 @@ def open_model(given: ModelLike, runnable: bool = False) -> Source:
     """Only a `runnable` source holds a file's weights in its proto, which takes two more copies."""
     if isinstance(given, onnx.ModelProto):
         source, name = Source(given), "the model"
+        refuse_deep_nesting(body_depth(given.graph), name)
     elif isinstance(given, str | os.PathLike):
         path = Path(given)
         source, name = _read(path, runnable), str(path)
@@ -114,6 +120,7 @@ def _read(path: Path, runnable: bool) -> Source:
             return Source(onnx.ModelProto.FromString(data.data), path.absolute().parent)  # type: ignore[arg-type]
         return Source(parse_around_weights(data.data), path.absolute().parent, data)
     except DecodeError:
+        refuse_deep_nesting(nesting_depth(data.data), str(path))
         raise QoptError(f"{path} is truncated or is not an ONNX model", _EXPORT_AGAIN) from None
 
 
@@ -124,8 +131,11 @@ def is_external(tensor: onnx.TensorProto) -> bool:
 class Weights:
     """Reads tensors, mapping each external file into memory once."""
 
-    def __init__(self, folder: Path | None, contents: Array | None = None) -> None:
+    def __init__(
+        self, folder: Path | None, contents: Array | None = None, mapped: set[str] | None = None
+    ) -> None:
         self._folder = folder
+        self._mapped = set() if mapped is None else mapped
         self._files: dict[str, Array] = {} if contents is None else {IN_THIS_FILE: contents}
 
     def array(self, tensor: onnx.TensorProto) -> Array:
@@ -166,6 +176,7 @@ class Weights:
         location = entries.get("location", "")
         if location not in self._files:
             self._files[location] = self._map(location, tensor.name)
+            self._mapped.add(location)
         data, start = self._files[location], int(entries.get("offset") or 0)
         if "length" in entries:
             length = int(entries["length"])

@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 from qopt.files import Chunk
 
 GRAPH, INITIALIZER, RAW_DATA = 7, 5, 9  # field numbers in onnx.proto
+_FUNCTION, _FUNCTION_NODE, _NODE, _ATTRIBUTE, _BODY = 25, 7, 1, 5, 6
 IN_THIS_FILE = "\0"  # as a location of external data; no real file can have this name
 _VARINT, _SIZED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
@@ -39,7 +40,9 @@ def _varint(data: memoryview, at: int) -> tuple[int, int]:
     raise DecodeError
 
 
-def _large_fields(data: memoryview, number: int, at: int, end: int) -> Iterator[_Field]:
+def _large_fields(
+    data: memoryview, number: int, at: int, end: int, least: int = _SMALLEST_LEFT_IN_PLACE
+) -> Iterator[_Field]:
     while at < end:
         tag, content = _varint(data, at)
         if tag & 7 == _VARINT:
@@ -51,7 +54,7 @@ def _large_fields(data: memoryview, number: int, at: int, end: int) -> Iterator[
             after = content + _FIXED_SIZES.get(tag & 7, end)
         if after > end or not tag >> 3:
             raise DecodeError
-        if tag >> 3 == number and after - content >= _SMALLEST_LEFT_IN_PLACE:
+        if tag >> 3 == number and tag & 7 == _SIZED and after - content >= least:
             yield _Field(number, at, content, after)
         at = after
 
@@ -72,6 +75,24 @@ def parse_around_weights(data: memoryview) -> onnx.ModelProto:
         model.graph.MergeFromString(bytes(data[done : graph.end]))
     model.MergeFromString(bytes(data[model_done:]))
     return model
+
+
+def nesting_depth(data: memoryview) -> int:
+    """How deep the bodies lie in a model that protobuf would not parse; 0 if it is damaged."""
+
+    def inside(fields: list[_Field], *numbers: int) -> list[_Field]:
+        for number in numbers:
+            fields = [f for o in fields for f in _large_fields(data, number, o.content, o.end, 0)]
+        return fields
+
+    try:
+        model, depth = [_Field(0, 0, 0, len(data))], 0
+        nodes = inside(model, GRAPH, _NODE) + inside(model, _FUNCTION, _FUNCTION_NODE)
+        while nodes := inside(nodes, _ATTRIBUTE, _BODY, _NODE):
+            depth += 1
+    except DecodeError:
+        return 0
+    return depth
 
 
 def point_outside(tensor: onnx.TensorProto, location: str, offset: int, length: int) -> None:

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -15,8 +16,9 @@ from qopt.files import refuse_to_replace, staging
 from qopt.graph.core import Graph
 from qopt.graph.load import Shapes, load
 from qopt.graph.metadata import read_metadata
+from qopt.graph.replacing import replace_model
 from qopt.graph.runtime import RunError
-from qopt.graph.save import save, to_model
+from qopt.graph.save import to_model
 from qopt.graph.source import ModelLike, open_model
 from qopt.quant import stored, widths
 from qopt.quant.inputs import Inputs
@@ -26,6 +28,7 @@ from qopt.quant.reports import QuantizeReport
 from qopt.quant.sanity import refuse_unfit
 from qopt.reports import RewriteReport
 from qopt.rewriter import job as rewriting
+from qopt.sources import data_files, rule_files
 from qopt.targets.choice import TargetRequest
 from qopt.targets.target import Target
 
@@ -55,11 +58,11 @@ class QuantizeResult:
 
     def save(self, path: PathLike, stats: PathLike | None = None) -> list[Path]:
         """Write the model, and the calibration's statistics if `stats` says where."""
-        refuse_to_replace(Path(path), self._sources[1:])
+        refuse_to_replace(Path(path), self._sources)
         if stats is not None and Path(stats).resolve() == Path(path).resolve():
             raise QoptError("the model and its statistics would be one file", "give them two names")
         with staging() as stage:
-            save(self._graph, Path(path), stage)
+            replace_model(self._graph, Path(path), stage, self._sources)
             if stats is not None:
                 refuse_to_replace(Path(stats), self._sources)
                 stage.write(Path(stats), [stored.to_bytes(self._calibration, self._fingerprint)])
@@ -104,8 +107,11 @@ def quantize(
             "--effort best, --min-sqnr and --range need more than statistics", "add --data PATH"
         )
     wanted, source = TargetRequest(target, sdk, soc), open_model(model)
-    sources, graph = source.files(), load(source, shapes)
+    graph = load(source, shapes)
     chosen = wanted.resolve(graph)
+    sources = source.files() + data_files(data, (value.name for value in graph.inputs))
+    sources += rule_files((), chosen.folder)
+    stats_file = [] if stats is None else [Path(stats).absolute()]
     refuse_unfit(graph)
     request = Request(
         effort=effort,
@@ -145,7 +151,9 @@ def quantize(
             f"onnxruntime cannot run the model while it is quantized: {error}",
             "cut off that part with `qopt rewrite --end`",
         ) from None
-    return QuantizeResult(quantized, report, calibration, request.fingerprint, sources)
+    if rewrite and rewrite.unverified_changes:
+        report = replace(report, ok=False)
+    return QuantizeResult(quantized, report, calibration, request.fingerprint, sources + stats_file)
 
 
 def _check_goals(max_16bit: float | None, min_sqnr: float | None) -> None:

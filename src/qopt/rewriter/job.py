@@ -8,9 +8,11 @@ from dataclasses import dataclass, field, replace
 from qopt.data.feeds import Data, Feeds
 from qopt.data.preprocessing import PerInput, Preprocessing, preprocessing_for
 from qopt.errors import QoptError
+from qopt.graph import tails
 from qopt.graph.core import Graph
 from qopt.graph.cost import macs
 from qopt.graph.load import Shapes, load
+from qopt.graph.protos import declared_value
 from qopt.graph.save import to_model
 from qopt.graph.source import ModelLike, Source, open_model
 from qopt.reports import Change, DroppedRule, RewriteReport, RuleUse, VerifyReport
@@ -79,9 +81,12 @@ class Job:
     def __init__(self, request: Request) -> None:
         self._request = request
         source = open_model(request.model)
-        self.sources = source.files()
         self._graph: Graph | None = load(source, request.shapes)
+        self._pins = _pins_a_dimension(source, self._graph)
+        self.loss: str | None = None  # why the result cannot stand in for the given model
         self.target = request.target.resolve(self._graph)
+        self.sources = source.files()
+        self.input_names = [value.name for value in self._graph.inputs]
         self._rules = available_rules(self.target, request.rules)
         self._enable = canonical_names(request.enable, self._rules)
         self._disable = canonical_names(request.disable, self._rules)
@@ -142,6 +147,7 @@ class Job:
             verification = self._verify(engine, selection, reference, edited)
         graph.journal.clear()
         judge, tried = engine.space.judge, engine.legalizer.tried
+        is_edited = bool(edited.edits)
         if request.cut_tail:
             whole = graph
             graph, tail = cuts.cut_tail(whole, target)
@@ -153,18 +159,33 @@ class Job:
                 if verification.ok:
                     of_whole = Reference(whole, lambda: Source(to_model(whole)))
                     _check_parts(Verifier(of_whole), [graph, tail])
+        tails.pair(graph, tail)
+        is_edited = is_edited or tail is not None
+        unchecked = request.verify and not verification.ok and (is_edited or bool(steps))
+        self.loss = self._loss(is_edited, steps, unchecked)
         after = replace(survey(judge, tried), cut=needed_cut(graph, target))
         report = RewriteReport(
-            ok=after.ok,
+            ok=after.ok and not unchecked,
             before=self._before,
             after=after,
             edits=edited.edits,
             rules=_uses(steps),
             dropped=self._dropped,
             verification=verification,
+            unverified_changes=unchecked,
             notes=notes,
         )
         return graph, tail, report
+
+    def _loss(self, is_edited: bool, steps: list[Step], unchecked: bool) -> str | None:
+        fired = {self._rules[step.rule].kind for step in steps if step.rule in self._rules}
+        losses = {
+            "is cut or edited": is_edited,
+            "has fixed sizes where the original's are free": self._pins,
+            "holds approximations": "approximate" in fired,
+            "could not be verified": unchecked,
+        }
+        return next((loss for loss, applies in losses.items() if applies), None)
 
     def _edit(self, graph: Graph, selection: Selection) -> _Edited:
         request, edited = self._request, _Edited(graph)
@@ -255,6 +276,11 @@ class Job:
                 "--mean, --std and --swap-rb change the model only with --fold-preprocessing"
             )
         return notes
+
+
+def _pins_a_dimension(source: Source, graph: Graph) -> bool:
+    free = {info.name for info in source.model.graph.input if not declared_value(info).is_fixed}
+    return any(v.is_fixed and v.name in free - graph.defaults.keys() for v in graph.inputs)
 
 
 def _describe(report: VerifyReport) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 from qopt.data.feeds import Data, Feeds, PathLike
 from qopt.data.preprocessing import PerInput, Resize, feeding_steps
 from qopt.errors import QoptError, unknown_name
-from qopt.files import Staging, check_writable, staging
+from qopt.files import Staging, check_writable, is_among, staging
 from qopt.graph.load import Shapes
 from qopt.graph.source import ModelLike
 from qopt.sim.archive import Archive
@@ -19,6 +19,7 @@ from qopt.sim.network import Tensor
 from qopt.sim.reports import Measurement, SimulatedTensor, SimulateReport
 from qopt.sim.simulator import Engine
 from qopt.sim.traces import FORMATS, Trace
+from qopt.sources import data_files
 
 Progress = Callable[[int, int | None], None]
 
@@ -62,16 +63,18 @@ def simulate(
     feeds = Feeds(
         data, engine.inputs, (), feeding_steps(graph, mean, std, swap_rb, resize), one_by_one=True
     )
-    if output is not None:
-        given = [model] if isinstance(model, str | os.PathLike) else []
-        _refuse_overwriting(Path(output), [*given, *(f for fs in feeds.files.values() for f in fs)])
+    read = engine.files + data_files(data, (value.name for value in engine.inputs))
+    if output is not None and is_among(Path(output), read):
+        raise QoptError(
+            f"{output} is both read and written", "give --output another name or folder"
+        )
 
     run = _Run(engine, [tensors] if isinstance(tensors, str) else list(tensors), layers)
     done = False
     try:
         with staging() as stage, ExitStack() as stack:
             if trace is not None:
-                run.trace = Trace(Path(trace), trace_format, stage)
+                run.trace = Trace(Path(trace), trace_format, stage, read)
             if output is not None:
                 run.archive = stack.enter_context(Archive(Path(output)))
             for item in feeds:
@@ -84,13 +87,6 @@ def simulate(
         if run.trace is not None:
             run.trace.tidy(done)
     return report
-
-
-def _refuse_overwriting(output: Path, sources: Iterable[PathLike]) -> None:
-    if output.exists() and any(output.samefile(source) for source in sources):
-        raise QoptError(
-            f"{output} is both read and written", "give --output another name or folder"
-        )
 
 
 class _Run:

@@ -23,6 +23,11 @@ _BUILDS_KEPT = 4
 _MOST_THREADS = 256
 
 
+def check_threads(threads: int) -> None:
+    if not isinstance(threads, int | np.integer) or not 1 <= threads <= _MOST_THREADS:
+        raise QoptError(f"threads cannot be {threads!r}", f"give 1 to {_MOST_THREADS}")
+
+
 class Engine:
     """All of `Simulator` that the rest of qopt may use besides. Not for two threads at once."""
 
@@ -35,11 +40,11 @@ class Engine:
         soc: str | None,
         shapes: Shapes | None,
     ) -> None:
-        if not isinstance(threads, int | np.integer) or not 1 <= threads <= _MOST_THREADS:
-            raise QoptError(f"threads cannot be {threads!r}", f"give 1 to {_MOST_THREADS}")
+        check_threads(threads)
         source = open_model(model)
         self.arithmetic = choose_arithmetic(arithmetic, sdk, soc, source.model)
         self.graph = load(source, shapes)
+        self.files = source.files()
         self.inputs = [v for v in self.graph.inputs if v.name not in self.graph.defaults]
         _check_form(self.graph, self.inputs)
         self.latest: Build | None = None

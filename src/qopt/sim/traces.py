@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from qopt.errors import QoptError
-from qopt.files import Staging
+from qopt.files import Staging, check_takes_files
 from qopt.sim.reports import SimulatedLayer, SimulatedTensor
 
 VERSION = 1
@@ -27,12 +27,20 @@ _TIDL_RANK = 6
 class Trace:
     """Replaces an earlier trace of qopt's in the folder, and never anything else."""
 
-    def __init__(self, folder: Path, form: str, stage: Staging) -> None:
+    def __init__(self, folder: Path, form: str, stage: Staging, read: list[Path]) -> None:
         self._folder, self._form, self._stage = folder, form, stage
         self._entries: list[dict[str, Any]] = []
         self._written: list[str] = []
         self._earlier = _earlier_files(folder)
         self._created = not folder.exists()
+        earlier = {(folder / name).resolve() for name in self._earlier}
+        for file in (file for file in read if earlier and file.resolve() in earlier):
+            raise QoptError(
+                f"{file} is read, and belongs to the trace that would be replaced",
+                "give --trace another folder",
+            )
+        if folder.is_dir():
+            check_takes_files(folder, folder)
         try:
             folder.mkdir(exist_ok=True)
         except OSError as error:
@@ -67,12 +75,12 @@ class Trace:
             self._write(_LAYER_INFO, "".join(lines).encode())
         index = {"version": VERSION, "format": self._form, **header, "tensors": tensors}
         self._write(INDEX, json.dumps(index, indent=1).encode())
+        for name in self._earlier.difference(self._written):
+            self._stage.remove(self._folder / name)
 
     def tidy(self, done: bool) -> None:
         """After the staged files are in place, or gone."""
         with suppress(OSError):
-            for name in self._earlier.difference(self._written) if done else ():
-                (self._folder / name).unlink(missing_ok=True)
             if self._created and not done:
                 self._folder.rmdir()
 

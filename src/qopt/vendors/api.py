@@ -8,6 +8,7 @@ from pathlib import Path
 from qopt.data.feeds import Data, PathLike, Progress
 from qopt.data.preprocessing import PerInput, Resize
 from qopt.errors import QoptError
+from qopt.files import check_takes_files
 from qopt.graph.load import Shapes, load
 from qopt.graph.source import ModelLike, open_model
 from qopt.targets.choice import TargetRequest
@@ -40,6 +41,7 @@ def export(
     deny: str | Iterable[str] = (),
     weights: ModelLike | None = None,
     nms: bool = True,
+    verify: bool = True,
     progress: Progress | None = None,
 ) -> ExportReport:
     """Write a folder that is ready for the vendor's compiler, from a float or a QDQ model."""
@@ -59,6 +61,7 @@ def export(
             deny=[deny] if isinstance(deny, str) else list(deny),
             weights=weights,
             nms=nms,
+            verify=verify,
             progress=progress or (lambda *_: None),
         )
     )
@@ -76,6 +79,7 @@ def finish(folder: PathLike, file: PathLike) -> FinishReport:
         raise damaged(folder)
     if not file.is_file():
         raise QoptError(f"cannot read {file}: no such file", "check the path")
+    check_takes_files(folder, folder)
     finisher = importlib.import_module(f"qopt.vendors.{manifest['vendor']}.finish")
     try:
         plan = finisher.Plan.read(manifest["plan"])

@@ -31,6 +31,7 @@ class Export:
         agreed = self._agreement(
             [draft.path / name for name in written.float_models + own_tails], written
         )
+        verified = not self._request.verify if agreed is None else self._agrees(agreed)
         denied = {node.label for nodes in handover.denied.values() for node in nodes}
         refused = [node for node in written.check.cpu_nodes if node.name not in denied]
         self._remark(len(refused), written.check.obstacles)
@@ -52,7 +53,7 @@ class Export:
         )
         draft.text("README.md", page)
         report = ExportReport(
-            ok=not refused and not written.check.obstacles,
+            ok=verified and not refused and not written.check.obstacles,
             folder=str(self._request.folder),
             files=draft.listing(),
             form=written.form,
@@ -60,6 +61,7 @@ class Export:
             renamed=self._given.renamed_tensors,
             commands=written.commands,
             agreement=agreed,
+            verified=verified,
             check=written.check,
             notes=handover.notes,
             warnings=handover.warnings,
@@ -99,12 +101,16 @@ class Export:
         except RunError as error:
             warnings.append(f"the folder's models were not compared with yours: {error}")
             return None
-        # On noise a quantized model may be far from its float form, and all be well.
-        telling = real or not given.was_quantized
-        if telling and found.sqnr_db is not None and found.sqnr_db < _LEAST_DB[given.was_quantized]:
+        if not self._agrees(found):
             why = "; `qopt analyze` shows whether quantization loses that much"
             warnings.append(
                 f"the exported model agrees with the given one to only {found.sqnr_db} dB"
                 + why * given.was_quantized
             )
         return found
+
+    def _agrees(self, found: Agreement) -> bool:
+        quantized = self._given.was_quantized
+        # On noise a quantized model may be far from its float form, and all be well.
+        telling = self._handover.samples is not None or not quantized
+        return not telling or found.sqnr_db is None or found.sqnr_db >= _LEAST_DB[quantized]

@@ -10,6 +10,7 @@ from qopt.graph.core import Graph, Node
 from qopt.graph.load import Shapes, load
 from qopt.graph.metadata import read_metadata, update_metadata
 from qopt.graph.source import ModelLike, open_model
+from qopt.graph.tails import is_tail_of_another, stray_tail, tail_path
 from qopt.quant.widths import FLOAT16
 from qopt.rewriter.edits import parsers
 from qopt.rewriter.sweep import Sweep
@@ -19,7 +20,7 @@ from qopt.targets.choice import remember_target
 from qopt.targets.target import Target
 from qopt.vendors.common import agreement, inputs
 from qopt.vendors.common.choices import Choices
-from qopt.vendors.common.folder import check_destination
+from qopt.vendors.common.folder import check_destination, check_writable_folder
 from qopt.vendors.common.handover import Handover
 from qopt.vendors.common.names import rename
 from qopt.vendors.common.unquantize import unquantize
@@ -34,7 +35,10 @@ class Prepared:
 
     def __init__(self, request: Request) -> None:
         self._request, self._sources = request, list[Path]()
+        check_writable_folder(request.folder)
         graph = self._load(request.model, request.shapes)
+        tail_notes, tail_warnings = list[str](), list[str]()
+        tails = self._given_tails(graph, tail_notes, tail_warnings)
         target = request.target.resolve(graph)
         self.writer = writer_of(target, request)
         require_fixed_inputs(graph)
@@ -62,7 +66,7 @@ class Prepared:
         notes += inputs.unscaled_notes(pictures)
         if FLOAT16 in (choices.everywhere, *choices.named.values()) and not target.scheme.float16:
             raise QoptError(f"{target.name} does not compute in float16", "use --precision int16")
-        tails = self._given_tails(graph, notes)
+        notes += tail_notes
         self.takes_tail = bool(tails)
         check_destination(request.folder, self._sources + (samples.sources if samples else []))
         _make_readable(graph, target)
@@ -80,7 +84,7 @@ class Prepared:
             help="`qopt check` says why"
             + ("" if made_for else ", and `qopt rewrite` may mend that"),
             notes=notes,
-            warnings=list(inputs.range_warnings(pictures, samples)),
+            warnings=[*tail_warnings, *inputs.range_warnings(pictures, samples)],
         )
         now = read_metadata(graph.header)["target"]
         if made_for and self.was_quantized and _chip(made_for) != _chip(now):
@@ -92,24 +96,32 @@ class Prepared:
 
     def _load(self, model: ModelLike, shapes: Shapes | None) -> Graph:
         source = open_model(model)
+        graph = load(source, shapes)
         self._sources += source.files()
-        return load(source, shapes)
+        return graph
 
-    def _given_tails(self, graph: Graph, notes: list[str]) -> list[Graph]:
+    def _given_tails(self, graph: Graph, notes: list[str], warnings: list[str]) -> list[Graph]:
         """The caller's, or the one that `rewrite` left beside the model."""
         model, given = self._request.model, self._request.tail
         if given is None and isinstance(model, str | os.PathLike):
-            beside = Path(model).with_name(f"{Path(model).stem}.tail.onnx")
-            if beside.is_file() and not _unfed(graph, tail := self._load(beside, None)):
-                notes.append(f"took {beside} as the host's tail")
-                return [tail]
+            beside = tail_path(Path(model))
+            if beside.is_file():
+                if not stray_tail(Path(model)) and not _unfed(
+                    graph, tail := self._load(beside, None)
+                ):
+                    notes.append(f"took {beside} as the host's tail")
+                    return [tail]
+                warnings.append(
+                    f"{beside} was left out, since nothing shows that it was cut off this model; "
+                    "if it is the model's tail, pass it with --tail"
+                )
         if given is None:
             return []
-        for name in _unfed(graph, tail := self._load(given, None)):
-            raise QoptError(
-                f"the tail takes {name!r}, which the model does not give",
-                "give the tail that `qopt rewrite` cut off this model",
-            )
+        tail, fix = self._load(given, None), "give the tail that `qopt rewrite` cut off this model"
+        for name in _unfed(graph, tail):
+            raise QoptError(f"the tail takes {name!r}, which the model does not give", fix)
+        if is_tail_of_another(graph.header, tail.header):
+            raise QoptError("the tail was cut off another model", fix)
         return [tail]
 
 

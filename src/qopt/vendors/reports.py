@@ -17,7 +17,7 @@ class Agreement:
 
 @dataclass(frozen=True, kw_only=True)
 class ExportReport(_Report):
-    ok: bool  # the target takes every node of model.onnx, but for those that were denied
+    ok: bool  # it is `verified`, and the target takes every node but those that were denied
     folder: str
     files: list[str]  # within the folder; a folder of calibration files stands for them all
     form: str  # how the model is handed over, in words
@@ -25,6 +25,7 @@ class ExportReport(_Report):
     renamed: dict[str, str]  # tensors, old name to new
     commands: list[str]  # to run next, in the folder
     agreement: Agreement | None
+    verified: bool  # the agreement is good, or could not be measured and was not required
     check: CheckReport
     notes: list[str]
     warnings: list[str]

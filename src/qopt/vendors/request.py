@@ -40,6 +40,7 @@ class Request:
     deny: Sequence[str] = ()
     weights: ModelLike | None = None
     nms: bool = True
+    verify: bool = True
     progress: Progress = lambda *_: None
 
 

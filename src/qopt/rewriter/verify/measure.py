@@ -14,15 +14,20 @@ _FLOOR = 0.02
 _MOST_HIDDEN = 0.01
 _SHORT_FLOOR = 0.05  # the same for a channel with fewer elements, in float32
 _DENORMAL = 1e-30
+_HALF = np.finfo(np.float16)
 _MASKED = -5e3  # attention masks use -10,000 and below
 
 
-def difference(name: str, expected: Any, actual: Any, tolerance: float) -> Difference:
+def difference(
+    name: str, expected: Any, actual: Any, tolerance: float, float16: bool = False
+) -> Difference:
+    """With `float16`, one of the two was computed in that type, whatever type it has now."""
+
     def beyond_measure(detail: str) -> Difference:
         return Difference(tensor=name, error=None, max_abs=None, detail=detail)
 
     if isinstance(expected, list | dict):
-        return _of_collections(name, expected, actual, tolerance)
+        return _of_collections(name, expected, actual, tolerance, float16)
     if not isinstance(expected, np.ndarray) or not isinstance(actual, np.ndarray):
         if type(expected) is not type(actual):
             return beyond_measure("one is a tensor and the other is not")
@@ -38,6 +43,13 @@ def difference(name: str, expected: Any, actual: Any, tolerance: float) -> Diffe
     expected, actual = np.atleast_1d(
         expected.astype(work, copy=False), actual.astype(work, copy=False)
     )
+    if float16:
+        # What float16 holds as infinity, float32 holds as a large number.
+        large = np.minimum(np.abs(expected), np.abs(actual)) >= float(_HALF.max) * (1 - tolerance)
+        overflowed = (
+            large & (np.isinf(expected) | np.isinf(actual)) & ((expected > 0) == (actual > 0))
+        )
+        actual = np.where(overflowed, expected, actual)
     finite = np.isfinite(expected)
     if not finite.all():
         if (np.isinf(expected) & (expected != actual)).any():
@@ -47,7 +59,9 @@ def difference(name: str, expected: Any, actual: Any, tolerance: float) -> Diffe
         return beyond_measure("NaN or infinity in place of a number")
     with np.errstate(over="ignore"):
         gap = np.abs(actual - expected)
-        share = gap / _scales_beside_masks(expected, tolerance)
+        # Below its normal numbers, float16 rounds in steps that no longer shrink with the value.
+        least = float(_HALF.smallest_normal) if float16 else 0
+        share = gap / np.maximum(_scales_beside_masks(expected, tolerance), least)
     at = np.unravel_index(np.argmax(share), share.shape)
     detail = f"{actual[at]:.7g} for {expected[at]:.7g} at {[int(index) for index in at]}"
     if not np.isfinite(share[at]):
@@ -82,12 +96,14 @@ def _scales(size: Array, tolerance: float) -> Array:
     return np.maximum(scale, _DENORMAL)  # type: ignore[no-any-return]
 
 
-def _of_collections(name: str, expected: Any, actual: Any, tolerance: float) -> Difference:
+def _of_collections(
+    name: str, expected: Any, actual: Any, tolerance: float, float16: bool
+) -> Difference:
     if type(expected) is not type(actual) or len(expected) != len(actual):
         return Difference(tensor=name, error=None, max_abs=None, detail="the lengths differ")
     keys = expected if isinstance(expected, dict) else range(len(expected))
     given = actual.get if isinstance(actual, dict) else actual.__getitem__
-    parts = [difference(name, expected[key], given(key), tolerance) for key in keys]
+    parts = [difference(name, expected[key], given(key), tolerance, float16) for key in keys]
     return max(
         parts, key=severity, default=Difference(tensor=name, error=0.0, max_abs=0.0, detail="")
     )
@@ -97,11 +113,13 @@ def severity(found: Difference) -> float:
     return np.inf if found.error is None else found.error
 
 
-def rounding_of_sum(terms: Array, result: Array, is_mean: bool) -> float:
+def rounding_of_sum(terms: Array, result: Array, is_mean: bool, float16: bool) -> float:
     """What summing in another order, or from terms rounded otherwise, may change."""
     sizes = np.abs(terms[np.isfinite(terms) & (terms > _MASKED)])
     count = max(terms.size / max(result.size, 1), 1)
-    steps = 4 * np.finfo(terms.dtype).eps + 4 * np.finfo(np.float32).eps * np.sqrt(count)
+    steps = 4 * float((_HALF if float16 else np.finfo(terms.dtype)).eps) + 4 * np.finfo(
+        np.float32
+    ).eps * np.sqrt(count)
     total = float(sizes.max(initial=0)) if is_mean else float(sizes.sum(dtype=np.float64))
     return float(steps) * total / (1 if is_mean else max(result.size, 1))
 

@@ -50,7 +50,7 @@ def verify_pair(
         fed = [raw.get(value.name, value) for value in first.inputs]
         steps = preprocessing_for(first.inputs, mean, std, swap_rb)
         feeds = Feeds(data, fed, first.defaults, {k: v for k, v in steps.items() if k not in raw})
-    reference = Reference(first, lambda: first_source)
+    reference = Reference(first, lambda: first_source, second)
     # Other tools reuse a name for a tensor that means something else; qopt never does.
     trusts_names = bool(read_metadata(second.header))
     report = Verifier(reference, feeds, bridges).verify(second, second_source, trusts_names)

@@ -50,6 +50,7 @@ class Tensor(NamedTuple):
     elements: int
     place: tuple[Any, ...]  # its operator, what that reads, and what reads it
     follows_jump: bool
+    follows_float16: bool
     is_random: bool
     ties: Ties | None
     terms: tuple[str, ...]  # the tensors whose elements it sums, where those may cancel
@@ -76,14 +77,20 @@ def place_of(graph: Graph, node: Node) -> tuple[Any, ...]:
 class Reference:
     """Made before the graph is rewritten; it keeps nothing of the graph itself."""
 
-    def __init__(self, graph: Graph, source: Callable[[], Source]) -> None:
+    def __init__(
+        self, graph: Graph, source: Callable[[], Source], other: Graph | None = None
+    ) -> None:
+        """`other` is a model to compare with, which may compute in coarser types than this one."""
         self._source = source
         self.specs = input_specs(graph)
         self.tensors: dict[str, Tensor] = {}
+        values = [*graph.values().values(), *(other.values().values() if other else ())]
+        types = {dtype_name(dtype) for dtype in {value.dtype for value in values}}
         self.tolerance = max(
-            (_TOLERANCES.get(dtype_name(v.dtype), TOLERANCE) for v in graph.values().values()),
-            default=TOLERANCE,
+            (_TOLERANCES.get(name, TOLERANCE) for name in types), default=TOLERANCE
         )
+        self.in_float16 = {v.name for v in values if v.dtype == onnx.TensorProto.FLOAT16}
+        after_float16 = set(self.in_float16)
         jumped: set[Value] = set()
         for node in graph.ordered():
             random = is_random(node)
@@ -93,15 +100,18 @@ class Reference:
                 jumps = from_float and jumps and node.kind not in ("Shape", "Size")
                 if random or jumps or not jumped.isdisjoint(node.reads):
                     jumped.add(value)
+                if after_float16 and any(v.name in after_float16 for v in node.reads):
+                    after_float16.add(value.name)
                 if is_plain(value.dtype) or value.is_output:
                     ties = _ties(graph, node) if value is node.results[-1] else None
                     entry = Tensor(
                         elements(value),
                         place_of(graph, node),
                         value in jumped,
+                        value.name in after_float16,
                         random,
                         ties,
-                        _terms(node),
+                        _terms(node, self.in_float16),
                     )
                     self.tensors[value.name] = entry
 
@@ -152,10 +162,10 @@ class Reference:
         return Session(data, source.folder)
 
 
-def _terms(node: Node) -> tuple[str, ...]:
+def _terms(node: Node, in_float16: set[str]) -> tuple[str, ...]:
     floats = [v for v in node.reads if v.dtype in FLOATS and is_plain(v.dtype) and not v.is_weight]
     # onnxruntime keeps float32 between float16 nodes, so a stage fed in float16 is coarser.
-    coarse = node.kind in _SUMS_OF_FEW and any(dtype_name(v.dtype) == "float16" for v in floats)
+    coarse = node.kind in _SUMS_OF_FEW and any(value.name in in_float16 for value in floats)
     return tuple(value.name for value in floats) if coarse or node.kind in _LONG_SUMS else ()
 
 

@@ -125,6 +125,8 @@ class Verifier:
         blind = [name for name in trial.worst if name not in trial.seen_finite]
         if not fault and len(blind) == len(trial.worst):
             return unverified("the original gives only NaN or infinity here; try --data")
+        for name in (name for name in blind if not fault and name not in trial.seen_number):
+            return unverified(f"the original gives only NaN for {name!r} here; try --data")
         whose = "seeded random" if self.data is None else "your"
         notes = [*trial.notes, *(f"the original gives no finite value for {n!r}" for n in blind)]
         return VerifyReport(
@@ -152,6 +154,7 @@ class _Trial:
         self.approximated = self._downstream_of(verifier.approximations, until=set())
         self.worst: dict[str, Difference] = {}
         self.seen_finite: set[str] = set()
+        self.seen_number: set[str] = set()  # an infinity is compared too, and NaN is not
         self.notes: dict[str, None] = {}
         self.compared = 0
 
@@ -174,6 +177,10 @@ class _Trial:
                 return None
             for name, found in self._differences(sample, forced=True).items():
                 excused = name in self._inexact or (name in known and known[name].is_random)
+                # onnxruntime keeps float32 between float16 nodes, so what a stage is fed may be
+                # coarser than what the original used. Then the free run is the better witness.
+                if name in known and known[name].follows_float16:
+                    excused = excused or severity(free[name]) <= tolerance
                 if severity(found) > tolerance and not excused:
                     return found
         except RunError as error:
@@ -199,6 +206,8 @@ class _Trial:
         floats = isinstance(expected, np.ndarray) and expected.dtype.kind == "f" and expected.size
         if not floats or np.isfinite(expected).any():  # type: ignore[call-overload]
             self.seen_finite.add(name)
+        elif not np.isnan(expected).all():  # type: ignore[call-overload]
+            self.seen_number.add(name)
 
     def _differences(self, sample: Sample, forced: bool) -> dict[str, Difference]:
         known = sample.expected | sample.feeds
@@ -214,15 +223,20 @@ class _Trial:
 
     def _difference(self, name: str, known: Feeds, actual: object) -> Difference:
         tolerance, tensor = self._reference.tolerance, self._reference.tensors.get(name)
-        found = difference(name, known[name], actual, tolerance)
+        float16 = tensor is not None and tensor.follows_float16
+        found = difference(name, known[name], actual, tolerance, float16)
         if found.error is None and tensor and tensor.ties and isinstance(actual, np.ndarray):
             source, explain = tensor.ties
             if source in known and explain(known[source], known[name], actual, tolerance):
                 return Difference(tensor=name, error=0.0, max_abs=0.0, detail="near ties")
         if tensor and found.max_abs and severity(found) > tolerance:
-            terms = [known[term] for term in tensor.terms if term in known]
-            is_mean = tensor.place[0] != "ReduceSum"
-            if found.max_abs <= sum(rounding_of_sum(t, known[name], is_mean) for t in terms):
+            is_mean, coarse = tensor.place[0] != "ReduceSum", self._reference.in_float16
+            rounding = sum(
+                rounding_of_sum(known[term], known[name], is_mean, term in coarse)
+                for term in tensor.terms
+                if term in known
+            )
+            if found.max_abs <= rounding:
                 return replace(found, error=0.0, detail="rounding in a sum")
         return found
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from qopt.errors import QoptError
-from qopt.files import Chunk, read_text, staging
+from qopt.files import Chunk, check_takes_files, read_text, staging
 from qopt.graph.core import Graph
 from qopt.graph.save import save
 
@@ -25,6 +25,7 @@ _DRAFT = ".qopt-"
 _LITTER = (_DRAFT, ".DS_Store", "__pycache__")
 _MOST_MANIFEST_BYTES = 256 << 20
 _BLOCK = 1 << 20
+_NEW_FOLDER = "give a new or empty folder"
 
 
 class Draft:
@@ -98,16 +99,25 @@ def damaged(folder: Path) -> QoptError:
     return QoptError(f"{folder / MANIFEST} is damaged", "export again, to a new folder")
 
 
+def check_writable_folder(folder: Path) -> None:
+    with _file_errors(folder):
+        if folder.is_dir():
+            check_takes_files(folder, folder)
+        elif folder.exists():
+            raise QoptError(f"cannot write the folder {folder}: it is a file", _NEW_FOLDER)
+        elif not folder.absolute().parent.is_dir() or folder.is_symlink():
+            raise QoptError(f"cannot write {folder}: no folder {folder.parent}", "create it")
+        else:
+            check_takes_files(folder.absolute().parent, folder)
+
+
 def check_destination(folder: Path, sources: Iterable[Path] = ()) -> None:
     """Refuse a folder that cannot be written, or whose replacement would lose something."""
-    fix = "give a new or empty folder"
+    fix = _NEW_FOLDER
+    check_writable_folder(folder)
     with _file_errors(folder):
         if not folder.exists():
-            if not folder.absolute().parent.is_dir() or folder.is_symlink():
-                raise QoptError(f"cannot write {folder}: no folder {folder.parent}", "create it")
             return
-        if not folder.is_dir():
-            raise QoptError(f"cannot write the folder {folder}: it is a file", fix)
         for source in sources:
             if source.resolve().is_relative_to(folder.resolve()):
                 raise QoptError(f"{source} is read, and lies in the folder to be written", fix)

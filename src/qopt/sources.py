@@ -1,0 +1,59 @@
+"""List the files that a call reads, so that no result is written over one of them.
+
+What cannot be listed is left out: the step that reads it explains what is wrong with it.
+"""
+
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from qopt.data.listing import find_files
+from qopt.errors import QoptError
+from qopt.files import check_writable, refuse_to_replace
+from qopt.graph.source import open_model
+from qopt.rulelang.parser import rule_files_in
+
+PathLike = str | os.PathLike[str]
+
+
+def data_files(data: object, inputs: Iterable[str]) -> list[Path]:
+    """The paths in `data`, and the files that its folders and lists stand for."""
+    given = data.values() if isinstance(data, Mapping) else [data]
+    if isinstance(data, list | tuple):
+        given = [part for item in data if isinstance(item, Mapping) for part in item.values()]
+    paths = [Path(item) for item in given if isinstance(item, str | os.PathLike)]
+    files, names = list(paths), list(inputs)
+    for path in paths:
+        with suppress(QoptError, OSError):
+            files += [file for found in find_files(path, names, []).values() for file in found]
+    return [file.absolute() for file in files]
+
+
+def rule_files(rules: Iterable[PathLike], target_folder: Path | None) -> list[Path]:
+    """The user's own rule files, and those of the target."""
+    files = rule_files_in(rules)
+    if target_folder is not None:
+        files += [*target_folder.glob("*.rules"), *target_folder.glob("*.toml")]
+    return [file.absolute() for file in files]
+
+
+def check_destinations(
+    paths: Iterable[PathLike | None], model: str, data: object, *others: PathLike | None
+) -> None:
+    """Refuse, before the work, what `save` would refuse after it. `model` itself is not judged."""
+    destinations = [Path(path) for path in paths if path is not None]
+    for index, path in enumerate(destinations):
+        check_writable(path)
+        if os.path.realpath(path) in map(os.path.realpath, destinations[:index]):
+            raise QoptError(f"two results would be one file, {path}", "give them two names")
+    if not any(path.exists() for path in destinations):
+        return
+    read, inputs = [Path(other) for other in others if other is not None], list[str]()
+    if os.path.isfile(model):  # a pipe can be read only once
+        source = open_model(model)
+        read += source.files()[1:]
+        inputs = [info.name for info in source.model.graph.input]
+    read += data_files(data, inputs)
+    for path in destinations:
+        refuse_to_replace(path, read)
