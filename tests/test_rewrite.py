@@ -265,6 +265,7 @@ def test_metadata_and_names_survive_and_new_nodes_say_where_they_came_from():
     origin = json.loads(result.graph.node[1].doc_string.removeprefix("qopt:"))
     assert origin == {"version": 1, "rules": ["max_pool_cascade"], "from": ["pool"]}
     assert json.loads(entries["qopt"]) == {
+        "tail": None,
         "version": 1,
         "target": {"name": "tidl", "sdk": "10.1", "soc": "AM62A"},
     }
