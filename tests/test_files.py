@@ -9,6 +9,7 @@ import pytest
 from oracle import assert_close, assert_equal, feeds_for, model, run
 
 import qopt
+from qopt.files import read_text
 from qopt.graph import save
 
 # Weights large enough to be left in the file's bytes, and to be stored outside it.
@@ -147,3 +148,33 @@ def test_deep_bodies_are_read_or_named_as_the_cause(tmp_path, depth, as_file):
     else:
         with pytest.raises(qopt.QoptError, match=f"nested {depth} deep"):
             qopt.rewrite(given, "tidl", verify=False)
+
+
+TEXTS = [
+    "",
+    "a",
+    "é.png\n",
+    "图.png",
+    "+AGE-",
+    "~{abc~}",
+    "°±²³µ¶·",
+    "# coding: latin-1\né",
+    "\x1b[0m\x07",
+]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_text_is_never_taken_for_another_encoding(tmp_path, encoding):
+    for text in [*TEXTS, "x" * 600 + "ü" * 600 + "\N{GRINNING FACE}"]:
+        for mark in ["\ufeff", ""] if encoding == "utf-8" else ["\ufeff"]:
+            (tmp_path / "text").write_bytes((mark + text).encode(encoding))
+            assert read_text(tmp_path / "text") == text
+
+
+@pytest.mark.parametrize(
+    "data", ["café.png\n".encode("cp1252"), "a.png".encode("utf-16-le"), b"x" * 9000 + b"\xe9"]
+)
+def test_text_in_an_unmarked_encoding_is_refused_and_not_guessed(tmp_path, data):
+    (tmp_path / "text").write_bytes(data)
+    with pytest.raises(qopt.QoptError, match="save it as UTF-8"):
+        read_text(tmp_path / "text")

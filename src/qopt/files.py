@@ -1,6 +1,6 @@
 """Read text as people save it, and write files so that a failure loses nothing."""
 
-import codecs
+import math
 import os
 import secrets
 import shutil
@@ -15,12 +15,8 @@ Chunk = bytes | memoryview
 
 LFS_POINTER = b"version https://git-lfs"
 MAX_TEXT_BYTES = 4 << 20
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# Other encodings would be guesses, and a wrong guess changes a name without a word.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32"]
 
 
 def refuse_lfs_pointer(path: Path) -> None:
@@ -32,6 +28,8 @@ def refuse_lfs_pointer(path: Path) -> None:
 
 def read_text(path: Path, most: int = MAX_TEXT_BYTES) -> str:
     """A text file in UTF-8, or in UTF-16 or UTF-32 with a byte-order mark."""
+    import charset_normalizer  # `--help` reads no text, and need not wait for it
+
     try:
         with path.open("rb") as file:
             data = file.read(most + 1)
@@ -41,13 +39,11 @@ def read_text(path: Path, most: int = MAX_TEXT_BYTES) -> str:
         raise QoptError(f"{path} is larger than {most >> 20} MB", "check the path, or split it")
     if data.startswith(LFS_POINTER):
         refuse_lfs_pointer(path)
-    encoding = next((e for mark, e in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8-sig")
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise QoptError(f"{path}:{line}: this is not UTF-8 text", "save it as UTF-8") from None
-    if "\0" in text:
+    # Whatever decodes is text, however unlike prose it looks.
+    decoded = charset_normalizer.from_bytes(
+        data, steps=1, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+    ).best()
+    if decoded is None or "\0" in (text := str(decoded)):
         raise QoptError(f"{path} is not UTF-8 text", "save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
