@@ -90,7 +90,8 @@ def test_an_unfit_input_is_refused(declared, name, cause):
 def test_the_command_edits_the_named_input_alone(tmp_path):
     original = model("(float[1,8] depth, float[1,8] other) => (y) { y = Sub(depth, other) }")
     onnx.save(original, path := str(tmp_path / "m.onnx"))
-    done = CliRunner().invoke(main, ["rewrite", path, path, "-t", "rvc4", "--two-bytes", "depth"])
-    written = onnx.load(path)
+    out = str(tmp_path / "out.onnx")
+    done = CliRunner().invoke(main, ["rewrite", path, out, "-t", "rvc4", "--two-bytes", "depth"])
+    written = onnx.load(out)
     assert (done.exit_code, ops(written)[-1]) == (0, "Sub")
     assert [info.type.tensor_type.elem_type for info in written.graph.input] == [2, 1]
