@@ -9,6 +9,7 @@ from qopt.graph.core import Graph, Node
 from qopt.rewriter import passes
 from qopt.rewriter.legalizer import Legalizer
 from qopt.rewriter.selection import Selection
+from qopt.rewriter.sequences import unroll_sequences
 from qopt.rewriter.sweep import Runaway, Sweep
 from qopt.rewriter.versions import lower_opset
 from qopt.rewriter.workspace import Workspace
@@ -30,6 +31,7 @@ class Engine:
             fold_constants=passes.fold_constants,
             fold_large_constants=passes.fold_large_constants,
             inline_constant_if=passes.inline_constant_if,
+            unroll_sequences=unroll_sequences,
             unused_outputs=passes.unused_outputs,
         )
         merging = self._enabled(common_subexpressions=passes.CommonSubexpressions())

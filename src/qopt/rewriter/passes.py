@@ -32,6 +32,7 @@ PASSES = {
     "unused_outputs": Pass(True, "Drop optional outputs that nothing reads, such as indices."),
     "common_subexpressions": Pass(True, "Merge nodes that compute the same from the same."),
     "inline_constant_if": Pass(True, "Replace an If whose condition is constant by its branch."),
+    "unroll_sequences": Pass(True, "Replace a sequence of a fixed length by the tensors in it."),
     "expand_definition": Pass(True, "Replace a rejected operator by ONNX's definition of it."),
     "lower_opset": Pass(True, "Write the model in an opset and IR version that the SDK reads."),
     "fold_large_constants": Pass(False, "Fold constants even where the model grows by megabytes."),
