@@ -5,7 +5,7 @@ from importlib import metadata
 
 import numpy as np
 import pytest
-from oracle import fired, model, ops, rewritten, run
+from oracle import feeds_for, fired, model, ops, rewritten, run
 
 import qopt
 
@@ -117,3 +117,21 @@ def test_a_missing_compiler_is_named_with_its_install_command(monkeypatch):
     monkeypatch.setattr(metadata, "version", absent)
     with pytest.raises(qopt.QoptError, match=r"onnxruntime-qnn\n.*pip install"):
         qopt.check(with_weights("y = Relu(x)"), "rvc4", compiler=True)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "m = MatMul(x, w) y = Add(m, b)",
+        "c = Conv(x, k) y = LeakyRelu(c)",
+        "c = Conv(x, k) y = PRelu(c, s)",
+    ],
+)
+def test_quantize_leaves_no_weights_to_the_cpu(body):
+    original = model(f"""(float[1,4,6,8] x) => (y)
+        <float[8,5] w, float[5] b, float[4,4,3,3] k, float[4,1,1] s> {{ {body} }}""")
+    data = [feeds_for(original, seed) for seed in range(2)]
+    quantized = qopt.quantize(original, data, target="rvc4", effort="plain", verify=False).model
+    (layer,) = (node for node in quantized.graph.node if node.op_type in ("Conv", "Gemm"))
+    readers = [node.op_type for node in quantized.graph.node if layer.output[0] in node.input]
+    assert (readers, qopt.check(quantized, "rvc4").warnings) == (["QuantizeLinear"], [])

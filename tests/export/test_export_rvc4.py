@@ -235,7 +235,8 @@ def test_the_inside_of_a_fused_layer_gets_no_entry(out):
         v = ReduceMean<axes=[-1]>(p) a = Add(v, e) s = Sqrt(a) n = Div(d, s) g = Mul(n, gain) y = Add(g, shift) }"""
     data = {"x": np.random.default_rng(0).standard_normal((8, 4, 8))}
     qopt.export(qopt.quantize(model(text, 13), data, "rvc4").model, out)
-    assert list(read_json(out / "overrides.json")["activation_encodings"]) == ["x", "h", "y"]
+    named = list(read_json(out / "overrides.json")["activation_encodings"])
+    assert named == ["x", "h__Reshape", "h__Gemm", "h", "y"]
 
 
 def test_deep_pixels_are_never_taken_for_a_cameras_bytes(out):
@@ -279,10 +280,12 @@ def test_without_data_the_converter_is_never_left_to_calibrate_on_noise(out):
     assert list((out / settings(out)["inputs"][0]["calibration"]["path"]).iterdir()) == []
 
 
-def test_dark_calibration_frames_are_warned_of(out):
+def test_dark_calibration_frames_leave_the_camera_its_whole_range(out):
     dark = normalized(np.full((2, 16, 16, 3), 90))
-    (warning,) = qopt.export(net(), out, "rvc4", data={"image": dark}, **PIXELS).warnings
-    assert "brightest calibration pixel of 'image' is 90" in warning
+    assert not qopt.export(net(), out, "rvc4", data={"image": dark}, **PIXELS).warnings
+    (image,) = read_json(out / "overrides.json")["activation_encodings"]["image"]
+    assert (image["min"], image["max"], image["scale"]) == (0, 255, 1)
+    assert settings(out)["rvc4"]["normalize_io_encodings"] is False
 
 
 def test_what_another_quantizer_left_in_float_stays_so(tmp_path, out):

@@ -40,11 +40,6 @@ def write(handover: Handover, draft: Draft) -> Written:
     graph, choices = handover.graph, handover.choices
     in_halves, was_quantized = choices.everywhere == FLOAT16, choices.is_quantized
     inputs = [_input(handover, number, value) for number, value in enumerate(graph.inputs)]
-    encodings = None if in_halves else _encodings(handover, inputs, was_quantized)
-    keeps_ports = encodings is not None and _keeps_ports(handover, inputs)
-    if encodings:
-        draft.json(OVERRIDES, encodings)
-    draft.model(MODEL, graph)
 
     def feed(sample: Sample) -> Sample:
         pixels = {i.value.name: i.picture for i in inputs if i.takes_pixels and i.picture}
@@ -53,9 +48,16 @@ def write(handover: Handover, draft: Draft) -> Written:
             v.name: sample[v.name].astype(numpy_dtype(v.dtype), copy=False) for v in graph.inputs
         }
 
-    if not in_halves:
-        _write_calibration(handover, draft, inputs, feed, keeps_ports)
-    draft.text(YAML, as_yaml(_converter_settings(handover, inputs, encodings is not None)))
+    # From dark frames SNPE would choose a range in which a camera's 255 is not 255.
+    is_dark = not in_halves and _write_calibration(handover, draft, inputs, feed) < _NEARLY_WHITE
+    encodings = None if in_halves else _encodings(handover, inputs, was_quantized, is_dark)
+    keeps_ports = encodings is not None and (is_dark or _keeps_ports(handover, inputs))
+    if encodings:
+        draft.json(OVERRIDES, encodings)
+    draft.model(MODEL, graph)
+    draft.text(
+        YAML, as_yaml(_converter_settings(handover, inputs, encodings is not None, keeps_ports))
+    )
     config = _archive_config(handover, inputs)
     draft.json(CONFIG, config)
     form = f"a float model for {choices.everywhere}"
@@ -133,10 +135,12 @@ def _takes_bytes(choices: Choices, value: Value) -> bool:
     )
 
 
-def _encodings(handover: Handover, inputs: list[_Input], quantized: bool) -> dict[str, Any] | None:
+def _encodings(
+    handover: Handover, inputs: list[_Input], quantized: bool, is_dark: bool
+) -> dict[str, Any] | None:
     choices = handover.choices
     frames = [entry.value for entry in inputs if entry.dai_type and entry.value.dtype in FLOATS]
-    if not choices.codings and not choices.named and choices.everywhere == INT8:
+    if not choices.codings and not choices.named and choices.everywhere == INT8 and not is_dark:
         return None
     # A frame's bytes become the input's codes as they are, whatever its calibration saw.
     choices.codings |= dict.fromkeys(frames, BYTES)
@@ -154,16 +158,16 @@ def _write_calibration(
     draft: Draft,
     inputs: list[_Input],
     feed: Callable[[Sample], Sample],
-    keeps_ports: bool,
-) -> None:
+) -> float:
+    """Return how bright the darkest camera input gets."""
     for entry in inputs:
         # Even if empty: without a folder, modelconverter would calibrate on noise.
         draft.file(entry.folder).mkdir()
     if handover.samples is None:
         handover.notes.append("there are no calibration data: add --data, or see the README")
-        return
+        return _NEARLY_WHITE
     frames = [entry.value for entry in inputs if entry.dai_type and entry.value.dtype in FLOATS]
-    lines, brightest = [], {value.name: 0.0 for value in frames if not keeps_ports}
+    lines, brightest = [], {value.name: 0.0 for value in frames}
     for number, sample in enumerate(map(feed, handover.samples.stream(_MOST_INPUTS))):
         files = {entry.value.name: f"{entry.folder}/{number:04}.raw" for entry in inputs}
         for (name, file), entry in zip(files.items(), inputs, strict=True):
@@ -173,16 +177,11 @@ def _write_calibration(
                 brightest[name] = max(brightest[name], float(array.max()))
         lines.append(" ".join(f"{name}:={file}" for name, file in files.items()) + "\n")
     draft.text("input_list.txt", "".join(lines))
-    for name, high in brightest.items():
-        if high < _NEARLY_WHITE:
-            handover.warnings.append(
-                f"the brightest calibration pixel of {name!r} is {high:.0f}, so SNPE will not "
-                "take a camera's 255 for 255; add a frame that reaches it"
-            )
+    return min(brightest.values(), default=_NEARLY_WHITE)
 
 
 def _converter_settings(
-    handover: Handover, inputs: list[_Input], overridden: bool
+    handover: Handover, inputs: list[_Input], overridden: bool, keeps_ports: bool
 ) -> dict[str, Any]:
     choices, entries = handover.choices, []
     for value, _, _, dai_type, folder, order in inputs:
@@ -209,7 +208,7 @@ def _converter_settings(
         }
     if overridden:
         settings |= {"encodings": OVERRIDES, "strict_quantization_overrides": True}
-        settings["normalize_io_encodings"] = not _keeps_ports(handover, inputs)
+        settings["normalize_io_encodings"] = not keeps_ports
     return {
         "name": "model",
         "input_model": MODEL,
