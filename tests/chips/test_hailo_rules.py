@@ -128,3 +128,9 @@ def test_unshare_splits_a_matmul_with_several_consumers():
     assert "shared_matmul" not in warned(
         rewritten(original, "hailo", unshare="shared").report.after
     )
+
+
+def test_a_negative_threshold_becomes_zero():
+    original = model("(float[1,64] x) => (y) <float c={-1}> { y = Greater(x, c) }")
+    assert qopt.check(original, "hailo").warnings
+    assert not rewritten(original, "hailo").report.after.warnings

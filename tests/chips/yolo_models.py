@@ -19,9 +19,9 @@ CONSTANTS = """
 """
 
 
-def yolo(task, joined_per_level=False):
+def yolo(task, joined_per_level=False, classes=3):
     """The model, and the tensors at which it should be cut. Older exports join per level."""
-    branches, constants = TASKS[task], [CONSTANTS]
+    branches, constants = (16, classes, *TASKS[task][2:]), [CONSTANTS]
     body = ["c = Conv<pads=[1,1,1,1]>(x, w_stem) stem = Tanh(c)", ATTENTION]
     for level in (1, 2):
         body += [f"d{level} = Conv<strides=[2,2], pads=[1,1,1,1]>(level{level - 1}, w_down)"]
@@ -37,7 +37,7 @@ def yolo(task, joined_per_level=False):
             body += [f"r{branch}{i} = Reshape(head{branch}{i}, flat{branch})" for i in range(3)]
             body += [f"all{branch} = Concat<axis=2>(r{branch}0, r{branch}1, r{branch}2)"]
     if joined_per_level:
-        constants += ["int64[3] flat={1,19,-1}, int64[2] parts={16,3}"]
+        constants += [f"int64[3] flat={{1,{16 + classes},-1}}, int64[2] parts={{16,{classes}}}"]
         for i in range(3):
             body += [f"j{i} = Concat<axis=1>(head0{i}, head1{i}) r{i} = Reshape(j{i}, flat)"]
         body += ["both = Concat<axis=2>(r0, r1, r2) all0, all1 = Split<axis=1>(both, parts)"]

@@ -6,9 +6,11 @@ import sys
 import unicodedata
 from pathlib import Path
 
+import imagecodecs
 import numpy as np
 import oracle
 import pytest
+import tifffile
 from PIL import Image
 
 from qopt import QoptError
@@ -117,12 +119,11 @@ def test_depth_keeps_its_bits_beside_a_photo(name, dtype):
     np.testing.assert_allclose(item["x"][0, 0], PIXELS[..., 0] - 123.675, 1e-6)
 
 
-def test_mixed_depths_in_one_channel_are_pointed_out():
+def test_mixed_depths_in_one_channel_are_refused():
     grey("d/a.png", 1)
     Image.fromarray(np.full((4, 6), 900, np.uint16)).save("d/b.png")
-    stream = feeds("float[1,1,4,6] x", "d")
-    assert firsts(stream) == [1, 900]
-    assert "8-bit images (a.png) and deeper ones (b.png)" in stream.notes[0]
+    with pytest.raises(QoptError, match=r"8-bit images \(d/a.png\) and deeper ones \(d/b.png\)"):
+        list(feeds("float[1,1,4,6] x", "d"))
 
 
 def test_crop_and_letterbox():
@@ -282,3 +283,113 @@ def test_folders_whose_frames_are_out_of_step_are_refused():
 def test_unequal_amounts_stop_the_run_before_it_starts():
     with pytest.raises(QoptError, match="3 for 'x', 2 for 'n'"):
         feeds("float[1] x, float[1] n", {"x": np.ones(3), "n": np.ones(2)})
+
+
+def with_folders(left, right):
+    for folder, names in (("l", left), ("r", right)):
+        for name, frame in names.items():
+            grey(f"{folder}/{name}.png", frame)
+    return feeds(f"{PHOTO}, float[1,1,4,6] d", {"x": "l", "d": "r"})
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [("left_{:03}", "right_{:03}"), ("cam0_{}", "CAM1-{:04}"), ("{}_a", "run/{:02}")],
+)
+def test_folders_are_paired_by_frame_number(left, right):
+    def named(form, frames):
+        return {form.format(frame): frame for frame in frames}
+
+    stream = with_folders(named(left, [1, 2, 10]), named(right, [1, 2, 10]))
+    assert (firsts(stream), sorted(firsts(stream))) == (firsts(stream, "d"), [1, 2, 10])
+    with pytest.raises(QoptError, match=r"no partner.*3.*for 'x' and .*4.* for 'd'"):
+        with_folders(named(left, [3]), named(right, [4]))
+
+
+def test_folders_are_paired_by_the_words_that_vary():
+    with pytest.raises(QoptError, match=r"dog_left.*emu_right"):
+        with_folders({"cat_left": 1, "dog_left": 2}, {"cat_right": 1, "emu_right": 3})
+
+
+DEEP = np.random.default_rng(0).integers(0, 4096, (4, 6, 13), np.uint16)
+
+
+def save_pnm(path, values, top=4095):
+    head = b"P%d\n# a camera\n6 4\n%d\n" % (5 if values.shape[2] == 1 else 6, top)
+    Path(path).write_bytes(head + values.astype(">u2" if top > 255 else "u1").tobytes())
+
+
+def save_tiff(path, values, **options):
+    tifffile.imwrite(path, values, **{"photometric": "minisblack"} | options)
+
+
+@pytest.mark.parametrize(
+    ("name", "bands", "save"),
+    [
+        ("a.pgm", 1, save_pnm),
+        ("a.ppm", 3, save_pnm),
+        ("a.png", 3, lambda p, v: Path(p).write_bytes(imagecodecs.png_encode(v.copy()))),
+        ("a.tif", 3, lambda p, v: save_tiff(p, v, photometric="rgb", compression="lzw")),
+        ("a.tif", 13, lambda p, v: save_tiff(p, v, planarconfig="contig")),
+        ("a.tif", 5, lambda p, v: save_tiff(p, np.moveaxis(v, 2, 0), planarconfig="separate")),
+        ("a.tif", 3, lambda p, v: save_tiff(p, np.moveaxis(v, 2, 0))),
+        ("a.tif", 1, lambda p, v: save_tiff(p, np.rot90(v)[..., 0], extratags=[(274, 3, 1, 6)])),
+    ],
+)
+def test_deep_images_and_bands_keep_their_units(name, bands, save):
+    save(name, DEEP[..., :bands])
+    found = only(f"float[1,{bands},4,6] x", name)[0]
+    np.testing.assert_array_equal(found, np.moveaxis(DEEP[..., :bands], 2, 0))
+
+
+def test_a_pgm_of_few_levels_is_not_stretched():
+    save_pnm("a.pgm", DEEP[..., :1] % 16, top=15)
+    np.testing.assert_array_equal(only("float[1,4,6,1] x", "a.pgm")[0], DEEP[..., :1] % 16)
+
+
+def test_deep_colour_is_scaled_for_numbers_that_are_meant_for_8_bits():
+    save_pnm("a.ppm", np.full((4, 6, 3), 4095))
+    assert only(PHOTO, "a.ppm", std=255).max() == only(PHOTO, "a.ppm", std=4095).max() == 1
+
+
+def test_pages_that_are_not_the_channels_are_refused():
+    save_tiff("a.tif", np.moveaxis(DEEP[..., :2], 2, 0))
+    with pytest.raises(QoptError, match=r"a\.tif has 2 bands or pages, and 'x' has 3"):
+        only(PHOTO, "a.tif")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_large_photo_gives_no_python_warning(monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 20)
+    grey("a.png", 7)
+    assert only(PHOTO, "a.png").max() == 7
+
+
+def test_infinity_is_data_unless_the_conversion_makes_it():
+    assert only("float[2] x", np.array([0, -np.inf])).tolist() == [0, -np.inf]
+    with pytest.raises(QoptError, match="does not fit"):
+        only("float[2] x", np.array([0, 1e300]))
+
+
+class Tensor:
+    def __init__(self, array):
+        self.array = array
+
+    def __array__(self, dtype=None, copy=None):
+        return self.array
+
+
+def test_every_python_form_gives_the_same_batches():
+    stack = np.arange(3).reshape(3, 1, 1, 1) * np.ones((3, 4, 6))
+    paths = [f"{value}.png" for value in range(3)]
+    for value, path in enumerate(paths):
+        grey(path, value)
+    images = [Image.new("L", (6, 4), value) for value in range(3)]
+    loader = ([Tensor(rows), Tensor(np.zeros(len(rows)))] for rows in (stack[:1], stack[1:]))
+    labelled = [(image, "cat") for image in images]
+    forms = [stack, Tensor(stack), list(stack), iter(stack), paths, {"x": paths}, images]
+    for data in [*forms, loader, labelled]:
+        batches = [item["x"][:, 0, 0, 0].tolist() for item in feeds("float[2,3,4,6] x", data)]
+        assert batches == [[0, 1], [2, 2]]
+    with pytest.raises(QoptError, match="item 1 of the data has 2 members, of which 2 suit"):
+        feeds(PHOTO, [(stack[0], stack[1])])

@@ -1,6 +1,7 @@
 """The folder for Hailo's compiler, read back by the Model Zoo's formats, and completed from a .hn."""
 
 import ast
+import json
 import re
 import runpy
 import shlex
@@ -191,6 +192,16 @@ def test_the_float_models_weights_can_go_with_the_quantized_ones_widths(tmp_path
     ]
     with pytest.raises(qopt.QoptError, match="other tensors"):
         qopt.export(quantized("hailo"), tmp_path / "other", weights=model(POSE))
+
+
+@pytest.mark.parametrize("joined", [False, True])
+def test_boxes_are_told_from_as_many_classes(out, joined):
+    proto, _ = yolo("detect", joined, classes=16)
+    node_of = {node.output[0]: node.name.replace(" ", "_") for node in proto.graph.node}
+    qopt.export(proto, out, "hailo")
+    heads = [[node_of[f"head{branch}{level}"] for branch in (0, 1)] for level in range(3)]
+    assert json.dumps(heads) in json.dumps(read_json(out / "qopt.json"))
+    assert read_json(out / "nms.json")["classes"] == 16
 
 
 @pytest.mark.parametrize("joined", [False, True])

@@ -3,7 +3,7 @@
 import math
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tokenize import TokenError
@@ -27,7 +27,7 @@ def _reading(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise QoptError(f"cannot read {path}: {error.strerror}", "mend or remove it") from None
+        raise QoptError(f"cannot read {path}: {error.strerror}", "fix or remove it") from None
     except _DAMAGE:
         refuse_lfs_pointer(path)
         raise QoptError(
@@ -88,6 +88,32 @@ class StoredArray:
                 yield np.frombuffer(file.read(math.prod(piece) * dtype.itemsize), dtype).reshape(
                     piece
                 )
+
+
+def cut(sizes: Sizes, value: Value, where: str, splits: bool) -> tuple[int, Sizes, bool]:
+    """How many pieces an array holds, their shape, and whether they lack the batch axis."""
+    shape = value.shape
+
+    def fits(sizes: Sizes, wanted: Sequence[object]) -> bool:
+        return len(sizes) == len(wanted) and all(
+            a == b or not isinstance(b, int) for a, b in zip(sizes, wanted, strict=True)
+        )
+
+    if shape is None or (fits(sizes, shape) and not splits):
+        return 1, sizes, False
+    if sizes and sizes[0] and fits(sizes[1:], shape):
+        return sizes[0], sizes[1:], False
+    if sizes and sizes[0] and shape and fits(sizes[1:], shape[1:]):
+        return sizes[0], sizes[1:], True
+    if shape and fits(sizes, shape[1:]):
+        return 1, sizes, True
+    turned = len(shape) == 4 and len(sizes) > 2 and fits((sizes[-1], *sizes[-3:-1]), shape[1:])
+    raise QoptError(
+        f"{where} has shape {list(sizes)}, and {value.name!r} takes {show_shape(shape)}",
+        "move the channels before the height: arrays are fed as they are"
+        if turned
+        else "save arrays of that shape, alone or stacked along a first axis",
+    )
 
 
 def _key(path: Path, value: Value) -> str | None:

@@ -7,23 +7,26 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import islice
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from qopt.data.arrays import Sizes, StoredArray, archive_keys
+from qopt.data.arrays import StoredArray, archive_keys, cut
+from qopt.data.forms import as_array, holds_files, input_among, is_image, is_single
 from qopt.data.images import ImageReader
-from qopt.data.listing import IMAGES, check_paired, find_files, kind_of
+from qopt.data.listing import IMAGES, find_files, kind_of
+from qopt.data.pairing import paired
 from qopt.data.preprocessing import Preprocessing
 from qopt.errors import QoptError, unknown_name
 from qopt.graph.core import Array, Value
-from qopt.graph.dims import Free, show_shape
+from qopt.graph.dims import Free
 from qopt.graph.protos import dtype_name, is_plain, numpy_dtype
 
 PathLike = str | os.PathLike[str]
-Data = PathLike | Mapping[str, Any] | Iterable[Mapping[str, Any]]
+Data = PathLike | Mapping[str, Any] | Iterable[Any] | ArrayLike
 # Is told what is being done, how much of it is done, and the total if that is known.
 Progress = Callable[[str, int, int | None], None]
 
@@ -44,28 +47,38 @@ class _Stream:
 
     def __init__(self, value: Value, parts: list[_Part]) -> None:
         self._value, self._parts = value, parts
-        first = value.shape[0] if value.shape else 1
-        self._batch = first if isinstance(first, int) and first else 1
-        rows = sum(part.size * (1 if part.rows else self._batch) for part in parts)
-        self.count, self.repeats = -(-rows // self._batch), -rows % self._batch
+        batch = _batch_size(value)
+        rows = sum(part.size * (1 if part.rows else batch) for part in parts)
+        self.count, self.repeats = -(-rows // batch), -rows % batch
 
     def __iter__(self) -> Iterator[Any]:
-        if not any(part.rows for part in self._parts) or self._batch == 1:
-            yield from self._typed()
-            return
-        rows = (row for piece in self._typed() for row in piece)
-        while batch := list(islice(rows, self._batch)):
-            if len({row.shape for row in batch}) > 1:
+        return _batches(self._value, self._parts)
+
+
+def _batch_size(value: Value) -> int:
+    first = value.shape[0] if value.shape else 1
+    return first if isinstance(first, int) and first else 1
+
+
+def _batches(value: Value, parts: Iterable[_Part]) -> Iterator[Any]:
+    size, rows = _batch_size(value), list[Array]()
+    for part in parts:
+        for piece in part.read():
+            array = _typed(piece[None] if part.rows else piece, value, part.where)
+            if size == 1 or not (part.rows or rows):
+                yield array
+                continue
+            rows.extend(array)
+            if len({row.shape for row in rows}) > 1:
                 raise QoptError(
-                    f"the data for {self._value.name!r} differ in size, and cannot share a batch",
+                    f"the data for {value.name!r} differ in size, and cannot share a batch",
                     "pin the size with --shape",
                 )
-            yield np.stack(batch + batch[-1:] * (self._batch - len(batch)))
-
-    def _typed(self) -> Iterator[Any]:
-        for part in self._parts:
-            for piece in part.read():
-                yield _typed(piece[None] if part.rows else piece, self._value, part.where)
+            if len(rows) >= size:
+                yield np.stack(rows[:size])
+                del rows[:size]
+    if rows:
+        yield np.stack(rows + rows[-1:] * (size - len(rows)))
 
 
 class Feeds:
@@ -89,41 +102,49 @@ class Feeds:
         self._splits = one_by_one and _takes_any_batch([self._inputs[n] for n in self._needed])
         self._notes: list[str] = []
         self._readers: dict[str, ImageReader] = {}
-        self._items: Iterable[Mapping[str, Any]] = ()
+        self._items: Iterable[Any] = ()
         self._streams: dict[str, _Stream] = {}
         self.files: dict[str, list[Path]] = {}
         self.count: int | None = None  # unknown for an iterable
-        given: Any = {None: data} if isinstance(data, str | os.PathLike) else data
-        if isinstance(given, Mapping):
+        given: Any = {None: data} if is_single(data) else data
+        if isinstance(given, list | tuple) and given and not isinstance(given[0], Mapping):
+            value = self._sole_input("the data")
+            parts = list(self._parts_of_items(enumerate(given, 1), value))
+            self._streams = self._streams_of({value.name: parts})
+        elif isinstance(given, Mapping):
             self._streams = self._open(given, "the data", self._splits)
-            self.count = next(iter(self._streams.values())).count if self._streams else 0
-        elif isinstance(given, Iterable) and not isinstance(given, np.ndarray):
+        elif isinstance(given, Iterable) or hasattr(given, "__getitem__"):
             self._items = given
+            return
         else:
             raise QoptError(
                 f"the data cannot be a {type(data).__name__}",
-                "give a path, {input name: path or array}, or an iterable of such dicts",
+                "give a path, an array, {input name: path or array}, or an iterable of those",
             )
+        self.count = next(iter(self._streams.values())).count if self._streams else 0
 
     def __iter__(self) -> Iterator[dict[str, Array]]:
         yield from _together(self._streams)
-        for index, item in enumerate(self._items):
-            where = f"item {index + 1} of the data"
-            if not isinstance(item, Mapping):
-                raise QoptError(f"{where} is not a dict", "give {input name: array} for each item")
-            yield from _together(self._open(item, where, splits=False))
+        numbered = enumerate(self._items, 1)
+        for named, items in groupby(numbered, lambda pair: isinstance(pair[1], Mapping)):
+            if named:
+                for number, item in items:
+                    yield from _together(self._open(item, f"item {number} of the data", False))
+            else:
+                value = self._sole_input("an item of the data")
+                for array in _batches(value, self._parts_of_items(items, value)):
+                    yield {value.name: array}
 
     @property
     def notes(self) -> list[str]:
         """What a user should know of the data read so far."""
-        notes = list(self._notes)
-        for name, reader in self._readers.items():
-            if len(firsts := reader.first_by_depth) > 1:
-                notes.append(
-                    f"{name!r} gets 8-bit images ({firsts[False].name}) and deeper ones "
-                    f"({firsts[True].name}), each with its values as they are"
-                )
-        return notes
+        of_images = [note for reader in self._readers.values() for note in reader.notes.values()]
+        return list(dict.fromkeys(self._notes + of_images))
+
+    @property
+    def deep(self) -> list[str]:
+        """The inputs that have been given images of more than 8 bits."""
+        return [name for name, reader in self._readers.items() if reader.is_deep]
 
     @property
     def prepared(self) -> list[str]:
@@ -146,18 +167,45 @@ class Feeds:
             raise unknown_name("input", str(name), self._inputs)
         return self._inputs[name]
 
+    def _sole_input(self, what: str) -> Value:
+        if len(self._needed) != 1:
+            raise QoptError(
+                f"{what} is not a dict, and the model has the inputs {', '.join(self._needed)}",
+                "give {input name: path or array}, or an iterable of such dicts",
+            )
+        return self._input(None)
+
+    def _parts_of_items(self, items: Iterable[tuple[int, Any]], value: Value) -> Iterator[_Part]:
+        for number, item in items:
+            where = f"item {number} of the data"
+            yield from self._parts(input_among(item, value, where), value, where, self._splits)
+
+    def _parts(self, source: Any, value: Value, where: str, splits: bool) -> list[_Part]:
+        if is_image(source):
+            return [self._in_image(source, value, where)]
+        if _is_path(source, value):
+            ((_, files),) = self._find(value.name, Path(source))
+            return self._in_files(files, value, splits)
+        if holds_files(source, value):
+            return [part for item in source for part in self._parts(item, value, where, splits)]
+        return [_in_memory(source, value, where, splits)]
+
     def _open(self, given: Mapping[Any, Any], where: str, splits: bool) -> dict[str, _Stream]:
         parts: dict[str, list[_Part]] = {}
+        found: dict[str, list[Path]] = {}
         folders: dict[str, list[Path]] = {}
         for name, source in given.items():
-            if name is not None and not _is_path(source, self._input(name)):
-                parts[name] = [_in_memory(source, self._input(name), where, splits)]
+            is_path = name is None and isinstance(source, str | os.PathLike)
+            if not is_path and not _is_path(source, value := self._input(name)):
+                parts[value.name] = self._parts(source, value, where, splits)
                 continue
             for value, files in self._find(name, Path(source)):
-                self.files.setdefault(value.name, []).extend(files)
-                if os.path.isdir(source):
-                    folders[value.name] = files
-                parts[value.name] = [self._in_file(file, value, splits) for file in files]
+                (folders if os.path.isdir(source) else found)[value.name] = files
+        for name, files in (found | paired(folders, self._notes)).items():
+            parts[name] = self._in_files(files, self._inputs[name], splits)
+        return self._streams_of(parts)
+
+    def _streams_of(self, parts: dict[str, list[_Part]]) -> dict[str, _Stream]:
         for name in self._needed:
             if name not in parts:
                 raise QoptError(f"there is no data for input {name!r}", f"add --data {name}=PATH")
@@ -166,9 +214,8 @@ class Feeds:
             counts = (f"{sum(p.size for p in found):,} for {n!r}" for n, found in parts.items())
             raise QoptError(
                 f"the inputs have different amounts of data: {', '.join(counts)}",
-                "give as many of each; they are paired in the order of their names",
+                "give as many of each",
             )
-        check_paired(folders)
         for name, stream in streams.items():
             if stream.repeats:
                 self._note(f"the last batch is filled with {stream.repeats} more of its last row")
@@ -189,14 +236,21 @@ class Feeds:
         stored = [key for key in archive_keys(files[0]) if key in self._inputs]
         return [(self._input(n), files) for n in (stored if name is None and stored else [name])]
 
+    def _in_image(self, source: Any, value: Value, where: str) -> _Part:
+        if value.name not in self._readers:
+            self._readers[value.name] = ImageReader(value, self._steps.get(value.name))
+        reader = self._readers[value.name]
+        return _Part(where, 1, reader.has_batch, lambda: [reader.read(source, where)])
+
+    def _in_files(self, files: list[Path], value: Value, splits: bool) -> list[_Part]:
+        self.files.setdefault(value.name, []).extend(files)
+        return [self._in_file(file, value, splits) for file in files]
+
     def _in_file(self, path: Path, value: Value, splits: bool) -> _Part:
         if kind_of(path) == IMAGES:
-            if value.name not in self._readers:
-                self._readers[value.name] = ImageReader(value, self._steps.get(value.name))
-            reader = self._readers[value.name]
-            return _Part(str(path), 1, reader.has_batch, lambda: [reader.read(path)])
+            return self._in_image(path, value, str(path))
         stored = StoredArray(path, value)
-        count, piece, rows = _cut(stored.shape, value, str(path), splits)
+        count, piece, rows = cut(stored.shape, value, str(path), splits)
         return _Part(str(path), count, rows, partial(stored.pieces, count, piece))
 
 
@@ -220,54 +274,23 @@ def _takes_any_batch(inputs: Sequence[Value]) -> bool:
 def _in_memory(given: Any, value: Value, where: str, splits: bool) -> _Part:
     if not is_plain(value.dtype):
         return _Part(where, 1, False, lambda: [given])
-    try:
-        array = np.asarray(given)
-    except ValueError:
-        raise QoptError(
-            f"{where} is ragged for {value.name!r}", "give one dict per input"
-        ) from None
-    count, piece, rows = _cut(array.shape, value, where, splits)
+    array = as_array(given, value, where)
+    count, piece, rows = cut(array.shape, value, where, splits)
     stack = array.reshape(count, *piece)
     return _Part(where, count, rows, lambda: (stack[index, ...] for index in range(count)))
-
-
-def _cut(sizes: Sizes, value: Value, where: str, splits: bool) -> tuple[int, Sizes, bool]:
-    """How many pieces an array holds, their shape, and whether they lack the batch axis."""
-    shape = value.shape
-
-    def fits(sizes: Sizes, wanted: Sequence[object]) -> bool:
-        return len(sizes) == len(wanted) and all(
-            a == b or not isinstance(b, int) for a, b in zip(sizes, wanted, strict=True)
-        )
-
-    if shape is None or (fits(sizes, shape) and not splits):
-        return 1, sizes, False
-    if sizes and sizes[0] and fits(sizes[1:], shape):
-        return sizes[0], sizes[1:], False
-    if sizes and sizes[0] and shape and fits(sizes[1:], shape[1:]):
-        return sizes[0], sizes[1:], True
-    if shape and fits(sizes, shape[1:]):
-        return 1, sizes, True
-    turned = len(shape) == 4 and len(sizes) > 2 and fits((sizes[-1], *sizes[-3:-1]), shape[1:])
-    raise QoptError(
-        f"{where} has shape {list(sizes)}, and {value.name!r} takes {show_shape(shape)}",
-        "move the channels before the height: arrays are fed as they are"
-        if turned
-        else "save arrays of that shape, alone or stacked along a first axis",
-    )
 
 
 def _typed(array: Any, value: Value, where: str) -> Any:
     if not is_plain(value.dtype):
         return array
     array, dtype = np.asarray(array), numpy_dtype(value.dtype)
-    if array.dtype.kind not in "biuf" or not np.isfinite(array).all():
-        raise QoptError(
-            f"{where} holds NaN, infinity or text for {value.name!r}", "mend or remove it"
-        )
+    if array.dtype.kind not in "biuf" or np.isnan(array).any():
+        raise QoptError(f"{where} holds NaN or text for {value.name!r}", "fix or remove it")
     with np.errstate(all="ignore"):
         result = np.array(array, dtype, order="C")
-    if not (np.isfinite(result).all() if dtype.kind == "f" else np.array_equal(result, array)):
+    # An infinity is data, as in a mask, unless the conversion made it.
+    kept = (np.isinf(result), np.isinf(array)) if dtype.kind == "f" else (result, array)
+    if not np.array_equal(*kept):
         wanted = dtype_name(value.dtype)
         raise QoptError(
             f"{where} does not fit the {wanted} of {value.name!r}", f"save it as {wanted}"

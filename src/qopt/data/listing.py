@@ -4,8 +4,7 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Mapping
-from itertools import combinations
+from collections.abc import Collection
 from pathlib import Path
 
 from qopt.data.images import IMAGE_SUFFIXES
@@ -40,22 +39,6 @@ def find_files(
     if kind_of(path) is None:
         raise QoptError(f"{path} holds no data that qopt reads", _WHAT_DATA_IS)
     return {None: [path]}
-
-
-def check_paired(folders: Mapping[str, list[Path]]) -> None:
-    """Folders are paired by position, so a frame missing from each would shift those between."""
-    for (a, ours), (b, theirs) in combinations(folders.items(), 2):
-        if len(ours) != len(theirs):
-            continue  # stacks of inputs, whose names say nothing
-        our_stems, their_stems = ({file.stem for file in files} for files in (ours, theirs))
-        if our_stems.isdisjoint(their_stems):
-            continue  # named in different ways
-        for p, q in zip(ours, theirs, strict=True):
-            if p.stem != q.stem:
-                raise QoptError(
-                    f"{p} for {a!r} would be paired with {q} for {b!r}",
-                    "give both folders the same frames, or pair them in .txt lists",
-                )
 
 
 def _in_folder(folder: Path, notes: list[str]) -> list[Path]:

@@ -1,14 +1,15 @@
 """How an image's pixels, from 0 to 255, become a model's input."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from qopt.data.image_inputs import channels_of, image_inputs
 from qopt.errors import QoptError, unknown_name
 from qopt.graph.core import Array, Graph, Value
-from qopt.graph.dims import Dim, Shape, show_shape
+from qopt.graph.dims import Dim, show_shape
 from qopt.graph.metadata import read_metadata
 
 Numbers = float | Sequence[float] | str
@@ -16,7 +17,6 @@ PerInput = Numbers | Mapping[str, Numbers] | None
 Resize = str | Mapping[str, str] | None
 
 _IMAGENET = {"mean": (123.675, 116.28, 103.53), "std": (58.395, 57.12, 57.375)}
-_CHANNEL_COUNTS = (3, 1, 4, 2)  # the likeliest first
 _FITS = {"stretch": 0.0, "crop": 1.0, "letterbox": 114.0}
 
 
@@ -55,6 +55,17 @@ class Preprocessing:
     std: tuple[float, ...] = (1.0,)
     swap_rb: bool = False
     fit: Fit = Fit()
+    folded_std: tuple[float, ...] = field(default=(), compare=False)  # what the model applies
+
+    @property
+    def is_for_8_bits(self) -> bool:
+        """Whether the numbers are the usual ones for pixels of 0 to 255."""
+        std = self.folded_std or self.std
+        return std == _IMAGENET["std"] or set(std) <= {127.5, 128, 255, 256}
+
+    @property
+    def is_for_more_bits(self) -> bool:
+        return max(self.folded_std or self.std) > 256
 
     def to_dict(self) -> dict[str, Any]:
         return {"mean": list(self.mean), "std": list(self.std), "swap_rb": self.swap_rb}
@@ -73,56 +84,57 @@ class Preprocessing:
         order = [2, 1, 0, *range(3, channels)] if self.swap_rb else list(range(channels))
         return np.array(order), np.resize(self.mean, channels), np.resize(self.std, channels)
 
-    def apply(self, pixels: Array, axis: int) -> Array:
+    def apply(self, pixels: Array, axis: int | None) -> Array:
+        if axis is None:
+            return self.apply(pixels[None], 0).reshape(pixels.shape)
         order, mean, std = self.per_channel("the input", pixels.shape[axis])
         shape = (-1, *[1] * (pixels.ndim - axis - 1))
         prepared: Array = (pixels.take(order, axis) - mean.reshape(shape)) / std.reshape(shape)
         return prepared
 
 
-def _channel_axis(shape: Shape | None) -> int | None:
-    if shape is None or len(shape) != 4:
-        return None
-    return next(
-        (axis for count in _CHANNEL_COUNTS for axis in (1, 3) if shape[axis] == count), None
-    )
-
-
-def channel_axis(name: str, shape: Shape | None) -> int:
-    """1 for NCHW or 3 for NHWC. With more than four channels it is taken to be NCHW."""
-    axis = _channel_axis(shape)
-    if axis is None and (shape is None or len(shape) != 4 or not isinstance(shape[1], int)):
-        raise QoptError(
-            f"input {name!r} has shape {show_shape(shape)}, which is not an image's",
-            "an image input is NCHW or NHWC; pin its channels with --shape",
-        )
-    return axis or 1
-
-
 def preprocessing_for(
     inputs: Sequence[Value], mean: PerInput, std: PerInput, swap_rb: bool
 ) -> dict[str, Preprocessing]:
-    """By input. Values without a name, and the swap, go to every input shaped like an image."""
+    """By input. Values without a name go to every image, and the swap to those in colour."""
     names = [value.name for value in inputs]
-    images = [value.name for value in inputs if _channel_axis(value.shape)]
-    images = images or [value.name for value in inputs if len(value.shape or ()) == 4]
-    chosen: dict[str, dict[str, Any]] = {}
-    for option, given in (("mean", mean), ("std", std)):
-        if given is not None and not isinstance(given, Mapping) and not images:
-            raise QoptError(f"--{option} is for images, and no input has rank 4", "leave it out")
-        by_name = given if isinstance(given, Mapping) else dict.fromkeys(images, given)
-        for name, numbers in by_name.items():
+    images, doubtful = image_inputs(inputs)
+    given = {option: v for option, v in (("mean", mean), ("std", std)) if v is not None}
+    unnamed = {o: _numbers(o, v) for o, v in given.items() if not isinstance(v, Mapping)}
+    chosen = {v.name: dict[str, Any](unnamed) for v in _meant_by(unnamed, images, doubtful)}
+    for option, by_name in given.items():
+        for name, numbers in by_name.items() if isinstance(by_name, Mapping) else ():
             if name not in names:
                 raise unknown_name("input", name, names)
             if numbers is not None:
                 chosen.setdefault(name, {})[option] = _numbers(option, numbers)
-    colour = [
-        v.name for v in inputs if (a := _channel_axis(v.shape)) and v.shape and v.shape[a] in (3, 4)
-    ]
-    return {
-        name: Preprocessing(**chosen.get(name, {}), swap_rb=swap_rb and name in (colour or images))
-        for name in chosen or images
-    }
+    chosen = chosen or {value.name: {} for value in images}
+    if swap_rb:
+        meant = images + [value for value in inputs if value in doubtful and value.name in chosen]
+        if not meant:
+            raise QoptError("--swap-rb is for images, and no input is known as one", "leave it out")
+        for value in [value for value in meant if channels_of(value) in (3, 4)] or meant:
+            chosen.setdefault(value.name, {})["swap_rb"] = True
+    return {name: Preprocessing(**settings) for name, settings in chosen.items()}
+
+
+def _meant_by(
+    unnamed: Mapping[str, tuple[float, ...]], images: list[Value], doubtful: list[Value]
+) -> list[Value]:
+    if not unnamed:
+        return []
+    option, numbers = max(unnamed.items(), key=lambda item: len(item[1]))
+    if not images and not doubtful:
+        raise QoptError(f"--{option} is for images, and no input is one", "leave it out")
+    # A number for each channel says which inputs are meant.
+    fitting = [v for v in images + doubtful if len(numbers) > 1 and channels_of(v) == len(numbers)]
+    if doubtful and not fitting:
+        listed = ", ".join(f"{v.name!r} {show_shape(v.shape)}" for v in images + doubtful)
+        raise QoptError(
+            f"--{option} has no name, and it is not clear which of {listed} are images",
+            f"write --{option} NAME=... for each input that it is meant for",
+        )
+    return fitting or images
 
 
 def feeding_steps(
@@ -131,7 +143,9 @@ def feeding_steps(
     """As `preprocessing_for`, for running a model that may have its preprocessing folded in."""
     inputs = [value for value in graph.inputs if value.name not in graph.defaults]
     steps = preprocessing_for(inputs, None, None, swap_rb)
-    steps |= preprocessing_for(inputs, mean, std, swap_rb)
+    told = preprocessing_for(inputs, mean, std, swap_rb)
+    steps |= told
+    names = [value.name for value in inputs]
     for name, entry in read_metadata(graph.header).get("preprocessing", {}).items():
         folded = isinstance(entry, dict) and entry.get("folded")
         if folded and steps.get(name, Preprocessing()) != Preprocessing():
@@ -139,10 +153,11 @@ def feeding_steps(
                 f"input {name!r} has its preprocessing folded in, and would get it twice",
                 "leave out --mean, --std and --swap-rb",
             )
-        if not folded and name in steps:
-            told = mean is not None or std is not None or swap_rb
-            steps[name] = remembered(name, entry, steps[name] if told else None)
-    names = [value.name for value in inputs]
+        if folded and name in steps and entry.get("std"):
+            steps[name] = replace(steps[name], folded_std=_numbers("std", entry["std"]))
+        if not folded and name in names:
+            is_told = mean is not None or std is not None or swap_rb
+            steps[name] = remembered(name, entry, told.get(name) if is_told else None)
     if resize is not None:
         everywhere = dict.fromkeys(steps or names, resize)
         for name, text in (resize if isinstance(resize, Mapping) else everywhere).items():

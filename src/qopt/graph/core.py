@@ -24,6 +24,13 @@ QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 _NAME_JOINT = "__"
 
 
+class Layout(NamedTuple):
+    """What an input's axes mean."""
+
+    channels: int | None  # None for a grey image without such an axis
+    spatial: tuple[int, ...]
+
+
 @dataclass(eq=False, slots=True, repr=False)
 class Value:
     name: str
@@ -37,6 +44,7 @@ class Value:
     producer: Node | None = None
     is_input: bool = False
     is_output: bool = False
+    layout: Layout | None = None  # of a model's input, if the graph shows it; see layout.py
 
     @staticmethod
     def of(name: str, array: Array) -> Value:

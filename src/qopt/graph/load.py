@@ -12,6 +12,7 @@ from qopt.errors import QoptError, unknown_name
 from qopt.graph.core import Array, Graph, Node, Value
 from qopt.graph.dims import Free, Shape, is_fixed, show_shape
 from qopt.graph.fold import CONTROL_FLOW
+from qopt.graph.layout import traced_layout
 from qopt.graph.limits import check_inlined_size, check_size, check_weights
 from qopt.graph.origin import Origin
 from qopt.graph.protos import captured_names, declared_value, defined_names, nested_graphs
@@ -61,6 +62,8 @@ def load(source: Source, shapes: Shapes | None = None) -> Graph:
         check_size(value)
     _infer_all(graph, sizes)
     check_weights(graph)
+    for value in inputs:
+        value.layout = traced_layout(graph, value)
     return graph
 
 

@@ -10,11 +10,13 @@ from functools import partial
 import numpy as np
 import onnx
 
-from qopt.data.preprocessing import Preprocessing, channel_axis
+from qopt.data.image_inputs import image_layout
+from qopt.data.preprocessing import Preprocessing
 from qopt.errors import QoptError
 from qopt.graph.build import Builder
-from qopt.graph.core import Array, Graph, Value
+from qopt.graph.core import Array, Graph, Layout, Value
 from qopt.graph.dims import show_shape
+from qopt.graph.layout import channel_count
 from qopt.graph.metadata import read_metadata, update_metadata
 from qopt.graph.protos import FLOATS, dtype_name, numpy_dtype
 from qopt.graph.spelling import Unbuildable
@@ -67,44 +69,56 @@ def recorded_bridges(original: Graph, edited: Graph) -> dict[str, Bridge]:
     return bridges
 
 
+def _fed_order(old: Value, nhwc: bool) -> list[int]:
+    """The old input's axes, in the order in which the new one has them."""
+    axes, channels = range(len(old.shape or ())), image_layout(old).channels
+    return sorted(axes, key=lambda axis: nhwc and axis == channels)
+
+
 def _bridge(step: Preprocessing, old: Value, new: Value, nhwc: bool) -> Bridge:
-    transposed = nhwc and channel_axis(old.name, old.shape) == 1
+    back = np.argsort(_fed_order(old, nhwc)).tolist()
     assert new.shape is not None
-    shape = tuple(new.shape[axis] for axis in _TO_NCHW) if transposed else new.shape
     spec = InputSpec(new.name, new.dtype, new.shape, pixels=True)
-    return Bridge(spec, shape, partial(_by_hand, step, old, transposed))
+    return Bridge(spec, tuple(new.shape[axis] for axis in back), partial(_by_hand, step, old, back))
 
 
-def _by_hand(step: Preprocessing, old: Value, transposed: bool, pixels: Array) -> Array:
+def _by_hand(step: Preprocessing, old: Value, back: list[int], pixels: Array) -> Array:
     """What the user's own code would have fed to the original."""
-    pixels = pixels.transpose(_TO_NCHW) if transposed else pixels
-    return step.apply(pixels, channel_axis(old.name, old.shape)).astype(numpy_dtype(old.dtype))
+    prepared = step.apply(pixels.transpose(back), image_layout(old).channels)
+    return prepared.astype(numpy_dtype(old.dtype))
 
 
 def _prepend(graph: Graph, old: Value, step: Preprocessing, nhwc: bool, uint8: bool) -> Value:
-    if old.dtype not in FLOATS or old.shape is None or len(old.shape) != 4:
+    if old.dtype not in FLOATS or old.shape is None:
         raise QoptError(
             f"input {old.name!r} is {dtype_name(old.dtype)}{show_shape(old.shape)}",
-            "preprocessing folds into a float input of rank 4",
+            "preprocessing folds into a float input of a known rank",
         )
-    channels_last = channel_axis(old.name, old.shape) == 3
-    transposed = nhwc and not channels_last
-    shape = tuple(old.shape[axis] for axis in _TO_NHWC) if transposed else old.shape
-    new = Value(old.name, onnx.TensorProto.UINT8 if uint8 else old.dtype, shape)
+    layout, fed = image_layout(old), _fed_order(old, nhwc)
+    dtype = onnx.TensorProto.UINT8 if uint8 else old.dtype
+    new = Value(old.name, dtype, tuple(old.shape[axis] for axis in fed))
+    new.layout = Layout(
+        None if layout.channels is None else fed.index(layout.channels),
+        tuple(map(fed.index, layout.spatial)),
+    )
     builder = Builder(graph, old.name)
     x = builder.one("Cast", new, to=dtype_name(old.dtype)) if uint8 else new
+    if fed != sorted(fed):
+        x = builder.one("Transpose", x, perm=np.argsort(fed).tolist())
     # A model that takes NHWC turns it round at once; doing so here cancels that Transpose.
-    if transposed or channels_last:
+    turns = len(fed) == 4 and layout.channels == 3
+    if turns:
         x = builder.one("Transpose", x, perm=_TO_NCHW)
-    assert x.shape is not None
-    order, mean, std = step.per_channel(old.name, x.shape[1])
+    axis = 1 if turns else layout.channels or 0
+    along = [-1 if other == axis else 1 for other in range(len(fed))]
+    order, mean, std = step.per_channel(old.name, channel_count(old, layout))
     if mean.any():
-        x = builder.one("Add", x, -mean[np.argsort(order)].reshape(1, -1, 1, 1))
+        x = builder.one("Add", x, -mean[np.argsort(order)].reshape(along))
     if step.swap_rb:
-        x = builder.one("Gather", x, order, axis=1)
+        x = builder.one("Gather", x, order, axis=axis)
     if (std != 1).any():
-        x = builder.one("Mul", x, 1 / std.reshape(1, -1, 1, 1))
-    if channels_last:
+        x = builder.one("Mul", x, 1 / std.reshape(along))
+    if turns:
         x = builder.one("Transpose", x, perm=_TO_NHWC)
     replace_input(graph, old, new, x, builder)
     return new

@@ -94,7 +94,7 @@ def _row_axis(value: Value) -> int:
 def _rebuild(graph: Graph, old: Value, axis: int) -> Value:
     assert old.shape is not None
     shape = tuple(size * 2 if i == axis else size for i, size in enumerate(old.shape))
-    new, builder = Value(old.name, _UINT8, shape), Builder(graph, old.name)
+    new, builder = Value(old.name, _UINT8, shape, layout=old.layout), Builder(graph, old.name)
     floats = builder.one("Cast", new, to="float32")
     low, high = (
         builder.one("Slice", floats, starts=[first], ends=[shape[axis]], axes=[axis], steps=[2])

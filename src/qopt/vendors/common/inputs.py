@@ -8,27 +8,31 @@ from pathlib import Path
 import numpy as np
 
 from qopt.data.feeds import Data, Feeds, Progress
-from qopt.data.preprocessing import PerInput, Preprocessing, Resize, channel_axis, feeding_steps
+from qopt.data.image_inputs import image_layout
+from qopt.data.preprocessing import PerInput, Preprocessing, Resize, feeding_steps
 from qopt.errors import QoptError
 from qopt.graph.core import Array, Graph, Value
+from qopt.graph.layout import channel_count, layout_of, traced_layout
 from qopt.graph.metadata import read_metadata
-from qopt.graph.operands import WINDOWED
 from qopt.graph.protos import FLOATS
-from qopt.quant.roles import ELEMENTWISE
 
 Sample = dict[str, Array]
 _KEPT = 2
-_CHANNELS_FIRST = {*WINDOWED, "BatchNormalization", "GlobalAveragePool", "InstanceNormalization"}
 
 
 @dataclass(frozen=True)
 class Picture:
     """An input that is known to be made from an image's pixels."""
 
-    axis: int
+    axis: int | None
     channels: int
     step: Preprocessing  # what the model does not do itself
     folded: bool
+    deep: bool = False  # its pixels have more than 8 bits
+
+    @property
+    def is_8_bit_colour(self) -> bool:
+        return self.channels == 3 and not self.deep
 
     @property
     def normalizes(self) -> bool:
@@ -43,7 +47,7 @@ class Picture:
         """Undo the normalization, but not the swap."""
         if not self.normalizes:
             return array.astype(np.float32, copy=False)
-        shape = (-1, *[1] * (3 - self.axis))
+        shape = (-1, *[1] * (array.ndim - 1 - (self.axis or 0)))
         mean, std = (np.array(part, np.float32).reshape(shape) for part in self.mean_and_std)
         pixels = array * std + mean
         whole = np.rint(pixels) + 0
@@ -74,10 +78,7 @@ def preprocessing_steps(
     steps = feeding_steps(graph, mean, std, swap_rb, resize)
     remembered = feeding_steps(graph, None, None, False, resize)
     for name in steps.keys() & read_metadata(graph.header).get("preprocessing", {}).keys():
-        given, known = [
-            np.array(s.mean + s.std) for s in map(_spread, (steps[name], remembered[name]))
-        ]
-        if not np.allclose(given, known) or steps[name].swap_rb != remembered[name].swap_rb:
+        if not _is_alike(steps[name], remembered[name]):
             raise QoptError(
                 f"input {name!r} was quantized with other preprocessing than is given now",
                 "leave out --mean, --std and --swap-rb: the model remembers them",
@@ -85,9 +86,11 @@ def preprocessing_steps(
     return steps
 
 
-def _spread(step: Preprocessing) -> Preprocessing:
-    """At a length that every channel count divides."""
-    return replace(step, mean=tuple(np.resize(step.mean, 12)), std=tuple(np.resize(step.std, 12)))
+def _is_alike(a: Preprocessing, b: Preprocessing) -> bool:
+    return a.swap_rb == b.swap_rb and all(
+        (len(ours) == len(theirs) or 1 in (len(ours), len(theirs))) and np.allclose(ours, theirs)
+        for ours, theirs in ((a.mean, b.mean), (a.std, b.std))
+    )
 
 
 class Samples:
@@ -138,12 +141,13 @@ def find_pictures(
     for value in graph.inputs:
         step, entry = steps.get(value.name, Preprocessing()), recorded.get(value.name)
         from_images = samples is not None and samples.are_images(value)
-        if len(value.shape or ()) != 4 or not (entry or from_images or step != Preprocessing()):
+        if not (entry or from_images or step != Preprocessing()):
             continue
-        axis = channel_axis(value.name, value.shape)
-        channels = int(value.shape[axis])  # type: ignore[index]
+        layout = image_layout(value)
+        channels = int(channel_count(value, layout))
         folded = isinstance(entry, dict) and bool(entry.get("folded"))
-        picture = Picture(axis, channels, step, folded)
+        deep = step.is_for_more_bits or (samples is not None and value.name in samples.feeds.deep)
+        picture = Picture(layout.channels, channels, step, folded, deep)
         fits = {len(step.mean), len(step.std)} <= {1, channels}
         if fits and (value.dtype in FLOATS or not picture.describe()):
             pictures[value] = picture
@@ -157,21 +161,16 @@ def channels_last(graph: Graph, value: Value) -> list[int]:
     """The order of axes that puts an input's channels last, as the vendors' tools want them."""
     if len(value.shape or ()) != 4:
         return list(range(len(value.shape or ())))
-    # Sizes alone would take a map of [1, 64, 4, 4] for an image with four channels.
-    tensors, is_first = [value], channel_axis(value.name, value.shape) == 1
-    for tensor in tensors:
-        for node in graph.readers(tensor):
-            is_first |= node.kind in _CHANNELS_FIRST
-            passes = node.kind in ELEMENTWISE or node.kind in ("Cast", "Concat", "Identity")
-            tensors += [node.results[0]] * (passes and node.results[0] not in tensors)
-    return [0, 2, 3, 1] if is_first else [0, 1, 2, 3]
+    # A part that was cut out of the model has inputs that `load` never saw.
+    layout = traced_layout(graph, value) or layout_of(value)
+    return [0, 1, 2, 3] if layout and layout.channels == 3 else [0, 2, 3, 1]
 
 
 def unscaled_notes(pictures: Mapping[Value, Picture]) -> Iterator[str]:
     """A vendor's tool calibrates on whatever it gets, so nothing later shows a missing scale."""
     for value, picture in pictures.items():
         is_bare = not (picture.normalizes or picture.folded)
-        if is_bare and picture.channels == 3 and value.dtype in FLOATS:
+        if is_bare and picture.is_8_bit_colour and value.dtype in FLOATS:
             yield (
                 f"{value.name!r} gets pixels of 0 to 255 as they are; if the model wants them "
                 "scaled, start again with --mean and --std (such as --std 255)"
@@ -180,7 +179,7 @@ def unscaled_notes(pictures: Mapping[Value, Picture]) -> Iterator[str]:
 
 def range_warnings(pictures: Mapping[Value, Picture], samples: Samples | None) -> Iterator[str]:
     for value, picture in pictures.items():
-        if picture.channels == 3 and max(map(abs, picture.step.std)) < 1:
+        if picture.is_8_bit_colour and max(map(abs, picture.step.std)) < 1:
             yield (
                 f"the --std of {value.name!r} is below 1, and divides pixels of 0 to 255: multiply "
                 "a --mean and --std for pixels of 0 to 1 by 255, and invert a factor such as 0.0039"
@@ -189,7 +188,7 @@ def range_warnings(pictures: Mapping[Value, Picture], samples: Samples | None) -
         for value, picture in pictures.items():
             pixels = picture.pixels(sample[value.name])
             low, high = float(pixels.min()), float(pixels.max())
-            if picture.channels == 3 and (low < -1 or high > 256):
+            if picture.is_8_bit_colour and (low < -1 or high > 256):
                 yield (
                     f"the first data for {value.name!r} stand for pixels of {low:.4g} to "
                     f"{high:.4g}, not 0 to 255: arrays must hold what the given model takes"

@@ -2,8 +2,14 @@
 
 from typing import Any, NamedTuple
 
-from qopt.graph.core import Graph, Node, Value
+import numpy as np
+
+from qopt.graph.core import Graph, Value
+from qopt.graph.extract import extract
 from qopt.graph.operands import read
+from qopt.graph.protos import numpy_dtype
+from qopt.graph.runtime import RunError, Session
+from qopt.graph.save import to_model
 
 USUAL_BINS = 16
 _SIDES = 4
@@ -84,9 +90,27 @@ def _decoding(tail: Graph) -> tuple[int, set[str]]:
         or all(n.kind != "Sigmoid" for n in tail)
     ):
         return 0, set()
-    names, pending = set[str](), list[Node](softmaxes)
-    while pending:
-        new = [value for value in pending.pop().reads if value.name not in names]
-        names.update(value.name for value in new)
-        pending += [value.producer for value in new if value.producer]
-    return _sizes(softmaxes[0].reads[0])[operands.values["axis"]], names
+    bins = _sizes(softmaxes[0].reads[0])[operands.values["axis"]]
+    return bins, _sources(tail, softmaxes[0].reads[0])
+
+
+def _sources(tail: Graph, tensor: Value) -> set[str]:
+    """The tail's inputs whose elements reach the tensor.
+
+    Boxes and classes may be joined and split again, so each input is tried: only those that
+    matter change the tensor.
+    """
+    part = extract(tail, [], [tensor])
+    if not all(value.is_fixed for value in part.inputs):
+        return set()
+    zeros = {v.name: np.zeros(_sizes(v), numpy_dtype(v.dtype)) for v in part.inputs}
+    try:
+        session = Session(to_model(part).SerializeToString())
+        at_rest = session.run(zeros)[tensor.name]
+        return {
+            name
+            for name, array in zeros.items()
+            if not np.array_equal(session.run(zeros | {name: array + 1})[tensor.name], at_rest)
+        }
+    except RunError:
+        return set()

@@ -40,6 +40,13 @@ def write(handover: Handover, draft: Draft) -> Written:
     part, front = _chip_part(handover)
     # Behind a part that the host runs, the pixels never reach the chip.
     pictures = {} if front else {v.name: picture for v, picture in handover.pictures.items()}
+    for value in part.inputs:
+        picture = pictures.pop(value.name, None) if len(value.shape or ()) != 4 else None
+        if picture and picture.describe():
+            handover.warnings.append(
+                "the model script prepares only inputs of rank 4, so your program must "
+                f"prepare {value.name!r} as the calibration data are: {picture.describe()}"
+            )
     draft.model(MODEL, part)
     if front:
         draft.model(FRONT, front)
@@ -153,7 +160,7 @@ def _as_hailo(array: Array, order: list[int]) -> Array:
 
 def _input(handover: Handover, part: Graph, value: Value, picture: Picture | None) -> Input:
     mean, std = picture.mean_and_std if picture and picture.normalizes else ([], [])
-    is_bytes = picture is not None and picture.channels == 3
+    is_bytes = picture is not None and picture.is_8_bit_colour
     number = part.inputs.index(value)
     return Input(
         name=value.name,
@@ -226,7 +233,7 @@ def _write_calibration(
     for value, picture in handover.pictures.items():
         size = 4 * elements(value) * (samples.count(levels.MOST_IMAGES) or 0)
         whole = (
-            picture.channels == 3 and samples.are_images(value) and picture.step.fit.amount <= 255
+            picture.is_8_bit_colour and samples.are_images(value) and picture.step.fit.amount <= 255
         )
         if whole and value.name in pictures and size > _MOST_FLOAT_BYTES:
             as_bytes.add(value.name)

@@ -33,6 +33,8 @@ def holds_bytes(handover: Handover, value: Value, picture: Picture) -> bool:
     """Whether the pixels are a camera's. A depth frame has one channel too, and larger values."""
     if value.dtype == _UINT16 or handover.choices.codings.get(value) == _WORDS:
         return False
+    if picture.deep or picture.axis not in (1, 3) or len(value.shape or ()) != 4:
+        return False
     if picture.channels != 1:
         return picture.channels == 3
     samples, coding = handover.samples, handover.choices.codings.get(value)
