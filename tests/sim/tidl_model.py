@@ -67,6 +67,7 @@ class Tensor(NamedTuple):
 class Model:
     def __init__(self, q, on_b, asymmetric, useful=()):
         self.q, self.on_b, self.asymmetric, self.useful = q, on_b, asymmetric, dict(useful)
+        self.goes_as_float = any(np.dtype(c[0]).itemsize == 2 for c in q.codings.values())
 
     def run(self, x):
         self.start("x", "Input", (-math.inf, math.inf))
@@ -153,9 +154,13 @@ class Model:
                     sw /= 2
                     codes = rounded(row * sw)
                     whole = away(offset * x.s * sw + zy * x.s * sw / sy - x.z * codes.sum())
-                rows.append(
-                    (codes, whole, *best(sy / (x.s * sw), 40 if b == 8 else 64, self.op == "Gemm"))
-                )
+                m, n = best(sy / (x.s * sw), 40 if b == 8 else 64, self.op == "Gemm")
+                exact = sy * 2**n / (x.s * m)
+                if self.goes_as_float and 0.001 < abs(sw / exact - 1) < 0.02:
+                    sw = f32(exact)
+                    codes = rounded(row * sw)
+                    whole = away(offset * x.s * sw + zy * x.s * sw / sy - x.z * codes.sum())
+                rows.append((codes, whole, m, n))
             codes, whole, m, n = (np.array(column, object) for column in zip(*rows, strict=True))
             return self.result(rs((multiply(codes) + whole) * m, n), sy, zy)
 

@@ -93,6 +93,12 @@ class Job:
             n: kind for n, kind in request.precision.items() if (n, kind) != (EVERY_TENSOR, INT8)
         }
         self._asked = self._widths.asked(precision)
+        if set(self._widths.bits(self._asked).values()) == {16}:
+            scheme = target.scheme.for_16_bits(graph)
+            if scheme != target.scheme:
+                self._sites = Sites(graph, replace(target, scheme=scheme))
+                self._widths = Widths(self._sites)
+                self._asked = self._widths.asked(precision)
         # Refuses a model that cannot be written, before the long work.
         copy_for_pairs(graph, self._searches or INT16 in self._asked.values())
         self._stored, self._steps, self._inputs = None, request.steps, None
@@ -117,6 +123,7 @@ class Job:
             request.progress("running the float model", 0, None)
             self._yardstick = quality.Yardstick(self._exact, self._inputs)
         request.progress("choosing scales", 0, None)
+        self._widths.keep_saturating_softmaxes_narrow(calibration.statistics)
         statistics, bits = calibration.statistics, self._widths.bits(self._asked)
         gains, factors = gains_of(sites, statistics), dict[str, Any]()
         if effort.equalizes:

@@ -7,9 +7,10 @@ from networkx.utils import UnionFind
 from qopt.errors import QoptError, some_names, unknown_name
 from qopt.graph.core import Value
 from qopt.graph.cost import macs
+from qopt.quant.calibration import Statistics
 from qopt.quant.reports import CurvePoint, Widening
 from qopt.quant.sites import Site, Sites, Unit
-from qopt.targets.scheme import lists
+from qopt.targets.scheme import lists, softmax_lengths
 
 Precision = str | Mapping[str, str]
 INT8, INT16, FLOAT16 = "int8", "int16", "fp16"
@@ -49,6 +50,13 @@ class Widths:
         self.narrow = {site for pinned in narrow for site in self.block_of[pinned]}
         self._macs = {unit: sum(map(macs, unit.nodes)) for unit in sites.units}
         self._all_macs = sum(self._macs.values()) or 1
+
+    def keep_saturating_softmaxes_narrow(self, statistics: Statistics) -> None:
+        """Keep in 8 bits each Softmax whose results the chip would cut off in 16."""
+        limit = self.sites.scheme.softmax_16bit_length
+        for value, length in softmax_lengths(self.sites.graph).items() if limit else ():
+            if value in self.sites.of and statistics[value].high.max() * length > limit:
+                self.narrow.update(self.block_of[self.sites.of[value]])
 
     def widened(self, wanted: Collection[Site]) -> set[Site]:
         return {other for site in wanted for other in self.block_of[site]} - self.narrow

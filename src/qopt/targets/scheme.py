@@ -1,11 +1,13 @@
 """How a chip quantizes: the [quantization] table of its target.toml. See docs/quantize.md."""
 
 import math
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 from qopt.errors import QoptError
+from qopt.graph.core import Graph, Value
+from qopt.graph.operands import read
 
 ANY = "ANY"
 
@@ -30,6 +32,16 @@ class Scheme:
     converts_around: list[str] = field(default_factory=list)  # layers with one width inside
     never_wide: list[str] = field(default_factory=list)
     float16: bool = False
+    symmetric_16bit: bool = False  # whether a model wholly in 16 bits is better off symmetric
+    symmetric_softmax_length: int = 0  # a longer Softmax rules that out; 0 stands for no limit
+    softmax_16bit_length: int = 0  # a 16-bit Softmax saturates at this / its length; 0 for never
+
+    def for_16_bits(self, graph: Graph) -> "Scheme":
+        """The scheme for this model if all its tensors are in 16 bits."""
+        longest = max(softmax_lengths(graph).values(), default=0)
+        if not self.symmetric_16bit or 0 < self.symmetric_softmax_length < longest:
+            return self
+        return replace(self, zero_points=[], per_channel=[])
 
 
 SETTINGS = {entry.name: getattr(Scheme(), entry.name) for entry in fields(Scheme)}
@@ -39,11 +51,27 @@ def lists(kinds: list[str], kind: str) -> bool:
     return kind in kinds or ANY in kinds
 
 
+def softmax_lengths(graph: Graph) -> dict[Value, int]:
+    """The result of each Softmax whose axis has a fixed length, with that length."""
+    lengths = {}
+    for node in (node for node in graph if node.kind == "Softmax"):
+        operands, result = read(node, graph.opset), node.results[0]
+        if (
+            operands
+            and result.shape
+            and isinstance(n := result.shape[operands.values["axis"]], int)
+        ):
+            lengths[result] = n
+    return lengths
+
+
 def check_numbers(path: Path, prefix: str, table: dict[str, Any]) -> None:
     for name, low, high in (
         ("bias_bits", 8, 32),
         ("wide_bits", 9, 16),
         ("most_multiplier", 0, 2**31),
+        ("symmetric_softmax_length", 0, 2**31),
+        ("softmax_16bit_length", 0, 2**31),
     ):
         if not low <= table.get(name, low) <= high:
             raise QoptError(f"{path}: {prefix}{name} must lie between {low} and {high}")

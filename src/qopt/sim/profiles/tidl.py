@@ -35,7 +35,7 @@ from qopt.sim.profiles.base import (
     then,
 )
 from qopt.sim.profiles.fixed_point import distances_from_peak
-from qopt.sim.profiles.tidl_paths import Chip, Paths, keeps_coding
+from qopt.sim.profiles.tidl_paths import SOFTMAX_STEPS, Chip, Paths, keeps_coding
 from qopt.sim.program import Kernel
 
 _INNER_PRODUCTS = ("Gemm", "MatMul")
@@ -46,6 +46,7 @@ _KEEPING_SIGN = ("AveragePool", "GlobalAveragePool", "Concat")
 _USEFUL_INPUT = {"Sigmoid": 6.0, "Tanh": 4.0, "HardSigmoid": 3.0}
 _HEADROOM = 1.25
 _NOTICEABLE = 0.05
+_TOLERATED_ERROR, _MOST_MOVE = 0.001, 0.02
 _MAX_SHIFT = {8: 40, 16: 64}
 _BIAS_BITS = {8: 30, 16: 53}
 
@@ -222,10 +223,15 @@ class Tidl(Profile):
         y = self.coding(layer.output)
         sx, sy, peaks = _s(x), _s(y), np.abs(weights).max(axis=1)
         first = sw = _f32((2 ** (b - 1) - 1) / np.where(peaks > 0, peaks, peaks.max() or 1))
-        while True:
+
+        def rounded(sw: Array) -> tuple[Array, Array, Array]:
             codes = _rounded(weights * sw[:, None], b)
             zero_term = x.zero_point * codes.sum(axis=1, dtype=np.int64)
             whole_bias = round_away(bias * sx * sw + y.zero_point * sx * sw / sy - zero_term)
+            return codes, zero_term, whole_bias
+
+        while True:
+            codes, zero_term, whole_bias = rounded(sw)
             too_large = np.abs(whole_bias) >= 2 ** _BIAS_BITS[b]
             if not too_large.any():
                 break
@@ -234,6 +240,12 @@ class Tidl(Profile):
             layer.note(f"the bias costs the weights bits in {halved} of {len(sw)} channels")
         at_least = layer.kind in _INNER_PRODUCTS
         multiplier = Multiplier.best_8bit(sy / (sx * sw), _MAX_SHIFT[b], at_least=at_least)
+        if self._paths.goes_as_float:
+            # The weight scale then moves to where the multiplier is exact.
+            exact = _f32(sy / (sx * multiplier.ratio))
+            error = np.abs(sw / exact - 1)
+            moves = (error > _TOLERATED_ERROR) & (error < _MOST_MOVE)
+            codes, zero_term, whole_bias = rounded(np.where(moves, exact, sw))
         store = Store(self._output(layer, multiplier, y), y, 4 * b)
         # The kernels take the input's zero point off for themselves.
         return codes, whole_bias.astype(np.int64) + zero_term, store
@@ -358,7 +370,7 @@ class Tidl(Profile):
         layer.note("assumed: the largest shift whose multiplier fits 8 bits")
         y = self.coding(layer.output)
         if not self._on_b(layer):
-            y = _coding(y.bits, False, 256 if y.bits == 8 else 254 * length)
+            y = _coding(y.bits, False, 256 if y.bits == 8 else SOFTMAX_STEPS * length)
         exps = round_away((2**x.bits - 1) * np.exp(-np.arange(2**x.bits) / _s(x)))
         return partial(_softmax, exps.astype(np.int32), y), y
 

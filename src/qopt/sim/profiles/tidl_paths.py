@@ -4,12 +4,18 @@ The rest run on path A (shift only). docs/profiles.md has the table.
 """
 
 import math
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
+from qopt.graph.core import Graph
+from qopt.sim.coding import Coding
+from qopt.sim.constants import Quantized
 from qopt.sim.network import ADOPT, FUNCTION, QUANTIZE, RESCALE, Layer, Network, Tensor, fixed_shape
+from qopt.targets.scheme import softmax_lengths
 
 Firmware = tuple[int, ...]
 
+SOFTMAX_STEPS = 254  # on path A, a 16-bit Softmax has a scale of this times its length
 _ANY: Firmware = (0,)
 _10_1, _11_0, _11_1 = (10, 1, 4), (11, 0, 8), (11, 1, 6)
 # The first firmware that has the layer on path B, at 8 bits and at 16.
@@ -49,6 +55,20 @@ def keeps_coding(layer: Layer) -> bool:
     return layer.moves or layer.kind in (RESCALE, "Resize", "GlobalMaxPool")
 
 
+def takes_symmetric_type(
+    graph: Graph, codings: Collection[Coding], constants: Iterable[Quantized]
+) -> bool:
+    """Whether `export` asks for `quantization_scale_type` 0, and so path A, on every SoC.
+
+    It does for a model wholly in 16 bits that needs nothing of path B.
+    """
+    return (
+        {(coding.bits, coding.zero_point) for coding in codings} == {(16, 0)}
+        and all(constant.scale.size == 1 for constant in constants)
+        and all(n * SOFTMAX_STEPS < 2**16 for n in softmax_lengths(graph).values())
+    )
+
+
 class Paths:
     def __init__(self, network: Network, chip: Chip) -> None:
         self._network = network
@@ -59,9 +79,15 @@ class Paths:
             for tensor in (t for t in layer.outputs if t.coding):
                 assert tensor.coding is not None
                 self._bits[tensor] = self._bits[source[0]] if source else tensor.coding.bits
+        # TIDL reads QDQ files of 8 bits only.
+        self.goes_as_float = 16 in self._bits.values()
+        codings = [tensor.coding for tensor in self._bits if tensor.coding]
+        has_path_b = chip.has_path_b and not takes_symmetric_type(
+            network.graph, codings, network.constants.quantized.values()
+        )
         for layer in reversed(network.layers):
             since = _SINCE.get(self._role(layer), (None, None))[self.bits(layer) == 16]
-            if chip.has_path_b and since is not None and chip.firmware >= since:
+            if has_path_b and since is not None and chip.firmware >= since:
                 passes_on = self._role(layer) == "move"
                 if not passes_on or all(map(self._readers_qualify, layer.outputs)):
                     self.on_b.add(layer)

@@ -13,6 +13,7 @@ from qopt.graph.spelling import Unbuildable
 from qopt.quant.widths import INT16
 from qopt.rulelang.outcomes import Reason
 from qopt.rulelang.values import Version
+from qopt.sim.profiles.tidl_paths import takes_symmetric_type
 from qopt.targets.judge import Judge, Verdict
 from qopt.targets.partition import Partition
 from qopt.targets.survey import survey
@@ -53,13 +54,14 @@ def write(handover: Handover, draft: Draft) -> Written:
     why_float = _why_not_qdq(handover, judge, on_npu, bits == 16 or is_mixed)
     as_qdq = choices.is_quantized and not why_float
     frames = _write_calibration(handover, draft)
+    is_symmetric = not target.scheme.per_channel or takes_symmetric_type(
+        graph, choices.codings.values(), choices.constants.values()
+    )
     options: dict[str, Any] = {
         "tensor_bits": bits,
         "max_num_subgraphs": target.most_subgraphs or 16,
         "accuracy_level": 1,
-        f"{_ADVANCED}quantization_scale_type": _ASYMMETRIC
-        if target.scheme.per_channel
-        else _SYMMETRIC,
+        f"{_ADVANCED}quantization_scale_type": _SYMMETRIC if is_symmetric else _ASYMMETRIC,
         f"{_ADVANCED}calibration_iterations": _ITERATIONS,
     }
     lists = {
