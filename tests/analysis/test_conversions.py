@@ -14,7 +14,9 @@ import qopt
 
 def analyzed(model, *wide):
     feeds, precision = feeds_for(model), dict.fromkeys(wide, "int16")
-    qdq = qopt.quantize(model, feeds, "rvc4", effort="plain", precision=precision).model
+    qdq = qopt.quantize(
+        model, feeds, "rvc4", decode_on_npu=True, effort="plain", precision=precision
+    ).model
     assert any("__wide" in node.output[0] for node in qdq.graph.node)
     return qdq, qopt.analyze(model, qdq, data=feeds, sensitivity=8, threads=1)
 

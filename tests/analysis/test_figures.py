@@ -280,7 +280,7 @@ BAD = {
     "no target": lambda c: qopt.analyze(c.model, data=c.feeds),
     "holds no inputs": lambda c: c.analyze(data=[]),
     "--sensitivity cannot be -1": lambda c: c.analyze(sensitivity=-1),
-    "--threads cannot be 0": lambda c: c.analyze(threads=0),
+    "threads cannot be 0": lambda c: c.analyze(threads=0),
     "unknown arithmetic": lambda c: c.analyze(arithmetic="tdil"),
     "has the input 'z'": lambda c: replace(
         c, model=built("(float[2] z) => (float[2] y) { y = Neg(z) }")

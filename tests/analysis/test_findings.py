@@ -92,10 +92,9 @@ def test_scores_beside_boxes_are_lost_and_the_printed_cut_brings_them_back(tmp_p
 @pytest.mark.parametrize("target", ["tidl", "hailo", "rvc4"])
 def test_the_concat_is_named_also_where_its_inputs_are_given_its_scale(target):
     model = built(DETECTOR)
-    assert first(qopt.analyze(model, data=feeds_for(model), target=target)) == (
-        "mixed_ranges",
-        "head",
-    )
+    feeds, plainly = feeds_for(model), {"effort": "plain", "precision": "int8"}
+    qdq = qopt.quantize(model, feeds, target, decode_on_npu=True, **plainly).model
+    assert first(qopt.analyze(model, qdq, data=feeds)) == ("mixed_ranges", "head")
 
 
 def test_a_concat_of_like_ranges_is_no_finding():

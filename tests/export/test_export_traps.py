@@ -25,6 +25,10 @@ def test_the_folders_models_give_the_traps_results(tmp_path, name, target):
     ):
         part = onnx.load(tmp_path / file)
         onnx.checker.check_model(part, full_check=True)
-        results = run(part, {info.name: tensors[info.name] for info in part.graph.input})
+        types = {i.name: i.type.tensor_type.elem_type for i in part.graph.input}
+        as_numpy = onnx.helper.tensor_dtype_to_np_dtype  # a float16 model is exported in float32
+        results = run(part, {name: tensors[name].astype(as_numpy(t)) for name, t in types.items()})
         tensors |= dict(zip((info.name for info in part.graph.output), results, strict=True))
-    assert_close([tensors[info.name] for info in given.graph.output], wanted)
+    for info, right in zip(given.graph.output, wanted, strict=True):
+        found = tensors[info.name]
+        assert_close(found.astype("float16") if right.dtype == "float16" else found, right)

@@ -73,6 +73,15 @@ class Coding(NamedTuple):
         return self.zero.dtype.name
 
     @property
+    def is_symmetric(self):
+        """Whether zero is the first or the middle code."""
+        return bool(np.isin(self.zero, (0, 128 if self.dtype == "uint8" else 0)).all())
+
+    @property
+    def steps(self):
+        return self.codes.astype(int) - int(self.zero.flat[0])
+
+    @property
     def range(self):
         limits = np.iinfo(self.zero.dtype)
         return tuple(float((end - int(self.zero)) * self.scale) for end in (limits.min, limits.max))

@@ -29,7 +29,10 @@ def wide(result):
 def test_a_set_is_found_of_which_no_member_helps_alone():
     original = chain()
     unseen = data(original, 8, 100)
-    assert sqnr(original, quantized(original, precision={"up2": "int16"}).model, unseen) < 10
+    assert (
+        sqnr(original, quantized(original, precision={"": "int8", "up2": "int16"}).model, unseen)
+        < 10
+    )
     result = quantized(original, max_16bit=0.2)
     assert wide(result) >= {"up2", "a2", "up7", "a7"}
     assert sqnr(original, result.model, unseen) > 22

@@ -146,7 +146,7 @@ def test_the_reported_sqnr_is_the_true_one_for_each_part_of_an_output():
     original = model("""(float[1,8] x) => (float[1,8] y) <float[8,4] u, float[8,4] v>
         { boxes = MatMul(x, u)  s = MatMul(x, v)  scores = Sigmoid(s)
           y = Concat<axis=1>(boxes, scores) }""")
-    result = quantized(scaled(original, u=100))
+    result = quantized(scaled(original, u=100), decode_on_npu=True, precision="int8")
     found = {quality.part: quality.sqnr_db for quality in result.report.outputs}
     for name, part in (("boxes", np.s_[:, :4]), ("scores", np.s_[:, 4:])):
         right = sqnr(original, result.model, data(original), part=part)

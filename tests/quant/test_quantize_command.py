@@ -213,10 +213,6 @@ def test_bad_options_are_explained_and_lose_nothing(words, message):
     [
         (lambda: quantized(network()).model, "already quantized"),
         (lambda: scaled(network(), w2=np.inf), "'w2' of Conv 'c2' hold infinity"),
-        (
-            lambda: model("(float16[1,2] x) => (y) <float16[2,2] w> { y = MatMul(x, w) }"),
-            "--float32",
-        ),
         (lambda: model("(int64[2] x) => (int64[2] y) { y = Neg(x) }"), "nothing to quantize"),
     ],
 )

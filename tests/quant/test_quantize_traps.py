@@ -149,3 +149,11 @@ def test_a_mean_and_scale_applied_twice_are_noticed_behind_padding():
     assert quantized(network(), feeds=once).report.warnings == []
     (warning,) = quantized(network(), feeds=twice).report.warnings
     assert "scaled twice" in warning.message
+
+
+def test_data_too_faint_for_the_first_layers_bias_are_noticed():
+    for_pixels = scaled(network(), w1=1 / 50)
+    faint, right = (uniform(0, top, (1, 3, 12, 12)) for top in (8, 255))
+    assert quantized(for_pixels, feeds=right).report.warnings == []
+    (warning,) = quantized(for_pixels, feeds=faint).report.warnings
+    assert "--std may be too large" in warning.message

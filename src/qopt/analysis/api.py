@@ -71,11 +71,11 @@ def analyze(
     graph, request = load_float(model), TargetRequest(target, sdk, soc)
     chosen = request.resolve(graph) if quantized is None else _target_of(quantized, request)
     if arithmetic is None:
-        arithmetic = Tidl.name if chosen and chosen.name == Tidl.name else Onnx.name
+        arithmetic = chosen.scheme.arithmetic if chosen else Onnx.name
     # The user's own spelling of an SDK may name the firmware.
     chip = sdk, soc
     if chosen:
-        knows_chips = str(arithmetic).strip().lower() == Tidl.name == chosen.name
+        knows_chips = str(arithmetic).strip().lower() == Tidl.name == chosen.scheme.arithmetic
         chip = (sdk or chosen.sdk, chosen.soc) if knows_chips else (None, None)
 
     def survey_of(
@@ -167,7 +167,7 @@ def _target_of(quantized: ModelLike, request: TargetRequest) -> Target | None:
 
 def _caveats(engine: Engine, survey: Survey, chosen: Target | None) -> Iterator[str]:
     name = engine.arithmetic.kind.name
-    if chosen and chosen.name != name:
+    if chosen and not (engine.arithmetic.chip and chosen.scheme.arithmetic == name):
         yield f"the {name} arithmetic only approximates that of {chosen.name}"
     for output in survey.outputs:
         if output.error and not output.error.signal:

@@ -6,15 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from qopt.analysis.measures import Error, finite
+from qopt.analysis.measures import Error
 from qopt.analysis.reports import Agreement, OutputFigures
 from qopt.analysis.stepper import Stepper, is_real
 from qopt.graph.core import Array
 from qopt.graph.parts import Part, output_parts
+from qopt.quant.variety import Variety, is_stuck
 from qopt.sim.network import Tensor
-
-_NOTICEABLE = 0.01
-_FEWEST_INPUTS = 4
 
 
 class Ends:
@@ -70,7 +68,7 @@ class Output:
         self.not_finite = self.not_finite_in_float = self._values = self._equal = 0
         self._agreed: Counter[tuple[int, ...]] = Counter()
         self._ranked: Counter[tuple[int, ...]] = Counter()
-        self._actual, self._expected = _Variety(), _Variety()
+        self._actual, self._expected = Variety(), Variety()
 
     def add(self, expected: Any, actual: Any) -> None:
         if not all(
@@ -94,13 +92,7 @@ class Output:
 
     @property
     def is_stuck(self) -> bool:
-        """Whether it is one number, or the same for every input, where the float one is not."""
-        ours, theirs = self._actual, self._expected
-        if ours.between:
-            return False
-        # A confident classifier's outputs round to the same codes, and a few inputs can by chance.
-        moves = theirs.between > _NOTICEABLE * theirs.peak and theirs.inputs >= _FEWEST_INPUTS
-        return moves or (not ours.within and theirs.within > _NOTICEABLE * theirs.peak)
+        return is_stuck(self._actual, self._expected)
 
     @property
     def only_value(self) -> float | None:
@@ -124,26 +116,6 @@ class Output:
             equal=self._equal / self._values if self._values else None,
             wide_sqnr_db=wide.error.sqnr if wide and wide.error else None,
         )
-
-
-class _Variety:
-    """How far the values lie apart within one input, and between inputs."""
-
-    def __init__(self) -> None:
-        self.first: Array | None = None
-        self.within = self.between = self.peak = 0.0
-        self.inputs = 0
-
-    def add(self, array: Array) -> None:
-        array = finite(array.astype(np.float64))
-        self.first = array if self.first is None else self.first
-        self.inputs += 1
-        if array.shape != self.first.shape:
-            self.between = np.inf
-        elif array.size:
-            self.within = max(self.within, float(np.ptp(array)))
-            self.between = max(self.between, float(np.abs(array - self.first).max()))
-            self.peak = max(self.peak, float(np.abs(array).max()))
 
 
 def _ranked_axes(shape: tuple[int, ...]) -> list[tuple[int, ...]]:

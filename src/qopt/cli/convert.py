@@ -57,7 +57,7 @@ def convert(
         _summary(report)
     render.rewrite_alarms(report.rewrite)
     if report.quantize:
-        quantize.alarms(report.quantize, arguments["min_sqnr"])
+        quantize.alarms(report.quantize)
     export.alarms(report.export)
     missed = report.quantize is not None and not report.quantize.ok
     unverified = report.rewrite.unverified_changes or not report.export.verified

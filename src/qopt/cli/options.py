@@ -236,6 +236,11 @@ calibration = _together(
         metavar="DB",
         help="Widen few tensors, until every output has this SQNR.",
     ),
+    click.option(
+        "--decode-on-npu",
+        is_flag=True,
+        help="Quantize a detector's decoding too. By default the host runs it in float.",
+    ),
 )
 optional_data = _together(
     _source("Calibration inputs for the vendor's tool", required=False), _pixels, _resizing

@@ -60,7 +60,7 @@ def quantize(
     if report.rewrite:
         render.rewrite_alarms(report.rewrite)
     render.stray_tail(out)
-    alarms(report, arguments["min_sqnr"])
+    alarms(report)
     sys.exit(0 if report.ok else 1)
 
 
@@ -88,6 +88,11 @@ def results(report: QuantizeReport) -> None:
     _widening(report.wide)
     if report.float16:
         say(f"left in float: {some_names(report.float16)}")
+    if report.float_nodes:
+        say(
+            f"the host runs {counted(len(report.float_nodes), 'node')} in float, which integers "
+            f"would ruin: {some_names(report.float_nodes, 3)}"
+        )
     for note in report.notes:
         say(f"note: {note}")
     say()
@@ -98,23 +103,20 @@ def results(report: QuantizeReport) -> None:
         say("help: `qopt analyze` finds the cause; --max-16bit may help")
 
 
-def alarms(report: QuantizeReport, goal: float | None) -> None:
+def alarms(report: QuantizeReport) -> None:
     for warning in report.warnings:
         say(f"warning: {warning.message}", "yellow", err=True)
-    reached = [q.sqnr_db for q in report.outputs if q.sqnr_db is not None]
-    if goal is not None and not (reached and min(reached) >= goal) and not report.ok:
-        say(
-            f"warning: {goal:g} dB was not reached; this is the best that widening gives",
-            "red",
-            err=True,
-        )
+    for problem in report.problems:
+        say(f"error: {problem}", "red", err=True)
+    if any(output.problem for output in report.outputs):
+        say("  help: do not deploy this model; `qopt analyze` finds the layer at fault", err=True)
 
 
 def _quality(found: OutputQuality) -> tuple[str, str]:
     name = repr(found.output) + ("" if found.part == found.output else f", its part {found.part!r}")
     if found.sqnr_db is None:
         return name, f"{found.equal_share:.1%} of its values equal"
-    return name, f"{found.sqnr_db:.1f} dB"
+    return name, f"{found.sqnr_db:.1f} dB" + " (any change of order counts)" * found.after_selection
 
 
 def _widening(wide: Widening) -> None:

@@ -26,7 +26,7 @@ _EXAMPLES = 3
 @options.required_data
 @click.option("--output", "-o", metavar="OUT.npz", help="Write the model's outputs here.")
 @click.option(
-    "--arithmetic", default="onnx", metavar="P", help="onnx (the default), tflite or tidl."
+    "--arithmetic", metavar="P", help="onnx, tflite or tidl; by default that of the model's target."
 )
 @click.option("--sdk", metavar="VERSION", help="For tidl: the SDK, or the firmware in full.")
 @click.option("--soc", metavar="NAME", help="For tidl: the chip.")

@@ -16,6 +16,7 @@ from qopt.conversion.feeding import Feeding
 from qopt.data.feeds import Data, Feeds, PathLike, Progress
 from qopt.data.preprocessing import PerInput, Resize, feeding_steps
 from qopt.errors import QoptError
+from qopt.graph.float_ports import has_other_floats
 from qopt.graph.load import Shapes, load
 from qopt.graph.source import ModelLike, open_model
 from qopt.quant import widths
@@ -82,6 +83,7 @@ def convert(
     precision: str | Mapping[str, str] | None = None,
     max_16bit: float | None = None,
     min_sqnr: float | None = None,
+    decode_on_npu: bool = False,
     analysis: bool = True,
     sensitivity: int | None = None,
     deny: str | Iterable[str] = (),
@@ -131,7 +133,7 @@ def convert(
         fold_preprocessing=fold_preprocessing,
         nhwc=nhwc,
         uint8=uint8,
-        float32=float32,
+        float32=float32 or has_other_floats(original),
         int32_inputs=int32_inputs,
         two_bytes=two_bytes,
         start=start,
@@ -159,6 +161,7 @@ def convert(
                 precision=precision,
                 max_16bit=max_16bit,
                 min_sqnr=min_sqnr,
+                decode_on_npu=decode_on_npu,
                 progress=tell,
                 **pixels,
             )

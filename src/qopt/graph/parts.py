@@ -19,6 +19,9 @@ from qopt.graph.quantized import under_pairs
 # So many pieces are one thing over and over, such as the steps of an unrolled loop.
 MOST_PARTS = 32
 
+# Their results depend on the order of their inputs, so a tiny error can change all of them.
+SELECTIONS = ("ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "TopK")
+
 _Step = Callable[[Array], Array]
 
 
@@ -33,6 +36,18 @@ class Part:
         for step in self.steps:
             array = step(array)
         return array
+
+
+def comparable_tensors(graph: Graph) -> list[Value]:
+    """The outputs, and in place of those that follow a selection, the floats that it reads."""
+    selected, before = set[Value](), []
+    for node in graph.ordered():
+        follows = not selected.isdisjoint(node.reads)
+        if node.kind in SELECTIONS and not follows:
+            before += [v for v in node.reads if v.dtype in FLOATS and not v.is_weight]
+        if follows or node.kind in SELECTIONS:
+            selected.update(node.results)
+    return [value for value in graph.outputs if value not in selected] + before
 
 
 def output_parts(graph: Graph) -> list[Part]:

@@ -14,6 +14,7 @@ from qopt.data.preprocessing import PerInput, Resize, feeding_steps
 from qopt.errors import QoptError, unknown_name
 from qopt.files import refuse_to_replace, staging
 from qopt.graph.core import Graph
+from qopt.graph.float_ports import has_other_floats, other_float_ports, restore_ports
 from qopt.graph.load import Shapes, load
 from qopt.graph.metadata import read_metadata
 from qopt.graph.replacing import replace_model
@@ -88,6 +89,7 @@ def quantize(
     precision: widths.Precision | None = None,
     max_16bit: float | None = None,
     min_sqnr: float | None = None,
+    decode_on_npu: bool = False,
     verify: bool = True,
     progress: Progress | None = None,
 ) -> QuantizeResult:
@@ -122,6 +124,7 @@ def quantize(
         precision=widths.parse(precision or {}),
         max_16bit=max_16bit,
         min_sqnr=min_sqnr,
+        float_decoding=not decode_on_npu,
         stats=None if stats is None else Path(os.fspath(stats)),
         fingerprint=stored.fingerprint(graph),
         progress=progress or (lambda *_: None),
@@ -129,7 +132,9 @@ def quantize(
     rewrite: RewriteReport | None = None
     # Weights that are also inputs cannot be quantized while a caller may feed others.
     frozen = ["freeze_defaults"] * bool(graph.defaults)
-    if shapes or frozen or not _is_rewritten(graph, chosen):
+    retypes = has_other_floats(graph)
+    port_types = other_float_ports(graph) if retypes else {}
+    if shapes or frozen or retypes or not _is_rewritten(graph, chosen):
         if data is not None or stats is None:
             Inputs(graph, data, request.steps, request.spans, 0)  # bad data are refused at once
         del graph, source
@@ -140,6 +145,7 @@ def quantize(
                 target=wanted,
                 enable=frozen,
                 shapes=shapes,
+                float32=retypes,
                 verify=verify,
                 most_probed=_MOST_PROBED,
             )
@@ -151,6 +157,7 @@ def quantize(
             f"onnxruntime cannot run the model while it is quantized: {error}",
             "cut off that part with `qopt rewrite --end`",
         ) from None
+    restore_ports(quantized, port_types)
     if rewrite and rewrite.unverified_changes:
         report = replace(report, ok=False)
     return QuantizeResult(quantized, report, calibration, request.fingerprint, sources + stats_file)

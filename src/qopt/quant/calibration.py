@@ -6,6 +6,7 @@ from qopt.errors import QoptError
 from qopt.graph.core import Value
 from qopt.graph.runtime import RunError
 from qopt.quant.heap import release_freed
+from qopt.quant.masks import Masks
 from qopt.quant.roles import is_activation
 from qopt.quant.sites import Sites
 from qopt.quant.statistics import Channels
@@ -34,13 +35,16 @@ def calibrate(sites: Sites, feeds: Iterable[Tensors]) -> Statistics:
 
 def _gathered(sites: Sites, feeds: Iterable[Tensors]) -> Statistics:
     statistics = {value: Channels.empty(channel_count(sites, value)) for value in observed(sites)}
-    by_name = {value.name: value for value in statistics}
+    masks, by_name = Masks(sites.graph), {value.name: value for value in statistics}
 
     def observe(tensors: Tensors, turn: int) -> None:
         for value in (by_name[name] for name in tensors if name in by_name):
+            array, seen = tensors[value.name], statistics[value]
+            if value in masks.carriers:
+                array, masked = masks.without_mask(value, array)
+                seen.masked |= masked
             if turn < _ALWAYS_OBSERVED or value in sites.of or turn % _THEN_EVERY == 0:
-                axis, maskable = sites.axes.get(value), value in sites.maskable
-                statistics[value].observe(tensors[value.name], axis, maskable, turn)
+                seen.observe(array, sites.axes.get(value), turn)
 
     chain = Chain(sites.graph, split_by_size(sites.nodes), statistics)
     for turn, tensors in enumerate(feeds):

@@ -64,7 +64,7 @@ def for_range(
     low: float, high: float, bits: int, symmetric: bool, signed: bool, power_of_two: bool
 ) -> Encoding:
     """Zero is always exact. Fewer than 16 bits above 8 are stored in 16."""
-    low, high = min(low, 0.0), max(high, 0.0)
+    low, high = min(float(low), 0.0), max(float(high), 0.0)
     high = high if high > low else 1.0
     signed = signed or (symmetric and low < 0)
     dtype = np.dtype(f"{'' if signed else 'u'}int{8 if bits <= 8 else 16}")
@@ -76,4 +76,4 @@ def for_range(
     # With the zero point rounded, the step grows a little so that neither end is cut.
     step = max(-low / below if below else 0, high / (levels - below) if below < levels else 0)
     scale = float(settled(np.array(step), power_of_two))
-    return Encoding(dtype, scale, below - signed * 2 ** (bits - 1))
+    return Encoding(dtype, scale, int(below) - signed * 2 ** (bits - 1))

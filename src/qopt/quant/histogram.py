@@ -14,6 +14,7 @@ from qopt.graph.core import Array
 
 BINS = 48  # six octaves below a channel's peak; the last also holds all smaller values but zero
 _DROPPED_BITS = 20
+BINS_PER_OCTAVE = 1 << 23 - _DROPPED_BITS
 
 
 def keys_of(magnitudes: Array) -> Array:

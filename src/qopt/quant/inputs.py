@@ -19,6 +19,7 @@ from qopt.quant.steps import Tensors
 Spans = Mapping[str, Sequence[float]]
 KEPT_BYTES = 128 << 20  # of data that can be read only once
 _WITHOUT_DATA = 16
+_LARGEST_END = 1e15
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
@@ -106,10 +107,16 @@ def _checked(value: Value, span: Sequence[float]) -> tuple[float, float]:
         low, high = map(float, span)
     except (TypeError, ValueError):
         low = high = math.nan
-    if not -3e38 < low < high < 3e38:
+    if not low < high:
         raise QoptError(
             f"the range of {value.name!r} cannot be {span!r}",
             "write it as NAME=LO:HI, with LO below HI",
+        )
+    if max(-low, high) > _LARGEST_END:
+        raise QoptError(
+            f"the range {low:g}:{high:g} of {value.name!r} is too large: products of such values "
+            "overflow float32",
+            f"give finite ends within {_LARGEST_END:g} of 0",
         )
     if not value.is_fixed or not is_plain(value.dtype):
         raise QoptError(

@@ -8,14 +8,16 @@ from typing import Any
 
 from qopt.data.feeds import Data, Progress
 from qopt.data.preprocessing import Preprocessing
-from qopt.errors import QoptError
-from qopt.graph.core import Graph
+from qopt.errors import QoptError, some_names
+from qopt.graph.core import Graph, Node
 from qopt.graph.metadata import read_metadata, update_metadata
 from qopt.quant import quality, refit, sanity, stored
-from qopt.quant.calibration import calibrate
+from qopt.quant.calibration import Statistics, calibrate
+from qopt.quant.decoding import decoding_nodes, even_out_channels
 from qopt.quant.equalize import equalize
 from qopt.quant.heap import release_freed
 from qopt.quant.inputs import Inputs, Spans
+from qopt.quant.masks import Masks
 from qopt.quant.memory import expected_bytes
 from qopt.quant.noise import noises
 from qopt.quant.opset import copy_for_pairs, copy_of, unflatten_softmaxes
@@ -29,7 +31,6 @@ from qopt.quant.sites import Sites
 from qopt.quant.steps import Tensors
 from qopt.quant.widths import EVERY_TENSOR, FLOAT16, INT8, INT16, Widths
 from qopt.reports import RewriteReport
-from qopt.rewriter.verify.verifier import RUNTIME
 from qopt.targets.judge import Judge
 from qopt.targets.survey import survey
 from qopt.targets.target import Target
@@ -49,6 +50,7 @@ EFFORTS = {
     "fast": Effort(),
     "best": Effort(refits=True),
 }
+_RESCUED_DB = 20.0
 _LEFT_BY_REFIT = 0.25  # of the noise of rounding the weights
 
 
@@ -62,6 +64,7 @@ class Request:
     precision: dict[str, str]
     max_16bit: float | None
     min_sqnr: float | None
+    float_decoding: bool
     stats: Path | None
     fingerprint: int
     progress: Progress
@@ -80,6 +83,7 @@ class Job:
         self._request, self._target, self._effort = request, target, EFFORTS[request.effort]
         self._searches = request.max_16bit is not None or request.min_sqnr is not None
         self._exact = copy_of(graph)
+        self._rescues = not self._searches and EVERY_TENSOR not in request.precision
         unflatten_softmaxes(graph)
         self._sites = Sites(graph, target)
         if not self._sites.all:
@@ -89,16 +93,12 @@ class Job:
             )
         self._widths = Widths(self._sites)
         # 8 bits are the default, so asking for them everywhere does not bar the search.
-        precision = {
+        self._precision = {
             n: kind for n, kind in request.precision.items() if (n, kind) != (EVERY_TENSOR, INT8)
         }
-        self._asked = self._widths.asked(precision)
+        self._asked = self._widths.asked(self._precision)
         if set(self._widths.bits(self._asked).values()) == {16}:
-            scheme = target.scheme.for_16_bits(graph)
-            if scheme != target.scheme:
-                self._sites = Sites(graph, replace(target, scheme=scheme))
-                self._widths = Widths(self._sites)
-                self._asked = self._widths.asked(precision)
+            self._target = replace(target, scheme=target.scheme.for_16_bits(graph))
         # Refuses a model that cannot be written, before the long work.
         copy_for_pairs(graph, self._searches or INT16 in self._asked.values())
         self._stored, self._steps, self._inputs = None, request.steps, None
@@ -110,6 +110,7 @@ class Job:
             self._inputs = Inputs(graph, request.data, self._steps, request.spans, keeps)
         self._yardstick: quality.Yardstick | None = None
         self._notes: list[str] = []
+        self._measured_by = ""
 
     def run(
         self, rewrite: RewriteReport | None
@@ -123,8 +124,10 @@ class Job:
             request.progress("running the float model", 0, None)
             self._yardstick = quality.Yardstick(self._exact, self._inputs)
         request.progress("choosing scales", 0, None)
-        self._widths.keep_saturating_softmaxes_narrow(calibration.statistics)
-        statistics, bits = calibration.statistics, self._widths.bits(self._asked)
+        statistics = dict(calibration.statistics)
+        host = self._keep_extremes_in_float(statistics)
+        self._widths.keep_saturating_softmaxes_narrow(statistics)
+        sites, bits = self._sites, self._widths.bits(self._asked)
         gains, factors = gains_of(sites, statistics), dict[str, Any]()
         if effort.equalizes:
             care = _LEFT_BY_REFIT if effort.refits else 1
@@ -132,17 +135,20 @@ class Job:
         ranges = Ranges(sites, statistics, gains, request.method)
         basis = Basis(sites, statistics, ranges, effort.searches_weights, effort.corrects_bias)
         asked, built, curve = (
-            self._searched(basis)
+            self._searched(basis, request.min_sqnr)
             if self._searches
             else (self._asked, self._build(basis, self._asked, True), [])
         )
+        if self._rescues and any(output.problem for output in built.outputs):
+            self._notes.append("8 bits left an output unusable, so some tensors got 16")
+            asked, built, curve = self._searched(basis, _RESCUED_DB)
 
-        graph, reached = built.graph, quality.worst(built.outputs)
+        graph, problems = built.graph, _problems(built.outputs, request.min_sqnr)
         halves = [v.name for site, kind in asked.items() if kind == FLOAT16 for v in site.tensors]
-        self._remember(graph, calibration, factors, halves)
+        self._remember(graph, calibration, factors, halves, host)
         feeds = self._inputs.feeds if self._inputs else None
         report = QuantizeReport(
-            ok=request.min_sqnr is None or (reached is not None and reached >= request.min_sqnr),
+            ok=not problems,
             effort=request.effort,
             method=request.method,
             inputs=calibration.inputs,
@@ -153,7 +159,10 @@ class Job:
             refitted=built.refitted,
             wide=self._widths.describe(asked, curve),
             float16=halves,
+            float_nodes=[node.label for node in host],
             outputs=built.outputs,
+            arithmetic=self._target.scheme.arithmetic,
+            problems=problems,
             checked_against=self._checked_against(),
             expected_bytes=memory,
             warnings=calibration.warnings,
@@ -167,6 +176,26 @@ class Job:
             check=survey(Judge(graph, self._target)),
         )
         return graph, calibration, report
+
+    def _keep_extremes_in_float(self, statistics: Statistics) -> list[Node]:
+        """Soften the masks, and find the nodes that the chip takes and integers would ruin."""
+        graph, taken = self._sites.graph, self._sites.on_chip
+        masked, host = Masks(graph).soften(statistics)
+        if self._request.float_decoding:
+            host |= decoding_nodes(graph, statistics)
+            host |= even_out_channels(graph, statistics, self._sites.axes)
+        names = frozenset(value.name for node in host for value in node.results)
+        sites = Sites(graph, replace(self._target, on_host=names), masked)
+        if not sites.all:  # the model is all decoding, and there is nothing else to quantize
+            sites, host = Sites(graph, self._target, masked), set()
+        in_float = {n for node in host for n in (node.name, *(v.name for v in node.results))}
+        if named := [name for name in self._precision if name and name in in_float]:
+            self._notes.append(f"{some_names(named)} stays in float on the host, with the decoding")
+        self._sites, self._widths = sites, Widths(sites)
+        self._asked = self._widths.asked(
+            {n: k for n, k in self._precision.items() if n not in named}
+        )
+        return [n for n in sites.nodes if n in host and (n in taken or n.origin)]
 
     def _calibration(self) -> stored.Calibration:
         inputs = self._inputs
@@ -194,7 +223,7 @@ class Job:
             yield feed
             self._request.progress(what, inputs.seen, inputs.expected)
 
-    def _searched(self, basis: Basis) -> tuple[Asked, _Built, list[CurvePoint]]:
+    def _searched(self, basis: Basis, goal: float | None) -> tuple[Asked, _Built, list[CurvePoint]]:
         request, widths, asked = self._request, self._widths, self._asked
         plan, tick = (
             Plan(basis, widths.bits(asked)),
@@ -208,14 +237,12 @@ class Job:
         self._notes += left_out(widths, found, order)
         request.progress("trying sets of 16-bit tensors", 0, None)
         search = Search(widths, asked, order, partial(self._build, basis))
-        count = (
-            search.worthwhile() if request.min_sqnr is None else search.reaching(request.min_sqnr)
-        )
+        count = search.worthwhile() if goal is None else search.reaching(goal)
         if not self._effort.refits:
             plan = Plan(basis, widths.bits(search.chosen(count)))
             built = _Built(plan, quantized_graph(plan), 0, search.outputs(count))
-        elif request.min_sqnr is not None:
-            count, built = search.refitted(count, request.min_sqnr)
+        elif goal is not None:
+            count, built = search.refitted(count, goal)
         else:
             built = self._build(basis, search.chosen(count), True)
         return search.chosen(count), built, search.curve()
@@ -230,15 +257,18 @@ class Job:
         graph = quantized_graph(plan)
         if whole and self._yardstick:
             self._request.progress("measuring the result", 0, None)
-        return _Built(
-            plan, graph, refitted, self._yardstick.measure(graph) if self._yardstick else []
-        )
+        outputs: list[OutputQuality] = []
+        if self._yardstick:
+            outputs, self._measured_by = self._yardstick.measure(
+                graph, self._target.scheme.arithmetic
+            )
+        return _Built(plan, graph, refitted, outputs)
 
     def _checked_against(self) -> str:
         if self._yardstick is None:
             return "nothing, since there were no data"
         count = len(self._yardstick.feeds)
-        return f"the float model on {count} of the calibration inputs, both in {RUNTIME}"
+        return f"the float model on {count} of the calibration inputs, in {self._measured_by}"
 
     def _remember(
         self,
@@ -246,6 +276,7 @@ class Job:
         calibration: stored.Calibration,
         factors: dict[str, Any],
         halves: Iterable[str],
+        host: Iterable[Node],
     ) -> None:
         known = read_metadata(graph.header).get("preprocessing", {})
         folded = {
@@ -264,5 +295,19 @@ class Job:
                 "min_sqnr": self._request.min_sqnr,
                 "trial": calibration.trial,
                 "float16": list(halves),
+                "host": [value.name for node in host for value in node.results],
             },
         )
+
+
+def _problems(outputs: list[OutputQuality], goal: float | None) -> list[str]:
+    texts = {
+        "noise": "is mostly noise ({:.1f} dB)",
+        "constant": "is constant, and in the float model it is not",
+        "not_finite": "holds NaN or infinity where the float model has numbers",
+    }
+    found = [f"{q.part!r} {texts[q.problem].format(q.sqnr_db)}" for q in outputs if q.problem]
+    reached = quality.worst(outputs)
+    if goal is not None and (reached is None or reached < goal):
+        found.append(f"{goal:g} dB was not reached; this is the best that 16 bits give")
+    return found

@@ -76,7 +76,9 @@ class _Trials:
         self._layers = {cause.node: cause for cause in causes if isinstance(cause, Layer)}
         nodes = plan.sites.nodes
         starts = {after for node, after in pairwise(nodes) if self._sites.keys() & node.results}
-        self._chain = Chain(plan.sites.graph, split(nodes, starts.__contains__))
+        values = plan.sites.graph.values()
+        ends = [values[name] for name in yardstick.comparable]
+        self._chain = Chain(plan.sites.graph, split(nodes, starts.__contains__), ends=ends)
 
     def run(self, inputs: int, tick: Callable[[int, int], None]) -> dict[Cause, float]:
         causes: list[Cause] = [*self._sites.values(), *self._layers.values()]

@@ -10,7 +10,6 @@ from qopt.quant.calibration import Statistics
 from qopt.quant.encoding import Encoding, for_range
 from qopt.quant.layers import FLOAT, Layer
 from qopt.quant.ranges import Ranges
-from qopt.quant.roles import holds_mask
 from qopt.quant.sites import Site, Sites, Unit
 from qopt.quant.steps import size_of
 from qopt.quant.weights import Rounded, choose_scales, corrected_bias, nearest
@@ -200,8 +199,6 @@ class Plan:
         ends = [(v, e) for v in unit.inputs + unit.results if (e := self._encoding(v))]
         for index, value in list(enumerate(node.inputs))[_DATA_INPUTS[node.kind]] if ends else ():
             if value is None or value.const is None or value.dtype != FLOAT:
-                continue
-            if holds_mask(value) and node.results[0] in self.sites.maskable:
                 continue
             if not value.const.size or not np.isfinite(value.const).all():
                 continue

@@ -1,7 +1,13 @@
-"""Write a plan into a copy of the float graph, as QuantizeLinear and DequantizeLinear nodes."""
+"""Write a plan into a copy of the float graph, as QuantizeLinear and DequantizeLinear nodes.
+
+8-bit codes are always stored as uint8, with a zero point of 128 for a symmetric range. On x86
+without VNNI onnxruntime saturates a product of uint8 and int8, and its optimizer trips over int8 at
+opset 21.
+"""
 
 from functools import cache
 
+import numpy as np
 import onnx
 
 from qopt.graph.core import DEQUANTIZE, QUANTIZE, Array, Graph, Node, Value
@@ -63,10 +69,14 @@ def _conversions(
     return made, read
 
 
+def _unsigned(codes: Array) -> Array:
+    return np.asarray(codes.astype(np.int16) + 128, np.uint8) if codes.dtype == np.int8 else codes
+
+
 def _parameters(graph: Graph, near: str, scale: Array, zero_point: Array) -> list[Value]:
     return [
         Value.of(graph.fresh_name(near, "scale"), scale),
-        Value.of(graph.fresh_name(near, "zero_point"), zero_point),
+        Value.of(graph.fresh_name(near, "zero_point"), _unsigned(zero_point)),
     ]
 
 
@@ -91,7 +101,7 @@ def _add(
 def _store(graph: Graph, node: Node, index: int, coded: Coded) -> None:
     old = node.inputs[index] if index < len(node.inputs) else None
     near = old.name if old else graph.fresh_name(node.label, "bias") + "__"
-    codes = Value.of(graph.fresh_name(near, "codes"), coded.codes)
+    codes = Value.of(graph.fresh_name(near, "codes"), _unsigned(coded.codes))
     real = Value(graph.fresh_name(near, "dequantized"), FLOAT, coded.codes.shape)
     inputs = [codes, *_parameters(graph, near, coded.scales, coded.zero_points)]
     _add(graph, DEQUANTIZE, inputs, real, (node.order[0] - 1, 1 << 62, index), coded.axis)

@@ -1,28 +1,39 @@
-"""Compare a model's outputs with the float model's, on a few of the calibration inputs."""
+"""Compare a quantized model with the float one, in the chip's arithmetic, on a few inputs."""
 
+import os
 from copy import deepcopy
 
 import numpy as np
 
 from qopt.graph.core import Array, Graph
-from qopt.graph.parts import output_parts
+from qopt.graph.parts import comparable_tensors, output_parts
 from qopt.graph.protos import FLOATS, is_plain
+from qopt.graph.save import to_model
 from qopt.quant.decibels import decibels
 from qopt.quant.inputs import Inputs
+from qopt.quant.opset import copy_of
 from qopt.quant.reports import OutputQuality
 from qopt.quant.steps import Chain, Tensors, size_of, split_by_size
+from qopt.quant.variety import Variety, is_stuck
+from qopt.sim.simulator import Engine
 
 MOST_BYTES = 128 << 20
 MOST_INPUTS, _FEWEST_INPUTS = 32, 2
+_NOISE_DB = 6  # the error is then half as large as the values
+_MOST_THREADS = 8
 
 
-def _chain(graph: Graph) -> Chain:
-    return Chain(graph, split_by_size(graph.ordered()), fast=False)
+def _with_comparable_outputs(source: Graph) -> Graph:
+    graph = copy_of(source)
+    for value in comparable_tensors(graph):
+        if not value.is_output:
+            value.is_output, graph.outputs = True, (*graph.outputs, value)
+    return graph
 
 
 def _float_runs(graph: Graph, inputs: Inputs) -> tuple[list[Tensors], list[Tensors]]:
     size = 4 * sum(map(size_of, (*graph.inputs, *graph.outputs)))
-    chain, room = _chain(graph), MOST_BYTES
+    chain, room = Chain(graph, split_by_size(graph.ordered())), MOST_BYTES
     feeds: list[Tensors] = []
     results: list[Tensors] = []
     for feed in inputs.sample(0, min(max(room // size, _FEWEST_INPUTS), MOST_INPUTS)):
@@ -38,16 +49,22 @@ def _float_runs(graph: Graph, inputs: Inputs) -> tuple[list[Tensors], list[Tenso
 class Yardstick:
     """Each part of a concatenated output is judged on its own scale."""
 
-    def __init__(self, graph: Graph, inputs: Inputs) -> None:
+    def __init__(self, source: Graph, inputs: Inputs) -> None:
+        graph = _with_comparable_outputs(source)
         self.feeds, self._expected = _float_runs(graph, inputs)
+        self.comparable = [value.name for value in comparable_tensors(source)]
         outputs = {v.name: v for v in graph.outputs if v.producer and is_plain(v.dtype)}
         self._parts = [part for part in output_parts(graph) if part.output in outputs]
         self._is_float = np.array([outputs[p.output].dtype in FLOATS for p in self._parts], bool)
-        self._signals = sum(self._sums(at, None) for at in range(len(self.feeds)))
+        self._counts = np.array([part.output in self.comparable for part in self._parts], bool)
+        self._signals = np.sum([self._sums(at, None) for at in range(len(self.feeds))], 0)
+        self._varieties = [Variety() for _ in self._parts]
+        for results in self._expected:
+            self._observe(self._varieties, results)
 
     @property
     def has_floats(self) -> bool:
-        return bool(self._is_float.any())
+        return bool((self._is_float & self._counts).any())
 
     def _sums(self, at: int, outputs: Tensors | None) -> Array:
         """By part: the error's energy, or for integers how many differ. `None` is all wrong."""
@@ -65,27 +82,54 @@ class Yardstick:
                 sums[index] = np.square(gap, dtype=np.float64).sum()
         return np.nan_to_num(sums, nan=1e300, posinf=1e300)
 
+    def _observe(self, varieties: list[Variety], outputs: Tensors) -> None:
+        for variety, part, counts in zip(varieties, self._parts, self._counts, strict=True):
+            if counts:
+                variety.add(part.take(outputs[part.output]))
+
     def noise(self, at: int, outputs: Tensors) -> float:
         """One input's share in the outputs' relative error, summed over their parts."""
-        return float(
-            (self._sums(at, outputs) / np.maximum(self._signals, 1e-300)).clip(max=1e6).sum()
-        )
+        shares = self._sums(at, outputs) / np.maximum(self._signals, 1e-300)
+        return float(shares[self._counts].clip(max=1e6).sum())
 
-    def measure(self, graph: Graph) -> list[OutputQuality]:
-        chain = _chain(graph)
-        errors = sum(self._sums(at, chain.run(feed)) for at, feed in enumerate(self.feeds))
+    def measure(self, quantized: Graph, arithmetic: str) -> tuple[list[OutputQuality], str]:
+        """Also says what computed the figures."""
+        graph = _with_comparable_outputs(quantized)
+        names = (value.name for value in comparable_tensors(quantized))
+        own_names = dict(zip(self.comparable, names, strict=True))
+        threads = min(os.cpu_count() or 1, _MOST_THREADS)
+        engine = Engine(to_model(graph), arithmetic, threads, None, None, None, any_model=True)
+        errors, varieties = np.zeros(len(self._parts)), [Variety() for _ in self._parts]
+        for at, feed in enumerate(self.feeds):
+            build, arrays = engine.prepare(feed)
+            outputs = build.run(arrays)
+            outputs |= {name: outputs[own] for name, own in own_names.items()}
+            errors += self._sums(at, outputs)
+            self._observe(varieties, outputs)
+        qualities = [self._quality(at, errors[at], seen) for at, seen in enumerate(varieties)]
+        return qualities, engine.arithmetic.description
+
+    def _quality(self, index: int, error: float, seen: Variety) -> OutputQuality:
+        part, expected = self._parts[index], self._varieties[index]
         with np.errstate(over="ignore"):
-            shares = errors / np.maximum(self._signals, 1e-300)
-        return [
-            OutputQuality(
-                output=part.output,
-                part=part.name,
-                sqnr_db=round(decibels(share), 2) if is_float else None,
-                equal_share=None if is_float else round(1 - float(share), 4),
-            )
-            for part, share, is_float in zip(self._parts, shares, self._is_float, strict=True)
-        ]
+            share = float(error / np.maximum(self._signals[index], 1e-300))
+        problem = None
+        if seen.not_finite > expected.not_finite:
+            problem = "not_finite"
+        elif is_stuck(seen, expected):
+            problem = "constant"
+        elif self._is_float[index] and expected.peak and decibels(share) < _NOISE_DB:
+            problem = "noise"
+        return OutputQuality(
+            output=part.output,
+            part=part.name,
+            sqnr_db=round(decibels(share), 2) if self._is_float[index] else None,
+            equal_share=None if self._is_float[index] else round(1 - share, 4),
+            after_selection=not self._counts[index],
+            problem=problem,
+        )
 
 
 def worst(qualities: list[OutputQuality]) -> float | None:
-    return min((q.sqnr_db for q in qualities if q.sqnr_db is not None), default=None)
+    figures = (q.sqnr_db for q in qualities if not q.after_selection)
+    return min((figure for figure in figures if figure is not None), default=None)

@@ -15,7 +15,6 @@ _PERCENTILE_TAIL = 1e-4
 _CANDIDATES = 2 ** -np.linspace(0, 6, 145)
 # Clipping always errs one way and on the values that matter, so its energy counts for more.
 _CLIPPING_WEIGHT = 4.0
-_MASK_MARGIN = 12.0  # below the least score, so that a masked one still vanishes in a Softmax
 _WIDE_ROOM, _MOST_ROOM = 6, 2.0
 _PROBES = 2049
 
@@ -53,9 +52,11 @@ class Ranges:
         statistics = [self._statistics[value] for value in values]
         low = min(float(channels.extremes[0].min()) for channels in statistics)
         high = max(float(channels.extremes[1].max()) for channels in statistics)
-        if masked := [value for value in values if self._statistics[value].masked]:
-            weight = min(self._sites.maskable.get(value, 1) for value in masked)
-            return [low - _MASK_MARGIN / weight, high]
+        if masked := [self._sites.masked[v] for v in values if v in self._sites.masked]:
+            low, high = min(low, *(r[0] for r in masked)), max(high, *(r[1] for r in masked))
+            if len(site.tensors) == 1:
+                low, high = self._where_it_matters(values[0], low, high, bits)
+            return [low, high]
         # An input's extremes are mostly those of its format, whose own grid may then be kept.
         keeps_grid = bits == 8 and any(value.is_input for value in values)
         if self._method == "minmax" or low == high or keeps_grid:

@@ -11,6 +11,8 @@ class OutputQuality:
     part: str  # the output's name, or that of a tensor which was concatenated into it
     sqnr_db: float | None
     equal_share: float | None  # of the elements, for an output that is not float
+    after_selection: bool  # it follows a TopK or NMS, whose order any small error can change
+    problem: str | None  # "noise", "constant" or "not_finite"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +42,7 @@ class Widening:
 
 @dataclass(frozen=True, kw_only=True)
 class QuantizeReport(_Report):
-    ok: bool  # False if `min_sqnr` was not reached
+    ok: bool  # every output is usable, and any `min_sqnr` was reached
     effort: str
     method: str
     inputs: int
@@ -51,7 +53,10 @@ class QuantizeReport(_Report):
     refitted: int  # layers whose weights were rounded to suit the data
     wide: Widening
     float16: list[str]
+    float_nodes: list[str]  # decoding that the chip would take, and that is left to the host
     outputs: list[OutputQuality]
+    arithmetic: str  # the profile in which they were measured
+    problems: list[str]  # why it is not `ok`
     checked_against: str
     expected_bytes: int
     warnings: list[DataWarning]

@@ -1,30 +1,27 @@
-"""What the graph tells of a float tensor: data, a mask, an index, a function of another."""
+"""What the graph tells of a float tensor: data, an index, a function of another."""
 
-import numpy as np
 import onnx
 
-from qopt.graph.core import Array, Graph, Node, Value
+from qopt.graph.core import Graph, Node, Value
 from qopt.graph.cost import RESHAPES
 from qopt.graph.dims import product
 from qopt.graph.operands import read
 from qopt.quant.layers import FLOAT, Layer
 
-MASKED = -5e3  # masks use -10,000 and below
-_BELOW_ALL_DATA = -1e8
 ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 ELEMENTWISE = frozenset(
     "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Celu Clip Cos Cosh Elu Erf Exp Floor Gelu "  # noqa: SIM905
     "HardSigmoid HardSwish LeakyRelu Log Max Min Mish Neg Pow PRelu Reciprocal Relu Round Selu "
     "Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu".split()
 ) | set(ARITHMETIC)
-_MOVES = RESHAPES | {
+MOVES = RESHAPES | {
     *("DepthToSpace", "Expand", "Gather", "GatherElements", "GlobalMaxPool", "Identity", "MaxPool"),
     *("Pad", "ReduceMax", "ReduceMin", "Resize", "Slice", "SpaceToDepth", "Split", "Tile"),
     "Transpose",
 }
 _INDEX_TYPES = (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
 _COUNTING_TYPES = (onnx.TensorProto.BOOL, *_INDEX_TYPES)
-_PASSES_MASKS = _MOVES | {
+_REARRANGES = MOVES | {
     *ARITHMETIC,
     "Cast",
     "Concat",
@@ -47,7 +44,7 @@ def variables(node: Node) -> list[Value]:
 
 def moves(graph: Graph, node: Node) -> bool:
     """Whether each element of the results is one of the first input's, or zero."""
-    operands = read(node, graph.opset) if node.kind in _MOVES else None
+    operands = read(node, graph.opset) if node.kind in MOVES else None
     if operands is None or not is_activation(node.reads[0]):
         return False
     values = operands.values
@@ -67,68 +64,12 @@ def functions(nodes: list[Node]) -> dict[Value, Value]:
     return roots
 
 
-def holds_mask(value: Value, limit: float = MASKED) -> bool:
-    constant: Array | None = value.const
-    return constant is not None and value.dtype == FLOAT and bool(np.any(constant <= limit))
-
-
-def _weights_in_softmax(nodes: list[Node]) -> dict[Value, float]:
-    """The tensors on their way to a Softmax, each with the least factor that it meets there."""
-    weights: dict[Value, float] = {}
-    for node in reversed(nodes):
-        after = [weights[v] for v in node.results if v in weights and node.kind in _PASSES_MASKS]
-        if node.kind in ("Softmax", "LogSoftmax"):
-            after = [1.0]
-        for value in variables(node) if after else ():
-            weights[value] = min(weights.get(value, np.inf), min(after) * _factor(node))
-    return weights
-
-
-def _factor(node: Node) -> float:
-    for index, value in enumerate(node.reads if node.kind in ("Mul", "Div") else ()):
-        if value.const is not None and value.const.size and 0 < value.const.min() < np.inf:
-            if node.kind == "Mul":
-                return float(value.const.min())
-            return 1 / float(value.const.max()) if index else 1.0
-    return 1.0
-
-
-def _applies_mask(node: Node, counted: set[Value]) -> bool:
-    """Away from a Softmax, a number such as -32,768 may also be the offset of real data."""
-    selects = node.kind == "Where" or not counted.isdisjoint(node.reads)
-    return any(holds_mask(value, MASKED if selects else _BELOW_ALL_DATA) for value in node.reads)
-
-
-def masks(nodes: list[Node], counted: set[Value]) -> tuple[set[Value], dict[Value, float]]:
-    """The masks of attentions, and all tensors in which a huge negative number means "masked".
-
-    Each of the latter has the factor by which it is multiplied before its Softmax.
-    """
-    before_softmax = _weights_in_softmax(nodes)
-    scores: set[Value] = set()
-    pure: set[Value] = set()
-    maskable = dict(before_softmax)
-    for node in nodes:
-        inputs = variables(node)
-        if node.kind not in _PASSES_MASKS or not scores.isdisjoint(inputs):
-            scores.update(node.results if inputs else ())
-            if node.kind == "Add" and node.results[0] in before_softmax:
-                pure.update(value for value in inputs if value not in scores)
-        inherits = any(value in maskable for value in inputs)
-        if node.kind in _PASSES_MASKS and (inherits or _applies_mask(node, counted)):
-            maskable.update((value, before_softmax.get(value, 1.0)) for value in node.results)
-    for node in reversed(nodes):
-        if not pure.isdisjoint(node.results):
-            pure.update(variables(node))
-    return pure, maskable
-
-
 def _fed_indices(graph: Graph, nodes: list[Node]) -> set[Value]:
     """The float inputs that serve only to be cast to integers."""
     used_as_data = set(graph.outputs)
     for node in reversed(nodes):
         casts = node.kind == "Cast" and node.results[0].dtype in _INDEX_TYPES
-        passes = node.kind in _PASSES_MASKS | ELEMENTWISE and used_as_data.isdisjoint(node.results)
+        passes = node.kind in _REARRANGES | ELEMENTWISE and used_as_data.isdisjoint(node.results)
         if not casts and not passes:
             used_as_data.update(node.reads)
     return set(graph.inputs) - used_as_data
@@ -141,7 +82,7 @@ def counts(graph: Graph, nodes: list[Node]) -> set[Value]:
         inputs = [value for value in node.reads if value.const is None]
         looks_up = node.kind.startswith("Gather") and node.reads[0].const is not None
         counted = all(value in found or value.dtype in _COUNTING_TYPES for value in inputs)
-        if counted and not looks_up and node.kind in _PASSES_MASKS | ELEMENTWISE | {"ReduceSum"}:
+        if counted and not looks_up and node.kind in _REARRANGES | ELEMENTWISE | {"ReduceSum"}:
             found.update(node.results)
     return found
 

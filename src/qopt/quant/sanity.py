@@ -7,19 +7,19 @@ import numpy as np
 from qopt.errors import QoptError
 from qopt.graph.core import DEQUANTIZE, QUANTIZE, Graph, Value
 from qopt.graph.cost import macs
-from qopt.graph.protos import FLOATS, dtype_name
+from qopt.graph.protos import FLOATS
 from qopt.quant.calibration import Statistics
 from qopt.quant.inputs import Inputs
-from qopt.quant.layers import FLOAT, Layer
+from qopt.quant.layers import Layer
 from qopt.quant.reports import DataWarning
-from qopt.quant.roles import MASKED
 from qopt.quant.sites import Sites
 
 FEWEST_INPUTS = 16
 # Trained first layers give results of about 1 on the data that they were trained with.
-_TOO_QUIET, _LOUD, _TOO_LOUD = 0.02, 8.0, 200.0
+_TOO_QUIET, _LOUD, _TOO_LOUD = 0.02, 24.0, 200.0
 _LIKE_PIXELS = 32.0
 _FAINT = 0.04
+_LEAST_BESIDE_BIAS = 0.2  # trained first layers vary by half their biases or more
 _QUANTIZED = (QUANTIZE, DEQUANTIZE, "DynamicQuantizeLinear", "ConvInteger", "MatMulInteger")
 
 
@@ -30,17 +30,12 @@ def refuse_unfit(graph: Graph) -> None:
                 f"the model is already quantized: it has {node!r}", "give the float model"
             )
         for value in node.reads:
-            weights = value.const if value.dtype == FLOAT and macs(node) else None
+            weights = value.const if value.dtype in FLOATS and macs(node) else None
             if weights is not None and np.isinf(weights).any():
                 raise QoptError(
                     f"the weights {value.name!r} of {node!r} hold infinity",
                     "export the model again from a sound checkpoint",
                 )
-        if macs(node) and (dtype := node.results[0].dtype) in FLOATS and dtype != FLOAT:
-            raise QoptError(
-                f"{node!r} computes in {dtype_name(dtype)}, and only float32 can be quantized",
-                "convert the model first with `qopt rewrite --float32`",
-            )
 
 
 def data_warnings(sites: Sites, statistics: Statistics, inputs: Inputs) -> Iterator[DataWarning]:
@@ -60,16 +55,19 @@ def data_warnings(sites: Sites, statistics: Statistics, inputs: Inputs) -> Itera
     fed = [v for v in sites.graph.inputs if v in statistics and v not in inputs.spans]
     for value in fed:
         low, high = float(statistics[value].low.min()), float(statistics[value].high.max())
+        if statistics[value].masked:
+            continue  # a mask may well be the same for every input
         if low == high or (inputs.seen > 1 and not inputs.varies[value.name]):
             what = f"{low:g} everywhere" if low == high else "the same in every input"
             yield DataWarning(
                 kind="constant", message=f"{value.name!r} is {what}: give real, varied data"
             )
-        elif low > MASKED and (layer := _first_layer(sites, value)):
+        elif layer := _first_layer(sites, value):
             yield from _scaling(value, low, high, layer, statistics)
-    if broken := next(
-        (value for value, seen in statistics.items() if seen.broken and value in sites.of), None
-    ):
+    # A Softmax's NaN for a row that is all masked is meant, if the model looks for it.
+    guarded = {node.reads[0] for node in sites.nodes if node.kind == "IsNaN"}
+    suspects = (v for v, seen in statistics.items() if seen.broken and v in sites.of)
+    if broken := next((value for value in suspects if value not in guarded), None):
         yield DataWarning(
             kind="not_finite",
             message=f"the float model gives NaN or infinity at {broken.name!r}, which integers "
@@ -101,6 +99,8 @@ def _scaling(
         sign = f"varies by only {spread:.2g}: the data may have been scaled twice"
     elif ripple < _FAINT * min(offset, 1):
         sign = f"gets a ripple of {ripple:.2g} on an offset: the data may have been scaled twice"
+    elif spread < _LEAST_BESIDE_BIAS * np.sqrt(np.mean(layer.bias**2)):
+        sign = "hardly varies beside its bias: --std may be too large for this model"
     else:
         return
     yield DataWarning(

@@ -55,7 +55,7 @@ class _Finder:
         for node in sites.nodes:
             if node.kind not in ("Shape", "Size") and not self._follow(node):
                 self._fix(*node.reads)
-        self._fix(*self._graph.outputs, *sites.maskable)
+        self._fix(*self._graph.outputs, *sites.masked)
         self._merge()
 
     def _fix(self, *values: Value) -> None:

@@ -104,7 +104,7 @@ class Search(Generic[Built]):
     def worthwhile(self) -> int:
         """All, but for the last ones that together gain next to nothing."""
         count, gains = len(self._order), list(self._order.values())
-        stays = sum(10 ** (-q.sqnr_db / 10) for q in self.outputs(count) if q.sqnr_db is not None)
+        stays = sum(10 ** (-(q.sqnr_db or 0) / 10) for q in self.outputs(count) if _counts(q))
         while count and sum(gains[count - 1 :]) <= _NEGLIGIBLE * stays:
             count -= 1
         for point in range(_CURVE_POINTS):
@@ -160,6 +160,10 @@ class Search(Generic[Built]):
             for wide, outputs in points
             if outputs
         ]
+
+
+def _counts(output: OutputQuality) -> bool:
+    return output.sqnr_db is not None and not output.after_selection
 
 
 def _reaches(outputs: list[OutputQuality], goal: float) -> bool:

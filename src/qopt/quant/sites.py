@@ -1,5 +1,6 @@
 """Where a scheme puts quantizers in a graph, and which of them share a scale."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from networkx.utils import UnionFind
@@ -8,8 +9,8 @@ from qopt.graph.core import Graph, Node, Value
 from qopt.quant import roles
 from qopt.quant.layers import Layer, layer_of
 from qopt.quant.roles import is_activation, variables
-from qopt.targets.heads import host_part
 from qopt.targets.judge import Judge
+from qopt.targets.partition import Partition
 from qopt.targets.scheme import lists
 from qopt.targets.target import Target
 
@@ -51,24 +52,24 @@ class Site:
 
 
 class Sites:
-    def __init__(self, graph: Graph, target: Target) -> None:
-        self.graph, self.scheme = graph, target.scheme
+    def __init__(
+        self, graph: Graph, target: Target, masked: Mapping[Value, tuple[float, float]] = {}
+    ) -> None:
+        self.graph, self.scheme, self.masked = graph, target.scheme, masked
         self.nodes = graph.ordered()
         self._place = {node: at for at, node in enumerate(self.nodes)}
-        judge, host = Judge(graph, target), host_part(graph, target)
-        self.on_chip = {
-            node
-            for node in self.nodes
-            if node not in host and not node.domain and judge.verdict(node).status != "rejected"
-        }
+        judge = Judge(graph, target)
+        verdicts = Partition(judge).verdicts
+        self.on_chip = {n for n in self.nodes if not n.domain and verdicts[n].status != "rejected"}
         found = (layer_of(graph, node) for node in self.nodes)
         self.products = {layer.node: layer for layer in found if layer}
         self.axes = roles.channel_axes(graph, self.nodes, list(self.products.values()))
         self.functions = roles.functions(self.nodes)
-        counted = roles.counts(graph, self.nodes)
-        pure_masks, self.maskable = roles.masks(self.nodes, counted)
         fed_to_layers = {layer.x for layer in self.products.values()}
-        self._alone = (pure_masks | counted) - fed_to_layers
+        self._alone = roles.counts(graph, self.nodes) - fed_to_layers - masked.keys()
+        # What a mask's Clip reads has no range that integers could hold.
+        clips = (v.producer for v in masked if v.producer and v.producer.kind == "Clip")
+        self._alone |= {clip.reads[0] for clip in clips}
         self.units = self._units(judge)
         self.unit_of = {node: unit for unit in self.units for node in unit.nodes}
         self.of: dict[Value, Site] = {}

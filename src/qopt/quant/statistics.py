@@ -8,7 +8,6 @@ import numpy as np
 
 from qopt.graph.core import Array
 from qopt.quant import histogram
-from qopt.quant.roles import MASKED
 
 # Extremes come from every element; all else from so many of each input.
 _MOST_OF_TENSOR, _FEWEST_OF_CHANNEL, _MOST_OF_CHANNEL = 1 << 16, 256, 1 << 14
@@ -40,18 +39,15 @@ class Channels:
             np.zeros((2, channels), np.float32),
         )
 
-    def observe(self, array: Array, axis: int | None, maskable: bool, turn: int) -> None:
+    def observe(self, array: Array, axis: int | None, turn: int) -> None:
         if not array.size:
             return
         self.largest = max(self.largest, array.size)
         outer = 1 if axis is None else math.prod(array.shape[:axis])
         x = np.ascontiguousarray(array).reshape(outer, len(self.low), -1)
         low, high = x.min((0, 2)), x.max((0, 2))
-        hidden = maskable and low.min() <= MASKED
-        if hidden or not np.isfinite([low, high]).all():
-            self.masked |= bool(hidden)
-            x = np.where(x <= MASKED, np.float32(0), x) if hidden else x
-            self.broken |= not np.isfinite(x).all()
+        if not np.isfinite([low, high]).all():
+            self.broken = True
             x = np.nan_to_num(x, nan=0, posinf=0, neginf=0)
             low, high = x.min((0, 2)), x.max((0, 2))
         self.low, self.high = np.minimum(self.low, low), np.maximum(self.high, high)
@@ -64,6 +60,18 @@ class Channels:
         start = turn % min(stride, size)
         histogram.gather()(x, start, stride, self.tops, tops, self.bins, self.sums)
         self.tops, self.sampled = tops, self.sampled + len(range(start, size, stride))
+
+    def doubled(self, times: Array) -> "Channels":
+        """As if calibration had seen each channel doubled so many times."""
+        factors = np.exp2(times).astype(np.float32)
+        return replace(
+            self,
+            low=self.low * factors,
+            high=self.high * factors,
+            sums=self.sums * np.stack([factors, factors**2]),
+            tops=self.tops + times * histogram.BINS_PER_OCTAVE,
+            peaks=self.peaks * factors,
+        )
 
     def rescaled(self, factors: Array) -> "Channels":
         return replace(self, factors=factors)

@@ -61,9 +61,9 @@ def needed_after(runs: Sequence[Sequence[Node]], ends: Collection[Value] = ()) -
     return found[::-1]
 
 
-def _session(model: bytes, fast: bool, pooled: bool) -> Session:
+def _session(model: bytes, pooled: bool) -> Session:
     try:
-        return Session(model, fast=fast, pooled=pooled)
+        return Session(model, fast=True, pooled=pooled)
     except RunError:
         return Session(model, pooled=pooled)  # the optimizer refuses some valid models
 
@@ -78,7 +78,6 @@ class Step:
         wanted: Collection[Value],
         encodings: Mapping[Value, Encoding] = {},
         constants: Mapping[tuple[Node, int], Array] = {},
-        fast: bool = True,
         pooled: bool = False,
     ) -> None:
         self._model = model = onnx.ModelProto(ir_version=max(IR_VERSION, graph.header.ir_version))
@@ -93,7 +92,7 @@ class Step:
         self._names = 0
         for node in nodes:
             self._add(node, wanted, constants)
-        self._session = _session(model.SerializeToString(), fast, pooled) if self._outputs else None
+        self._session = _session(model.SerializeToString(), pooled) if self._outputs else None
         del self._model
 
     def __call__(self, tensors: Tensors) -> Tensors:
@@ -171,12 +170,12 @@ class Chain:
         graph: Graph,
         runs: list[list[Node]],
         watched: Collection[Value] = (),
-        fast: bool = True,
+        ends: Collection[Value] = (),
     ) -> None:
-        self.runs, self.kept = runs, needed_after(runs, graph.outputs)
+        self.runs, self.kept = runs, needed_after(runs, [*graph.outputs, *ends])
         with memory_pool():
             self.steps = [
-                Step(graph, run, {*later, *watched}, fast=fast, pooled=True)
+                Step(graph, run, {*later, *watched}, pooled=True)
                 for run, later in zip(runs, self.kept, strict=True)
             ]
 

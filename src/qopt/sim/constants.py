@@ -160,7 +160,10 @@ class Constants:
         if "int" not in name:
             return None
         codes = self.real(node.reads[0]).astype(_NARROW_TYPES.get(name, name), copy=False)
-        return Quantized(codes, *self._spread(node))
+        scale, zero = self._spread(node)
+        if codes.dtype == np.uint8 and (zero == 128).all():  # symmetric, as chips hold in int8
+            return Quantized(np.asarray(codes ^ 0x80).view(np.int8), scale, zero - 128)
+        return Quantized(codes, scale, zero)
 
     def _narrow_codes(self, node: Node) -> Array:
         """onnxruntime cannot hand over arrays of fewer than 8 bits."""

@@ -29,7 +29,7 @@ def simulate(
     data: Data,
     output: PathLike | None = None,
     *,
-    arithmetic: str = "onnx",
+    arithmetic: str | None = None,
     sdk: str | None = None,
     soc: str | None = None,
     threads: int = 1,

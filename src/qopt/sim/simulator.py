@@ -34,11 +34,12 @@ class Engine:
     def __init__(
         self,
         model: ModelLike,
-        arithmetic: str,
+        arithmetic: str | None,
         threads: int,
         sdk: str | None,
         soc: str | None,
         shapes: Shapes | None,
+        any_model: bool = False,
     ) -> None:
         check_threads(threads)
         source = open_model(model)
@@ -46,7 +47,8 @@ class Engine:
         self.graph = load(source, shapes)
         self.files = source.files()
         self.inputs = [v for v in self.graph.inputs if v.name not in self.graph.defaults]
-        _check_form(self.graph, self.inputs)
+        if not any_model:
+            _check_form(self.graph, self.inputs)
         self.latest: Build | None = None
         self._threads = int(threads)
         self._builds: dict[tuple[tuple[int, ...], ...], Build] = {}
@@ -100,7 +102,7 @@ class Simulator:
     def __init__(
         self,
         model: ModelLike,
-        arithmetic: str = "onnx",
+        arithmetic: str | None = None,
         threads: int = 1,
         *,
         sdk: str | None = None,

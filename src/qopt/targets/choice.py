@@ -35,4 +35,5 @@ def _spelled(name: str | os.PathLike[str]) -> str:
 def remember_target(graph: Graph, target: Target, request: TargetRequest) -> None:
     remembered = read_metadata(graph.header).get("target", {})
     name = remembered["name"] if request.name is None else _spelled(request.name)
-    update_metadata(graph.header, target={"name": name, "sdk": target.sdk, "soc": target.soc})
+    chip = {"sdk": target.sdk, "soc": target.soc, "arithmetic": target.scheme.arithmetic}
+    update_metadata(graph.header, target={"name": name, **chip})

@@ -34,6 +34,7 @@ class Verdict(NamedTuple):
 
 
 _NO_RULE = Verdict("rejected", None, Reason("an operator that the target supports"))
+_ON_HOST = Verdict("rejected", None, Reason("no place among the nodes that are left to the host"))
 
 
 class Judge:
@@ -53,6 +54,8 @@ class Judge:
         self._subgraphs: dict[Node, list[Operator]] | None = None
 
     def verdict(self, node: Node) -> Verdict:
+        if self.target.on_host and any(v.name in self.target.on_host for v in node.results):
+            return _ON_HOST
         verdict: Verdict | None = node.memo.get(self._memo_key)
         if verdict is None:
             verdict = self._by_itself(node)
@@ -168,6 +171,8 @@ class Judge:
         for rule, root in self._patterns.around(self.graph, node):
             for match in self._matcher.matches(rule.pattern, root):
                 if node not in match.nodes or match.miss:
+                    continue
+                if any(v.name in self.target.on_host for n in match.nodes for v in n.results):
                     continue
                 if rule.shared or self._is_closed(match):
                     outcome = self._outcome(rule, match)

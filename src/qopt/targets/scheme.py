@@ -32,6 +32,7 @@ class Scheme:
     converts_around: list[str] = field(default_factory=list)  # layers with one width inside
     never_wide: list[str] = field(default_factory=list)
     float16: bool = False
+    arithmetic: str = "onnx"  # the simulator's profile that is nearest to the chip
     symmetric_16bit: bool = False  # whether a model wholly in 16 bits is better off symmetric
     symmetric_softmax_length: int = 0  # a longer Softmax rules that out; 0 stands for no limit
     softmax_16bit_length: int = 0  # a 16-bit Softmax saturates at this / its length; 0 for never

@@ -76,6 +76,7 @@ class Target:
     unlisted: str  # the evidence against an operator that no rule names
     vendor: str  # the package of qopt.vendors that reads its files or asks its compiler
     scheme: scheme.Scheme
+    on_host: frozenset[str] = frozenset()  # tensors whose nodes the chip must not run
 
     @property
     def chip(self) -> dict[str, Any]:

@@ -33,6 +33,7 @@ class Export:
         )
         verified = not self._request.verify if agreed is None else self._agrees(agreed)
         denied = {node.label for nodes in handover.denied.values() for node in nodes}
+        denied.update(node.label for node in handover.host)
         refused = [node for node in written.check.cpu_nodes if node.name not in denied]
         self._remark(len(refused), written.check.obstacles)
         own = {value.name for value in handover.graph.inputs}

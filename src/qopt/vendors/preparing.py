@@ -7,12 +7,15 @@ from pathlib import Path
 
 from qopt.errors import QoptError, unknown_name
 from qopt.graph.core import Graph, Node
+from qopt.graph.float_ports import has_other_floats, strip_port_casts
 from qopt.graph.load import Shapes, load
 from qopt.graph.metadata import read_metadata, update_metadata
 from qopt.graph.source import ModelLike, open_model
 from qopt.graph.tails import is_tail_of_another, stray_tail, tail_path
+from qopt.quant.decoding import decoding_nodes
 from qopt.quant.widths import FLOAT16
 from qopt.rewriter.edits import parsers
+from qopt.rewriter.edits.retype import to_float32
 from qopt.rewriter.sweep import Sweep
 from qopt.rewriter.versions import lower_ir_version, lower_opset
 from qopt.rewriter.workspace import Workspace
@@ -43,9 +46,13 @@ class Prepared:
         self.writer = writer_of(target, request)
         require_fixed_inputs(graph)
         made_for = read_metadata(graph.header).get("target")
+        retyped = to_float32(graph) if has_other_floats(graph) else []
+        strip_port_casts(graph)
         choices, notes = unquantize(graph)
+        notes += [f"{edit}, since the vendor's tool reads only that" for edit in retyped]
         self.was_quantized = choices.is_quantized
         self.codings = dict(choices.codings)
+        quantized = read_metadata(graph.header).get("quantization")
         steps = inputs.preprocessing_steps(
             graph, request.mean, request.std, request.swap_rb, request.resize
         )
@@ -71,6 +78,7 @@ class Prepared:
         check_destination(request.folder, self._sources + (samples.sources if samples else []))
         _make_readable(graph, target)
         remember_target(graph, target, request.target)
+        host = _host_nodes(graph, quantized, self.was_quantized)
         self.handover = Handover(
             target=target,
             graph=graph,
@@ -79,6 +87,7 @@ class Prepared:
             samples=samples,
             tails=tails,
             denied=_denied(graph, request.deny),
+            host=host,
             nms=request.nms,
             own_weights=request.weights is not None or not self.was_quantized,
             help="`qopt check` says why"
@@ -134,13 +143,23 @@ def _with_weights(quantized: Graph, choices: Choices, plain: Graph) -> tuple[Gra
     values, wide = plain.values(), [value for value in choices.codings if choices.is_wide(value)]
     # Quantizing may add a few tensors, whose neighbours then carry their width.
     shared = sum(value.name in values for value in choices.codings)
-    if ports[0] != ports[1] or 2 * shared <= len(choices.codings):
+    if ports[0] != ports[1] or not shared:
         raise QoptError("the model of --weights has other tensors than the quantized one", fix)
     return plain, Choices(
         named={
             values[value.name]: choices.precision(value) for value in wide if value.name in values
         }
     )
+
+
+def _host_nodes(graph: Graph, quantized: object, is_quantized: bool) -> list[Node]:
+    """What must stay in float: as `quantize` recorded it, or a float model's decoding."""
+    if not is_quantized:
+        decoding = decoding_nodes(graph, {})
+        return [node for node in graph.ordered() if node in decoding]
+    names = set(quantized.get("host", ())) if isinstance(quantized, dict) else set()
+    found = {node for node in graph if any(value.name in names for value in node.results)}
+    return [node for node in graph.ordered() if node in found]
 
 
 def _unfed(graph: Graph, tail: Graph) -> list[str]:

@@ -28,14 +28,23 @@ class Arithmetic:
     chip: Chip | None = None
     caveat: str = ""
 
+    @property
+    def description(self) -> str:
+        chip = f" (SDK {self.chip.sdk}, {self.chip.soc})" if self.chip else ""
+        return f"qopt's simulator with the {self.kind.name} arithmetic{chip}"
 
-def choose_arithmetic(name: str, sdk: str | None, soc: str | None, model: ModelProto) -> Arithmetic:
-    kind = _PROFILES.get(str(name).strip().lower())
-    if kind is None:
-        raise unknown_name("arithmetic", str(name), _PROFILES)
+
+def choose_arithmetic(
+    name: str | None, sdk: str | None, soc: str | None, model: ModelProto
+) -> Arithmetic:
+    """Without a name, it is that of the target which the model remembers."""
     target = {key: str(value) for key, value in read_metadata(model).get("target", {}).items()}
+    own = target.get("arithmetic") or (Tidl if target.get("name") == Tidl.name else Onnx).name
+    kind = _PROFILES.get(str(name or own).strip().lower())
+    if kind is None:
+        raise unknown_name("arithmetic", str(name or own), _PROFILES)
     if kind is Tidl:
-        if target.get("name") == Tidl.name and sdk is None and soc is None:
+        if own == Tidl.name and sdk is None and soc is None:
             sdk, soc = target.get("sdk") or None, target.get("soc") or None
         chip = _chip(sdk, soc)
         return Arithmetic(kind, partial(Tidl, chip=chip), chip)
@@ -47,7 +56,6 @@ def choose_arithmetic(name: str, sdk: str | None, soc: str | None, model: ModelP
     caveat = ""
     if made_for := target.get("name"):
         caveat = f"the model is for {made_for}, whose arithmetic {kind.name} only approximates"
-        caveat += "; see --arithmetic tidl" if made_for == Tidl.name else ""
     return Arithmetic(kind, kind, caveat=caveat)
 
 

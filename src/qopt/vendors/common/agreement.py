@@ -53,7 +53,11 @@ def compare(
         raise RunError("the inputs are too large to make up; add --data")
     source = open_model(given, runnable=True)
     session = Session(source.model.SerializeToString(), source.folder)
-    expected = [session.run(sample) for sample in samples]
+    types = {info.name: info.type.tensor_type.elem_type for info in source.model.graph.input}
+    expected = [
+        session.run({name: a.astype(numpy_dtype(types[name])) for name, a in sample.items()})
+        for sample in samples
+    ]
     del source, session
     tensors = [feed({renamed.get(name, name): a for name, a in s.items()}) for s in samples]
     for file in files:

@@ -119,7 +119,7 @@ def _node(value: Value) -> str:
 def _chip_part(handover: Handover) -> tuple[Graph, Graph | None]:
     """The part that the chip runs, and what comes before it. What follows joins the tails."""
     whole = handover.graph
-    needed = needed_cut(whole, handover.target)
+    needed = needed_cut(whole, handover.target_without_host)
     if needed is None:
         return whole, None
     if not needed.end_nodes:

@@ -37,6 +37,7 @@ class _Input(NamedTuple):
 
 
 def write(handover: Handover, draft: Draft) -> Written:
+    handover.cut_off_host()
     graph, choices = handover.graph, handover.choices
     in_halves, was_quantized = choices.everywhere == FLOAT16, choices.is_quantized
     inputs = [_input(handover, number, value) for number, value in enumerate(graph.inputs)]

@@ -1,23 +1,21 @@
 """Write the folder for TI's edgeai-tidl-tools."""
 
-from collections.abc import Iterable
+from dataclasses import replace
 from importlib import resources
 from typing import Any
 
 import numpy as np
 
 from qopt.errors import QoptError
-from qopt.graph.core import Graph, Node, Value
+from qopt.graph.core import Node, Value
 from qopt.graph.opsets import move_to_opset
 from qopt.graph.spelling import Unbuildable
 from qopt.quant.widths import INT16
-from qopt.rulelang.outcomes import Reason
 from qopt.rulelang.values import Version
 from qopt.sim.profiles.tidl_paths import takes_symmetric_type
-from qopt.targets.judge import Judge, Verdict
+from qopt.targets.judge import Judge
 from qopt.targets.partition import Partition
 from qopt.targets.survey import survey
-from qopt.targets.target import Target
 from qopt.vendors.common.choices import has_weights, is_activation, scale_axes, span
 from qopt.vendors.common.folder import Draft
 from qopt.vendors.common.handover import MODEL, Handover, Written
@@ -33,19 +31,11 @@ _SYMMETRIC, _ASYMMETRIC = 0, 4
 _ADVANCED = "advanced_options:"
 
 
-class _Denying(Judge):
-    def __init__(self, graph: Graph, target: Target, denied: Iterable[Node]) -> None:
-        super().__init__(graph, target)
-        self._denied = set(denied)
-
-    def verdict(self, node: Node) -> Verdict:
-        if node in self._denied:
-            return Verdict("rejected", None, Reason("no place on the deny list"))
-        return super().verdict(node)
-
-
 def write(handover: Handover, draft: Draft) -> Written:
     graph, target, choices = handover.graph, handover.target, handover.choices
+    for value, coding in choices.codings.items():
+        if coding.dtype == np.uint8 and coding.zero_point == 128:  # symmetric, which is int8 here
+            choices.codings[value] = coding.with_sign(True)
     judge = _judge(handover)
     partition, check = Partition(judge), survey(judge)
     on_npu = [node for node in partition.nodes if partition.on_npu(node)]
@@ -68,7 +58,7 @@ def write(handover: Handover, draft: Draft) -> Written:
         f"{_ADVANCED}output_feature_16bit_names_list": features,
         f"{_ADVANCED}params_16bit_names_list": parameters,
         "deny_list:layer_type": list(filter(None, handover.denied)),
-        "deny_list:layer_name": [node.name for node in handover.denied.get("", ())],
+        "deny_list:layer_name": [n.name for n in (*handover.denied.get("", ()), *handover.host)],
     }
     options |= {key: ",".join(dict.fromkeys(names)) for key, names in lists.items() if names}
     if frames:
@@ -103,7 +93,7 @@ def write(handover: Handover, draft: Draft) -> Written:
             "inputs": [(value, handover.pictures.get(value)) for value in graph.inputs],
             "as_qdq": as_qdq,
             "mixed": is_mixed,
-            "denied": bool(handover.denied),
+            "denied": bool(handover.denied or handover.host),
             "subgraphs": check.subgraphs,
         },
         plan={"ranges": ranges, "subgraphs": check.subgraphs},
@@ -123,7 +113,13 @@ def _judge(handover: Handover) -> Judge:
     reached = [node for node in denied if not plain.pattern_around(node)]
     if len(reached) < len(denied):
         handover.notes.append("the deny list does not reach the nodes inside fused patterns")
-    return _Denying(handover.graph, handover.target, reached)
+    if handover.host:
+        handover.notes.append(
+            f"{len(handover.host):,} nodes that integers would ruin are on the deny list, so that "
+            "the Arm cores run them in float"
+        )
+    names = frozenset(value.name for node in reached + handover.host for value in node.results)
+    return Judge(handover.graph, replace(handover.target, on_host=names))
 
 
 def _widths(
