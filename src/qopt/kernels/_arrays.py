@@ -52,6 +52,10 @@ def limits(dtype: DType) -> tuple[int, int]:
     return int(info.min), int(info.max)
 
 
+def last_axis(shape: Shape) -> int:
+    return shape[-1] if shape else 1
+
+
 def all_codes(dtype: DType) -> Array:
     low, high = limits(dtype)
     return np.arange(low, high + 1).astype(dtype)

@@ -6,8 +6,15 @@ import numpy as np
 
 from qopt.kernels import _native
 from qopt.kernels._arrays import INT32, INT64, Array, DType, Shape, limits
-from qopt.kernels._convolution import Product, Weights
-from qopt.kernels._elementwise import CheckedTerm
+from qopt.kernels._descriptions import (
+    CheckedTerm,
+    Kernel,
+    Lookup,
+    Operand,
+    Product,
+    Store,
+    Weights,
+)
 from qopt.kernels._methods import (
     InstructionSet,
     method_costs,
@@ -15,11 +22,7 @@ from qopt.kernels._methods import (
     pack_weights,
     product_fields,
 )
-from qopt.kernels._operator import Kernel
 from qopt.kernels._packing import pack_multiplier
-from qopt.kernels._quantization import Quantization
-from qopt.kernels._requantization import Requantize, saturation
-from qopt.kernels._tables import Table
 from qopt.kernels._window import Window
 
 # The least work for which a second thread pays, in multiply-accumulates, and
@@ -28,8 +31,8 @@ _WORK_PER_THREAD = 2**17
 _STORE_COST = 16
 
 
-def _set_table(kernel: _native.Kernel, table: Table) -> None:
-    kernel.set_table(np.roll(table.entries, limits(table.dtype)[0]))
+def _set_table(kernel: _native.Kernel, table: Lookup) -> None:
+    kernel.set_table(np.roll(table.entries, table.lowest))
 
 
 class CBackend:
@@ -40,8 +43,8 @@ class CBackend:
     def _kernel(
         self,
         name: str,
-        operands: Sequence[tuple[DType, int]] = (),
-        output: Requantize | None = None,
+        operands: Sequence[Operand] = (),
+        output: Store | None = None,
         cost: int = 0,
         *,
         per_lane: bool = True,
@@ -58,10 +61,10 @@ class CBackend:
                 _set_table(kernel, output.table)
         return kernel
 
-    def requantize(self, output: Requantize) -> Kernel:
+    def requantize(self, output: Store) -> Kernel:
         return self._kernel("requantize", output=output)
 
-    def look_up(self, table: Table) -> Kernel:
+    def look_up(self, table: Lookup) -> Kernel:
         kernel = self._kernel("look_up")
         _set_table(kernel, table)
         return kernel
@@ -106,7 +109,7 @@ class CBackend:
         return kernel
 
     def add(
-        self, terms: Sequence[CheckedTerm], bias: int, accumulator: DType, output: Requantize | None
+        self, terms: Sequence[CheckedTerm], bias: int, accumulator: DType, output: Store | None
     ) -> Kernel:
         kernel = self._kernel("add", [(term.dtype, term.zero_point) for term in terms], output)
         for index, term in enumerate(terms):
@@ -115,18 +118,14 @@ class CBackend:
         return kernel
 
     def multiply(
-        self,
-        operands: Sequence[tuple[DType, int]],
-        bias: int,
-        accumulator: DType,
-        output: Requantize | None,
+        self, operands: Sequence[Operand], bias: int, accumulator: DType, output: Store | None
     ) -> Kernel:
         kernel = self._kernel("multiply", operands, output)
         kernel.set_scalars(bias=bias, wide=accumulator == INT64)
         return kernel
 
     def float_add(
-        self, dtypes: Sequence[DType], constants: Sequence[float], output: Requantize
+        self, dtypes: Sequence[DType], constants: Sequence[float], output: Store
     ) -> Kernel:
         kernel = self._kernel("float_add", [(dtype, 0) for dtype in dtypes], output)
         kernel.set_scalars(real=constants)
@@ -141,9 +140,9 @@ class CBackend:
         self,
         window: Window,
         counted: Sequence[int],
-        operand: tuple[DType, int],
+        operand: Operand,
         accumulator: DType,
-        output: Requantize | None,
+        output: Store | None,
     ) -> Kernel:
         kernel = self._kernel("average_pool", [operand], output, 4 * window.taps, per_lane=False)
         kernel.set_window(*window, counted)
@@ -155,35 +154,30 @@ class CBackend:
         self,
         window: Window,
         counted: Sequence[int],
-        operand: tuple[DType, int],
+        operand: Operand,
         constants: Sequence[float],
-        output: Requantize,
+        output: Store,
     ) -> Kernel:
         kernel = self._kernel("float_average_pool", [operand], output, 4 * window.taps)
         kernel.set_window(*window, counted)
         kernel.set_scalars(real=constants)
         return kernel
 
-    def softmax(
-        self, dtype: DType, exponentials: Array, levels: float, output: Requantize
-    ) -> Kernel:
+    def softmax(self, dtype: DType, exponentials: Array, levels: float, output: Store) -> Kernel:
         kernel = self._kernel("softmax", [(dtype, 0)], output, cost=100)
         kernel.set_constant(exponentials)
         kernel.set_scalars(real=(levels, 0, 0))
         return kernel
 
-    def quantize(self, quantization: Quantization) -> Kernel:
-        kernel = self._kernel("quantize", output=saturation(quantization.dtype))
-        return self._with_scales(kernel, quantization)
+    def quantize(self, output: Store, scale: Array, zero_point: Array) -> Kernel:
+        return self._with_scales(self._kernel("quantize", output=output), scale, zero_point)
 
-    def dequantize(self, quantization: Quantization) -> Kernel:
-        return self._with_scales(
-            self._kernel("dequantize", [(quantization.dtype, 0)]), quantization
-        )
+    def dequantize(self, dtype: DType, scale: Array, zero_point: Array) -> Kernel:
+        return self._with_scales(self._kernel("dequantize", [(dtype, 0)]), scale, zero_point)
 
     @staticmethod
-    def _with_scales(kernel: _native.Kernel, quantization: Quantization) -> Kernel:
-        rows = np.stack([quantization.scale, quantization.zero_point.astype(np.float32)])
+    def _with_scales(kernel: _native.Kernel, scale: Array, zero_point: Array) -> Kernel:
+        rows = np.stack([scale, zero_point.astype(np.float32)])
         per_channel = rows.shape[1] > 1
         kernel.set_constant(np.pad(rows, [(0, 0), (0, _native.MAX_SPAN)], "edge"))
         kernel.set_scalars(per_channel=per_channel)

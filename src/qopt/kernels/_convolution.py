@@ -3,16 +3,12 @@
 The accumulator is int32 if no input could overflow it, and int64 otherwise.
 """
 
-from dataclasses import dataclass, field
-from typing import Any
-
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from qopt.kernels._arrays import (
     ACCUMULATOR_LIMIT,
     INT32,
-    INT64,
     Array,
     DType,
     KernelError,
@@ -30,36 +26,10 @@ from qopt.kernels._arrays import (
     reach,
 )
 from qopt.kernels._backends import Backend
-from qopt.kernels._operator import Binary, Kernel, Unary
-from qopt.kernels._requantization import Requantize, stored_type
+from qopt.kernels._descriptions import Kernel, Product, Weights, sum_bounds
+from qopt.kernels._operator import Binary, Unary
+from qopt.kernels._requantization import Requantize, store_of, stored_type
 from qopt.kernels._window import Sizes, Window
-
-
-@dataclass(frozen=True)
-class Product:
-    """All that a back end needs to know of a layer, but for its weights."""
-
-    dtype: DType
-    zero_point: int
-    accumulator: DType
-    output: Requantize | None
-    window: Window = field(default_factory=Window)
-    groups: int = 1
-
-
-@dataclass(frozen=True)
-class Weights:
-    values: Array  # (outputs, height, width, inputs of a group), less their zero point
-    bias: Array  # int64
-    packed: dict[Any, Any] = field(default_factory=dict)  # the back end's, shared by all shapes
-
-
-def sum_bounds(weights: Array, low: int, high: int) -> tuple[Array, Array]:
-    """Each output's least and greatest sum over inputs from `low` to `high`."""
-    rows = weights.reshape(len(weights), -1)
-    positive = np.maximum(rows, 0).sum(axis=1, dtype=INT64)
-    negative = rows.sum(axis=1, dtype=INT64) - positive
-    return positive * low + negative * high, positive * high + negative * low
 
 
 def _accumulator(bound: int, least_weight: int, greatest_weight: int) -> DType:
@@ -115,8 +85,9 @@ class Convolution(Unary):
         bound = max(-int((least + biases).min()), int((greatest + biases).max()))
         self.accumulator_dtype = _accumulator(bound, int(values.min()), int(values.max()))
         window = Window.checked(weights.shape[1:3], stride, dilation, padding)
-        self._product = Product(dtype, zero_point, self.accumulator_dtype, output, window, groups)
-        super().__init__((dtype,), stored_type(output, self.accumulator_dtype, outputs))
+        store = store_of(output)
+        self._product = Product(dtype, zero_point, self.accumulator_dtype, store, window, groups)
+        super().__init__((dtype,), stored_type(store, self.accumulator_dtype, outputs))
 
     def _prepare(self, backend: Backend, *shapes: Shape) -> tuple[Shape, Kernel]:
         outputs, _, _, inputs = self._weights.values.shape
@@ -179,9 +150,10 @@ class VariableMatMul(Binary):
         self._b_zero = b_zero
         bound = self._depth * reach(a, a_zero) * reach(b, b_zero)
         self.accumulator_dtype = _accumulator(bound, *(end - b_zero for end in limits(b)))
-        self._product = Product(a, a_zero, self.accumulator_dtype, output)
-        columns = len(output.multiplier) if isinstance(output, Requantize) else 1
-        super().__init__(a, b, stored_type(output, self.accumulator_dtype, columns))
+        store = store_of(output)
+        self._product = Product(a, a_zero, self.accumulator_dtype, store)
+        columns = len(store.multiplier) if store else 1
+        super().__init__(a, b, stored_type(store, self.accumulator_dtype, columns))
 
     def _prepare(self, backend: Backend, *shapes: Shape) -> tuple[Shape, Kernel]:
         a, b = shapes

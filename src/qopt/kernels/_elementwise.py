@@ -10,7 +10,6 @@ from numpy.typing import DTypeLike
 from qopt.kernels._arrays import (
     ACCUMULATOR_LIMIT,
     Array,
-    DType,
     KernelError,
     Shape,
     accumulator_type,
@@ -22,10 +21,14 @@ from qopt.kernels._arrays import (
     reach,
 )
 from qopt.kernels._backends import Backend
+from qopt.kernels._descriptions import (
+    CheckedTerm,
+    Kernel,
+)
 from qopt.kernels._multiplier import Multiplier, Rounding
-from qopt.kernels._operator import Binary, Kernel
+from qopt.kernels._operator import Binary
 from qopt.kernels._quantization import Quantization, per_tensor
-from qopt.kernels._requantization import Requantize, saturation, stored_type
+from qopt.kernels._requantization import Requantize, store_of, stored_type
 from qopt.kernels._tables import Table
 
 
@@ -68,17 +71,6 @@ class Term(NamedTuple):
     multiplier: Multiplier | None = None
 
 
-class CheckedTerm(NamedTuple):
-    dtype: DType
-    zero_point: int
-    factor: int
-    multiplier: Multiplier
-
-    @property
-    def bound(self) -> int:
-        return reach(self.dtype, self.zero_point) * abs(self.factor)
-
-
 def _checked_term(term: Term) -> CheckedTerm:
     instance(term, Term, "each side of an Add")
     multiplier = Multiplier.double(1) if term.multiplier is None else term.multiplier
@@ -103,10 +95,10 @@ class Add(_Elementwise):
         self, a: Term, b: Term, bias: int = 0, *, output: Requantize | None = None
     ) -> None:
         self._terms = _checked_term(a), _checked_term(b)
-        self._bias, self._output = _checked_bias(bias), output
+        self._bias, self._output = _checked_bias(bias), store_of(output)
         bound = sum(term.bound for term in self._terms) + abs(self._bias)
         self.accumulator_dtype = accumulator_type(bound)
-        result = stored_type(output, self.accumulator_dtype, 1)
+        result = stored_type(self._output, self.accumulator_dtype, 1)
         super().__init__(self._terms[0].dtype, self._terms[1].dtype, result)
 
     def _kernel(self, backend: Backend) -> Kernel:
@@ -125,9 +117,9 @@ class Multiply(_Elementwise):
         output: Requantize | None = None,
     ) -> None:
         a, b = self._operands = operand_pair(dtypes, zero_points)
-        self._bias, self._output = _checked_bias(bias), output
+        self._bias, self._output = _checked_bias(bias), store_of(output)
         self.accumulator_dtype = accumulator_type(reach(*a) * reach(*b) + abs(self._bias))
-        super().__init__(a[0], b[0], stored_type(output, self.accumulator_dtype, 1))
+        super().__init__(a[0], b[0], stored_type(self._output, self.accumulator_dtype, 1))
 
     def _kernel(self, backend: Backend) -> Kernel:
         return backend.multiply(self._operands, self._bias, self.accumulator_dtype, self._output)
@@ -160,8 +152,10 @@ class FloatAdd(_Elementwise):
         ra, rb = a_scale / y_scale, b_scale / y_scale
         zeros = Fraction(float(ra)) * a_zero + Fraction(float(rb * b_zero))
         self._constants = float(ra), float(rb), float(y_zero - _to_float32(zeros))
-        self._output = saturation(y.dtype, 0, bounds, table)
+        self._output = Requantize(Multiplier.shift_only(0), y.dtype, bounds=bounds, table=table)
         super().__init__(a.dtype, b.dtype, self._output.output_dtype)
 
     def _kernel(self, backend: Backend) -> Kernel:
-        return backend.float_add(self._a_dtypes + self._b_dtypes, self._constants, self._output)
+        return backend.float_add(
+            self._a_dtypes + self._b_dtypes, self._constants, self._output._store
+        )

@@ -5,14 +5,17 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from qopt.kernels import _loops
-from qopt.kernels._arrays import FLOAT32, INT32, INT64, Array, DType, Shape, limits
-from qopt.kernels._convolution import Product, Weights
-from qopt.kernels._elementwise import CheckedTerm
+from qopt.kernels._arrays import FLOAT32, INT32, INT64, Array, DType, Shape, last_axis, limits
+from qopt.kernels._descriptions import (
+    CheckedTerm,
+    Kernel,
+    Lookup,
+    Operand,
+    Product,
+    Store,
+    Weights,
+)
 from qopt.kernels._multiplier import Multiplier, Rounding
-from qopt.kernels._operator import Kernel
-from qopt.kernels._quantization import Quantization, last_axis
-from qopt.kernels._requantization import Requantize
-from qopt.kernels._tables import Table
 from qopt.kernels._window import Window
 
 _RULES: dict[Rounding, Callable[..., int]] = {
@@ -39,12 +42,12 @@ def _scale(
     return _loops.scale(_RULES[multiplier.rounding], a, m, n, zero_point).reshape(sums.shape)
 
 
-def _look_up(table: Table, codes: Array) -> Array:
-    entries: Array = table.entries[codes.astype(INT64) - limits(table.dtype)[0]]
+def _look_up(table: Lookup, codes: Array) -> Array:
+    entries: Array = table.entries[codes.astype(INT64) - table.lowest]
     return entries
 
 
-def _requantize(sums: Array, output: Requantize | None, pick: Array | None = None) -> Array:
+def _requantize(sums: Array, output: Store | None, pick: Array | None = None) -> Array:
     if output is None:
         return sums
     codes = np.clip(_scale(sums, output.multiplier, output.zero_point, pick), *output.bounds)
@@ -92,10 +95,10 @@ def _kernel(compute: Callable[[Array, Array, Shape], Array]) -> Kernel:
 
 
 class NumbaBackend:
-    def requantize(self, output: Requantize) -> Kernel:
+    def requantize(self, output: Store) -> Kernel:
         return _kernel(lambda x, _, shape: _requantize(x, output))
 
-    def look_up(self, table: Table) -> Kernel:
+    def look_up(self, table: Lookup) -> Kernel:
         return _kernel(lambda x, _, shape: _look_up(table, x))
 
     def convolution(self, product: Product, weights: Weights, shape: Shape) -> Kernel:
@@ -124,7 +127,7 @@ class NumbaBackend:
         return _kernel(compute)
 
     def add(
-        self, terms: Sequence[CheckedTerm], bias: int, accumulator: DType, output: Requantize | None
+        self, terms: Sequence[CheckedTerm], bias: int, accumulator: DType, output: Store | None
     ) -> Kernel:
         def side(x: Array, term: CheckedTerm) -> Array:
             return _scale((x.astype(INT64) - term.zero_point) * term.factor, term.multiplier)
@@ -134,11 +137,7 @@ class NumbaBackend:
         )
 
     def multiply(
-        self,
-        operands: Sequence[tuple[DType, int]],
-        bias: int,
-        accumulator: DType,
-        output: Requantize | None,
+        self, operands: Sequence[Operand], bias: int, accumulator: DType, output: Store | None
     ) -> Kernel:
         (_, a_zero), (_, b_zero) = operands
 
@@ -150,7 +149,7 @@ class NumbaBackend:
         return _kernel(compute)
 
     def float_add(
-        self, dtypes: Sequence[DType], constants: Sequence[float], output: Requantize
+        self, dtypes: Sequence[DType], constants: Sequence[float], output: Store
     ) -> Kernel:
         a_ratio, b_ratio, offset = constants
 
@@ -176,9 +175,9 @@ class NumbaBackend:
         self,
         window: Window,
         counted: Sequence[int],
-        operand: tuple[DType, int],
+        operand: Operand,
         accumulator: DType,
-        output: Requantize | None,
+        output: Store | None,
     ) -> Kernel:
         def compute(x: Array, _: Array, shape: Shape) -> Array:
             sums = _window_sums(x.astype(INT64) - operand[1], window, shape)
@@ -190,9 +189,9 @@ class NumbaBackend:
         self,
         window: Window,
         counted: Sequence[int],
-        operand: tuple[DType, int],
+        operand: Operand,
         constants: Sequence[float],
-        output: Requantize,
+        output: Store,
     ) -> Kernel:
         x_scale, y_scale, y_zero = map(np.float32, constants)
 
@@ -203,20 +202,16 @@ class NumbaBackend:
 
         return _kernel(compute)
 
-    def softmax(
-        self, dtype: DType, exponentials: Array, levels: float, output: Requantize
-    ) -> Kernel:
+    def softmax(self, dtype: DType, exponentials: Array, levels: float, output: Store) -> Kernel:
         def compute(x: Array, _: Array, shape: Shape) -> Array:
             rows = x.astype(INT64, order="C").reshape(-1, last_axis(shape))
             return _requantize(_loops.softmax(rows, exponentials, levels), output)
 
         return _kernel(compute)
 
-    def quantize(self, quantization: Quantization) -> Kernel:
-        scale, zero_point = quantization.scale, quantization.zero_point
-        bounds = limits(quantization.dtype)
+    def quantize(self, output: Store, scale: Array, zero_point: Array) -> Kernel:
+        bounds = output.bounds
         return _kernel(lambda x, _, shape: np.clip(_round_even(x / scale) + zero_point, *bounds))
 
-    def dequantize(self, quantization: Quantization) -> Kernel:
-        scale, zero_point = quantization.scale, quantization.zero_point
+    def dequantize(self, dtype: DType, scale: Array, zero_point: Array) -> Kernel:
         return _kernel(lambda x, _, shape: (x - zero_point).astype(FLOAT32) * scale)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -19,9 +19,9 @@ from qopt.kernels._arrays import (
     integer,
 )
 from qopt.kernels._backends import Backend, current_backend, load_backend
-
-# (x, second operand or None, out, threads)
-Kernel: TypeAlias = Callable[[Array, Any, Array, int], None]
+from qopt.kernels._descriptions import (
+    Kernel,
+)
 
 _SHAPES_KEPT = 64
 

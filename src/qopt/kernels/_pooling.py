@@ -2,11 +2,22 @@
 
 from numpy.typing import DTypeLike
 
-from qopt.kernels._arrays import KernelError, Shape, accumulator_type, code_type, operand, reach
+from qopt.kernels._arrays import (
+    KernelError,
+    Shape,
+    accumulator_type,
+    code_type,
+    operand,
+    reach,
+)
 from qopt.kernels._backends import Backend
-from qopt.kernels._operator import Kernel, Unary
+from qopt.kernels._descriptions import (
+    Kernel,
+    saturation,
+)
+from qopt.kernels._operator import Unary
 from qopt.kernels._quantization import Quantization, per_tensor
-from qopt.kernels._requantization import Requantize, saturation, stored_type
+from qopt.kernels._requantization import Requantize, store_of, stored_type
 from qopt.kernels._window import Sizes, Window, sizes
 
 
@@ -62,15 +73,15 @@ class AveragePool(Unary):
     ) -> None:
         self._window = _pool_window(kernel, stride, 1, padding)
         self._counted = sizes(counted_padding, 4, 0, "counted_padding")
-        self._operand, self._output = operand(dtype, zero_point), output
+        self._operand, self._output = operand(dtype, zero_point), store_of(output)
         taps = self._window.taps
-        if isinstance(output, Requantize) and len(output.multiplier) not in (1, taps):
+        if output is not None and len(output.multiplier) not in (1, taps):
             raise KernelError(
                 f"the multiplier has {len(output.multiplier)} values for a window of {taps} taps",
                 f"give one, or one for each count from 1 to {taps}",
             )
         self.accumulator_dtype = accumulator_type(taps * reach(*self._operand))
-        super().__init__(self._operand[:1], stored_type(output, self.accumulator_dtype, taps))
+        super().__init__(self._operand[:1], stored_type(self._output, self.accumulator_dtype, taps))
 
     def _prepare(self, backend: Backend, *shapes: Shape) -> tuple[Shape, Kernel]:
         return self._window.output_shape(shapes[0]), backend.average_pool(

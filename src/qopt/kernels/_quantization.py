@@ -13,11 +13,16 @@ from qopt.kernels._arrays import (
     frozen,
     instance,
     integers,
+    last_axis,
     limits,
     reals,
 )
 from qopt.kernels._backends import Backend
-from qopt.kernels._operator import Kernel, Unary
+from qopt.kernels._descriptions import (
+    Kernel,
+    saturation,
+)
+from qopt.kernels._operator import Unary
 
 
 class Quantization(SetOnce):
@@ -43,10 +48,6 @@ def per_tensor(quantization: Quantization, what: str) -> tuple[np.float32, int]:
     return quantization.scale[0], int(quantization.zero_point[0])
 
 
-def last_axis(shape: Shape) -> int:
-    return shape[-1] if shape else 1
-
-
 class Quantize(Unary):
     """saturate(even(x / scale) + zero_point) in float32. NaN gives the lowest code."""
 
@@ -56,8 +57,9 @@ class Quantize(Unary):
         self._quantization = quantization
 
     def _prepare(self, backend: Backend, *shapes: Shape) -> tuple[Shape, Kernel]:
-        check_count(len(self._quantization.scale), last_axis(shapes[0]), "the scale")
-        return shapes[0], backend.quantize(self._quantization)
+        scale, zero_point = self._quantization.scale, self._quantization.zero_point
+        check_count(len(scale), last_axis(shapes[0]), "the scale")
+        return shapes[0], backend.quantize(saturation(self.output_dtype), scale, zero_point)
 
 
 class Dequantize(Unary):
@@ -69,5 +71,6 @@ class Dequantize(Unary):
         self._quantization = quantization
 
     def _prepare(self, backend: Backend, *shapes: Shape) -> tuple[Shape, Kernel]:
-        check_count(len(self._quantization.scale), last_axis(shapes[0]), "the scale")
-        return shapes[0], backend.dequantize(self._quantization)
+        scale, zero_point = self._quantization.scale, self._quantization.zero_point
+        check_count(len(scale), last_axis(shapes[0]), "the scale")
+        return shapes[0], backend.dequantize(self._quantization.dtype, scale, zero_point)

@@ -11,13 +11,17 @@ from qopt.kernels._arrays import (
     check_count,
     instance,
     integer,
+    last_axis,
     limits,
     operand,
 )
 from qopt.kernels._backends import Backend
+from qopt.kernels._descriptions import (
+    Kernel,
+    Store,
+)
 from qopt.kernels._multiplier import Multiplier
-from qopt.kernels._operator import Kernel, Unary
-from qopt.kernels._quantization import last_axis
+from qopt.kernels._operator import Unary
 from qopt.kernels._tables import Table
 
 
@@ -52,29 +56,27 @@ class Requantize(Unary):
             if table.dtype != self.dtype:
                 raise KernelError(f"the table takes {table.dtype}, but the codes are {self.dtype}")
         self.table = table
-        super().__init__((INT32, INT64), self.dtype if table is None else table.output_dtype)
+        lookup = None if table is None else table._lookup
+        self._store = Store(multiplier, self.dtype, self.zero_point, self.bounds, lookup)
+        super().__init__((INT32, INT64), self._store.output_dtype)
 
     def _prepare(self, backend: Backend, *shapes: Shape) -> tuple[Shape, Kernel]:
         check_count(len(self.multiplier), last_axis(shapes[0]), "the multiplier")
-        return shapes[0], backend.requantize(self)
+        return shapes[0], backend.requantize(self._store)
 
 
-def stored_type(output: Requantize | None, accumulator: DType, channels: int) -> DType:
+def store_of(output: Requantize | None) -> Store | None:
+    if output is None:
+        return None
+    instance(output, Requantize, "output")
+    return output._store
+
+
+def stored_type(output: Store | None, accumulator: DType, channels: int) -> DType:
     """Check an operator's `output`, and give the type of its result."""
     if output is None:
         return accumulator
-    instance(output, Requantize, "output")
     if channels == 1 and len(output.multiplier) > 1:
         raise KernelError(f"this operator takes one multiplier, not {len(output.multiplier)}")
     check_count(len(output.multiplier), channels, "the multiplier")
     return output.output_dtype
-
-
-def saturation(
-    dtype: DType,
-    zero_point: int = 0,
-    bounds: tuple[int, int] | None = None,
-    table: Table | None = None,
-) -> Requantize:
-    """The store of an operator that has done its own rounding."""
-    return Requantize(Multiplier.shift_only(0), dtype, zero_point, bounds=bounds, table=table)

@@ -4,11 +4,14 @@ import math
 
 import numpy as np
 
-from qopt.kernels._arrays import KernelError, Shape
+from qopt.kernels._arrays import KernelError, Shape, last_axis
 from qopt.kernels._backends import Backend
-from qopt.kernels._operator import Kernel, Unary
-from qopt.kernels._quantization import Quantization, last_axis, per_tensor
-from qopt.kernels._requantization import saturation
+from qopt.kernels._descriptions import (
+    Kernel,
+    saturation,
+)
+from qopt.kernels._operator import Unary
+from qopt.kernels._quantization import Quantization, per_tensor
 
 
 class Softmax(Unary):

@@ -20,8 +20,12 @@ from qopt.kernels._arrays import (
     limits,
 )
 from qopt.kernels._backends import Backend
+from qopt.kernels._descriptions import (
+    Kernel,
+    Lookup,
+)
 from qopt.kernels._multiplier import round_away
-from qopt.kernels._operator import Kernel, Unary
+from qopt.kernels._operator import Unary
 from qopt.kernels._quantization import Dequantize, Quantization, Quantize, per_tensor
 
 Function: TypeAlias = Callable[[Any], Any]
@@ -72,6 +76,7 @@ class Table(Unary):
         self.dtype = code_type(dtype, "dtype")
         _check_entries(entries, 256**self.dtype.itemsize, CODE_TYPES, "the entries")
         self.entries = frozen(entries)
+        self._lookup = Lookup(self.entries, limits(self.dtype)[0])
         super().__init__((self.dtype,), entries.dtype)
 
     @staticmethod
@@ -96,7 +101,7 @@ class Table(Unary):
         return float(np.abs(self.entries - ideal).max())
 
     def _prepare(self, backend: Backend, *shapes: Shape) -> tuple[Shape, Kernel]:
-        return shapes[0], backend.look_up(self)
+        return shapes[0], backend.look_up(self._lookup)
 
 
 class InterpolatedTable(Table):
