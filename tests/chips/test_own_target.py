@@ -91,3 +91,33 @@ def scores(y=Sigmoid(x)):
     return x''',
     )
     assert [result.problem for result in qopt.check_rules("mychip/cut.rules")] == [None, None]
+
+
+@pytest.mark.parametrize(
+    ("line", "message", "nearest"),
+    [
+        ('quantization.per_channel = ["Cnov"]', "per_channel: unknown layer 'Cnov'", "Conv"),
+        ('quantization.fused = ["Conv Rleu"]', "unknown layer 'Rleu'", "Relu"),
+        ('quantization.symmetric = ["Conv.otu"]', "unknown port 'Conv.otu'", "Conv.out"),
+        ('quantization.signed = ["Relu.1"]', "unknown port 'Relu.1'", "Relu.0"),
+        ("quantization.fixed_ranges.Sigmiod = [0, 1]", "unknown layer 'Sigmiod'", "Sigmoid"),
+        ('quantization.arithmetic = "tdil"', "unknown arithmetic 'tdil'", "tidl"),
+        ('never_alone = ["a.b.Own", "reshape"]', "unknown operator 'reshape'", "Reshape"),
+        ('[soc.A]\n[soc.B]\nquantization.never_wide = ["Mvoe"]', "soc.B.quantization", "Move"),
+    ],
+)
+def test_a_misspelt_name_is_refused_with_the_nearest(line, message, nearest):
+    Path("mychip/target.toml").write_text(line)
+    with pytest.raises(qopt.QoptError, match=message) as refusal:
+        target.load_target("mychip")
+    assert refusal.value.help == f"did you mean {nearest!r}?"
+
+
+@pytest.mark.parametrize("body", ["y = Gemm(x, w, b)", "p = MatMul(x, w) y = Add(p, b)"])
+def test_the_library_does_not_undo_a_users_preference(body):
+    rule = "@prefer\ndef no_gemm(y=Gemm(x, w, b)):\n    return Add(MatMul(x, w), b)\n"
+    Path("my.rules").write_text(rule)
+    given = model(f"(float[2,8] x) => (y) <float[8,4] w, float[4] b> {{ {body} }}")
+    result = qopt.rewrite(given, "tidl", rules=["my.rules"])
+    assert ops(result.model) == ["MatMul", "Add"]
+    assert qopt.rewrite(result.model, rules=["my.rules"]).model == result.model

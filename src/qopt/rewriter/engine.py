@@ -39,7 +39,10 @@ class Engine:
         self._fold = Sweep(space, passes=folding)
         self._tidy = Sweep(space, selection.simplify, folding + merging, protected=protected)
         self.forced = Sweep(space, selection.forced, forced=True, protected=selection.forced)
-        self._prefer = Sweep(space, selection.prefer, protected=selection.forced, tidy=self._fold)
+        own = [rule for rule in selection.prefer if not rule.built_in]
+        library = [rule for rule in selection.prefer if rule.built_in]
+        self._own_prefer = Sweep(space, own, protected=selection.forced, tidy=self._fold)
+        self._prefer = Sweep(space, library, protected=selection.forced + own, tidy=self._fold)
         self._expands = "expand_definition" in selection.passes
         self.legalizer = Legalizer(
             space, selection.legalize, self._tidy, self.forced, self._expands
@@ -61,6 +64,7 @@ class Engine:
             partial(self._sweep, self.forced),
             partial(self._sweep, self._tidy),
             self._legalize,
+            partial(self._sweep, self._own_prefer),
             partial(self._sweep, self._prefer),
         ]
         # Every phase must have seen the whole graph as it ends, or a second run could change it.

@@ -1,15 +1,19 @@
 """How a chip quantizes: the [quantization] table of its target.toml. See docs/quantize.md."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from qopt.errors import QoptError
+from qopt.errors import QoptError, unknown_name
 from qopt.graph.core import Graph, Value
 from qopt.graph.operands import read
+from qopt.graph.schemas import signature
 
 ANY = "ANY"
+SPECIAL_LAYERS = (ANY, "Input", "Move", "VariableMatMul", "Function")
+ARITHMETICS = ("onnx", "tflite", "tidl")
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,29 @@ def softmax_lengths(graph: Graph) -> dict[Value, int]:
         ):
             lengths[result] = n
     return lengths
+
+
+def check_names(key: str, setting: Any, layers: Collection[str]) -> None:
+    """A misspelt name would match nothing, and so change the quantization without a word."""
+    if key == "arithmetic" and setting.strip().lower() not in ARITHMETICS:
+        raise unknown_name("arithmetic", setting, ARITHMETICS)
+    for entry in setting if isinstance(setting, list | dict) else ():
+        is_port = key in ("symmetric", "signed")
+        names = entry.split() if key == "fused" else [entry.partition(".")[0] if is_port else entry]
+        for name in names:
+            if name not in layers:
+                raise unknown_name("layer", name, layers)
+        if is_port:
+            _check_port(entry)
+
+
+def _check_port(entry: str) -> None:
+    layer, _, port = entry.partition(".")
+    operator = signature(layer.removeprefix("Variable"))
+    inputs = [str(index) for index in range(len(operator.inputs) if operator else 1)]
+    takes_any_number = not operator or operator.variadic
+    if port not in ("out", *inputs) and not (takes_any_number and port.isdecimal()):
+        raise unknown_name("port", entry, [f"{layer}.{name}" for name in ("out", *inputs)])
 
 
 def check_numbers(path: Path, prefix: str, table: dict[str, Any]) -> None:

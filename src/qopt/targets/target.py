@@ -11,6 +11,7 @@ from typing import Any
 
 from qopt.errors import QoptError, unknown_name
 from qopt.files import read_text
+from qopt.graph.schemas import operator_names
 from qopt.rulelang.library import common_names, shipped_folder
 from qopt.rulelang.parser import check_unique, load_rules, rule_files_in
 from qopt.rulelang.rule import REWRITE_KINDS, TARGET_KINDS, Rule
@@ -47,6 +48,7 @@ _GENERAL: dict[str, Any] = {
     "soc": {},
 }
 _SOC_ONLY: dict[str, Any] = {"aliases": [], "sdks": []}
+_CUSTOM_OPERATOR = re.compile(r"[a-z][\w.-]*\.\w+")  # as in com.microsoft.Gelu
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,8 @@ def load_target(
 ) -> Target:
     folder, built_in = _folder(given)
     settings = _settings(folder / SETTINGS_FILE)
+    rules = (_shipped_rules if built_in else _rules)(folder)
+    _check_names(folder / SETTINGS_FILE, settings, rules)
     chosen_soc = _choose_soc(settings, soc)
     chosen_sdk = _choose_sdk(settings, sdk, chosen_soc, newest=soc is not None)
     tables = settings, settings["sdk"].get(chosen_sdk, {}), settings["soc"].get(chosen_soc, {})
@@ -112,7 +116,7 @@ def load_target(
         assumed=tuple(k for k, v in (("sdk", sdk), ("soc", soc)) if v is None and settings[k]),
         sdks=tuple(settings["sdk"]),
         socs=tuple(settings["soc"]),
-        rules=(_shipped_rules if built_in else _rules)(folder),
+        rules=rules,
         **{key: limits[key] for key in _LIMITS},
         scheme=scheme.Scheme(**quantization),
     )
@@ -146,7 +150,7 @@ def _settings(path: Path) -> dict[str, Any]:
     try:
         settings = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
-        raise QoptError(f"{path}: {error}", "mend that line") from None
+        raise QoptError(f"{path}: {error}", "fix that line") from None
     if type(settings.get("format")) is int and settings["format"] != FORMAT:
         raise QoptError(f"{path}: this qopt reads format {FORMAT} only", "upgrade qopt")
     _check_table(path, "", settings, _GENERAL | _LIMITS)
@@ -177,6 +181,27 @@ def _check_table(path: Path, prefix: str, table: Any, expected: dict[str, Any]) 
             what = {int: "a whole number", str: "text in quotes", list: "a list of names in quotes"}
             what |= {bool: "true or false", dict: "a table"}
             raise QoptError(f"{path}: {prefix}{key} must be {what[wanted]}")
+
+
+def _check_names(path: Path, settings: dict[str, Any], rules: tuple[Rule, ...]) -> None:
+    """In every table, so that a slip shows before someone chooses that SDK or SoC."""
+    operators = operator_names() | {"Constant", "Upsample"}
+    patterns = {rule.name for rule in rules if rule.kind == "accept" and rule.spans_nodes}
+    layers = {*operators, *patterns, *scheme.SPECIAL_LAYERS}
+    tables = {"": settings}
+    for group in ("sdk", "soc"):
+        tables |= {f"{group}.{name}.": table for name, table in settings[group].items()}
+    for prefix, table in tables.items():
+        key = "never_alone"
+        try:
+            for name in table.get(key, ()):
+                if name not in operators and not _CUSTOM_OPERATOR.fullmatch(name):
+                    raise unknown_name("operator", name, operators)
+            for name, setting in table.get(_QUANTIZATION, {}).items():
+                key = f"{_QUANTIZATION}.{name}"
+                scheme.check_names(name, setting, layers)
+        except QoptError as error:
+            raise QoptError(f"{path}: {prefix}{key}: {error.message}", error.help) from None
 
 
 def _choose_soc(settings: dict[str, Any], given: str | None) -> str:
