@@ -11,7 +11,7 @@ import pytest
 from click.testing import CliRunner
 from oracle import model, ops
 
-from qopt.cli import main
+from qopt.cli import main, terminal
 
 TROUBLED = """(float[N,2,40,40] x) => (y) {
     [pool] p = MaxPool<kernel_shape=[5,5]>(x) [mean] y = GlobalAveragePool(p) }"""
@@ -327,3 +327,19 @@ def test_heavy_libraries_load_late(arguments, heavy):
     loaded = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
     assert "click" in loaded
     assert heavy not in loaded
+
+
+def test_a_piped_table_keeps_names_as_they_are(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "20")
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    name = "[red]a[/red] :smile: " + "b" * 200
+    terminal.table([(name, "1"), ("c\n\x1b", "22")], indent=2, right=True)
+    terminal.paragraph(name, 2, "red")
+    second = r"c\n\x1b".ljust(len(name))
+    assert capsys.readouterr().out == f"  {name}   1\n  {second}  22\n{name}\n"
+
+
+def test_help_does_not_load_rich():
+    code = "import sys, qopt.cli as c; c.main(['-h'], standalone_mode=False); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert {"click", "rich", "onnx"} & set(loaded) == {"click"}

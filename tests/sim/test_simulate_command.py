@@ -15,7 +15,7 @@ from PIL import Image
 from qdq import quantize
 
 import qopt
-from qopt.cli import main
+from qopt.cli import main, progress
 
 MODEL = """(float[1,3,4,6] x) => (float y) <float[5,3,1,1] w, float[6] c>
 { a = Conv(x, w)  y = LayerNormalization(a, c) }"""
@@ -220,8 +220,11 @@ def test_the_report_names_a_firmware_that_was_spelled_out(inputs):
     assert "(SDK 11.0.6, AM68A)" in simulate(*words).stdout
 
 
-def test_progress_in_a_log_does_not_count_the_lowering(inputs, monkeypatch):
-    clock = SimpleNamespace(monotonic=iter([100, 130, 131]).__next__)
-    monkeypatch.setattr(sys.modules["qopt.cli.progress"], "time", clock)
-    lines = simulate("--data", "x.npy").stderr.splitlines()
-    assert [line for line in lines if "simulated" in line] == ["simulated 2 of 3, 0:30 left"]
+def test_progress_in_a_log_does_not_count_the_lowering(monkeypatch, capsys):
+    now = 0
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: now))
+    with progress.showing_progress() as report:
+        for done in (1, 2, 3):
+            now = {1: 100, 2: 130, 3: 131}[done]
+            report("simulated", done, 3)
+    assert capsys.readouterr().err == "simulated 2 of 3, 0:30 left\n"

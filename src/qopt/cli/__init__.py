@@ -18,17 +18,11 @@ from qopt.cli.models import check, rewrite, verify
 from qopt.cli.quantize import quantize
 from qopt.cli.signals import Terminated, terminating_cleanly
 from qopt.cli.simulate import simulate
-from qopt.cli.terminal import say
+from qopt.cli.terminal import say, say_error
 from qopt.errors import QoptError
 
 BAD_INPUT = 2
 _BY_SIGNAL = 128  # plus its number, as shells report it
-
-
-def _explain(cause: str, fix: str | None) -> None:
-    say(f"error: {cause}", "red", err=True)
-    if fix:
-        say(f"  help: {fix}", err=True)
 
 
 class _Program(click.Group):
@@ -37,14 +31,14 @@ class _Program(click.Group):
             with terminating_cleanly():
                 return super().invoke(ctx)
         except QoptError as error:
-            _explain(error.message, error.help)
+            say_error(error.message, error.help)
         except MemoryError:
-            _explain("out of memory", "use a smaller --shape")
+            say_error("out of memory", "use a smaller --shape")
         except BrokenPipeError:
             raise  # the reader has seen enough, and click leaves quietly
         except OSError as error:  # what no step foresaw, such as a full disk under stdout
             place = f"{error.filename}: " if error.filename else ""
-            _explain(f"{place}{error.strerror or error}", "check the paths and the free space")
+            say_error(f"{place}{error.strerror or error}", "check the paths and the free space")
         except KeyboardInterrupt as stop:
             with suppress(OSError):  # after SIGHUP there is no terminal
                 say("interrupted", err=True)

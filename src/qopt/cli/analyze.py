@@ -9,8 +9,8 @@ import click
 
 import qopt
 from qopt.cli import options, pages, render
-from qopt.cli.progress import Progress
-from qopt.cli.terminal import counted, say, say_json, table
+from qopt.cli.progress import showing_progress
+from qopt.cli.terminal import counted, paragraph, say, say_json, table
 
 if TYPE_CHECKING:
     from qopt.analysis.reports import (
@@ -55,7 +55,7 @@ def analyze(everything: bool, html: str | None, as_json: bool, **arguments: Any)
       qopt analyze model.onnx qdq.onnx --data photos/ --html report.html
     """
     pages.check(html, arguments["model"], arguments["quantized"], arguments["data"])
-    with Progress() as progress:
+    with showing_progress() as progress:
         report = qopt.analyze(progress=progress, **arguments)
     pages.write(html, report)
     if as_json:
@@ -109,7 +109,7 @@ def traces(everything: bool, html: str | None, as_json: bool, **arguments: Any) 
 
 def _close(notes: list[str], html: str | None) -> None:
     for note in notes:
-        render.paragraph(f"note: {note}", 6)
+        paragraph(f"note: {note}", 6)
     pages.announce(html)
 
 
@@ -120,10 +120,10 @@ def _findings(findings: list[Finding], everything: bool, otherwise: str) -> None
     for found in shown:
         say()
         colour = "red" if found.severity == "error" else "yellow"
-        render.paragraph(f"{found.severity}[{found.kind}]: {found.message}", 2, colour)
+        paragraph(f"{found.severity}[{found.kind}]: {found.message}", 2, colour)
         for line in found.evidence:
-            render.paragraph(f"  found  {line}", 9)
-        render.paragraph(f"  cure   {found.cure}", 9)
+            paragraph(f"  found  {line}", 9)
+        paragraph(f"  cure   {found.cure}", 9)
         if found.command:
             say(f"         {found.command}")
     if rest := findings[len(shown) :]:

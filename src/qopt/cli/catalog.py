@@ -1,7 +1,9 @@
 """The commands that show rules and targets."""
 
 import sys
+from collections.abc import Iterable
 from dataclasses import asdict
+from typing import Any
 
 import click
 
@@ -12,6 +14,10 @@ from qopt.errors import unknown_name
 from qopt.reports import REPORT_VERSION
 
 _with_target = click.option("--target", "-t", metavar="T", help="Include this target's own rules.")
+
+
+def _list_json(key: str, entries: Iterable[Any], **fields: Any) -> None:
+    say_json({"version": REPORT_VERSION, **fields, key: list(map(asdict, entries))})
 
 
 @click.group()
@@ -32,7 +38,7 @@ def list_rules(target: str | None, rules: tuple[str, ...], as_json: bool) -> Non
     """
     found = qopt.list_rules(target, rules=rules)
     if as_json:
-        say_json({"version": REPORT_VERSION, "rules": list(map(asdict, found))})
+        _list_json("rules", found)
     else:
         table([(rule.name, rule.kind, rule.summary) for rule in found])
 
@@ -57,7 +63,7 @@ def show(name: str, target: str | None, rules: tuple[str, ...], as_json: bool) -
             "rule", name, (rule.name for rule in known), "`qopt rules list` shows them all"
         )
     if as_json:
-        say_json({"version": REPORT_VERSION, "rules": list(map(asdict, found))})
+        _list_json("rules", found)
         return
     for rule in found:
         say(
@@ -80,9 +86,7 @@ def test(path: str | None, as_json: bool) -> None:
     results = qopt.check_rules(path)
     failed = [result for result in results if result.problem]
     if as_json:
-        say_json(
-            {"version": REPORT_VERSION, "ok": not failed, "examples": list(map(asdict, results))}
-        )
+        _list_json("examples", results, ok=not failed)
     else:
         for result in failed:
             say(f"{result.file}:{result.line}: {result.rule}: {result.problem}", "red")
@@ -103,7 +107,7 @@ def targets(as_json: bool) -> None:
     """
     found = qopt.list_targets()
     if as_json:
-        say_json({"version": REPORT_VERSION, "targets": list(map(asdict, found))})
+        _list_json("targets", found)
         return
     for target in found:
         say(f"{target.name}: {target.description}", "cyan")

@@ -12,8 +12,8 @@ import qopt
 from qopt.cli import export, options, quantize, render
 from qopt.cli.analyze import analyze
 from qopt.cli.models import rewrite
-from qopt.cli.progress import Progress
-from qopt.cli.terminal import counted, say, say_json
+from qopt.cli.progress import showing_progress
+from qopt.cli.terminal import counted, paragraph, say, say_json
 
 if TYPE_CHECKING:
     from qopt.conversion.api import ConvertReport
@@ -43,7 +43,7 @@ def convert(
     Example:
       qopt convert model.onnx out/ --target tidl --data photos/ --mean imagenet --std imagenet
     """
-    with Progress() as progress:
+    with showing_progress() as progress:
         report = qopt.convert(
             verify=not no_verify,
             analysis=not no_analysis,
@@ -88,7 +88,7 @@ def _summary(report: ConvertReport) -> None:
         found_in = f"{counted(len(findings), 'finding')}, in {page}"
         say(f"\nanalyzed {counted(report.analyze.inputs, 'input')}: {found_in}")
         for found in findings[:_FINDINGS_SHOWN]:
-            render.paragraph(f"  {found.severity}[{found.kind}]: {found.message}", 4, "yellow")
-            render.paragraph(f"    cure: {found.cure}", 10)
+            paragraph(f"  {found.severity}[{found.kind}]: {found.message}", 4, "yellow")
+            paragraph(f"    cure: {found.cure}", 10)
     say()
     export.summary(report.export, "quantized.onnx" if report.quantize else "rewritten.onnx")

@@ -10,8 +10,8 @@ import click
 
 import qopt
 from qopt.cli import options, render
-from qopt.cli.progress import Progress
-from qopt.cli.terminal import counted, say, say_json
+from qopt.cli.progress import showing_progress
+from qopt.cli.terminal import counted, say, say_error, say_json, warn
 
 if TYPE_CHECKING:
     from qopt.vendors.reports import ExportReport, ScriptReport
@@ -42,7 +42,7 @@ def export(no_nms: bool, no_verify: bool, as_json: bool, **arguments: Any) -> No
     Example:
       qopt export qdq.onnx out/ --target rvc4 --data photos/
     """
-    with Progress() as progress:
+    with showing_progress() as progress:
         report = qopt.export(nms=not no_nms, verify=not no_verify, progress=progress, **arguments)
     if as_json:
         say_json(report.to_dict())
@@ -54,13 +54,13 @@ def export(no_nms: bool, no_verify: bool, as_json: bool, **arguments: Any) -> No
 
 
 def alarms(report: ExportReport) -> None:
-    warn(report.warnings)
+    warn(*report.warnings)
     if report.verified:
         return
     if report.agreement is None:
         render.unverified("the exported model could not be compared with the given one")
     else:
-        say("error: the exported model does not give the results of the given one", "red", err=True)
+        say_error("the exported model does not give the results of the given one")
 
 
 def summary(report: ExportReport, source: str = "the given model") -> None:
@@ -80,11 +80,6 @@ def summary(report: ExportReport, source: str = "the given model") -> None:
     say("\nnext, as its README explains:")
     for command in (f"cd {shlex.quote(report.folder)}", *report.commands):
         say(f"  {command}")
-
-
-def warn(warnings: list[str]) -> None:
-    for warning in warnings:
-        say(f"warning: {warning}", "yellow", err=True)
 
 
 @click.command()
@@ -108,7 +103,7 @@ def finish(as_json: bool, **arguments: Any) -> None:
         for note in report.notes:
             say(note)
         say(f"wrote {', '.join(report.files)}")
-    warn(report.warnings)
+    warn(*report.warnings)
 
 
 def check_script(script: str, images: str | None, as_json: bool, arguments: dict[str, Any]) -> None:

@@ -9,7 +9,8 @@ import click
 import qopt
 from qopt.cli import options, pages, render
 from qopt.cli.export import check_script
-from qopt.cli.terminal import progress, say, say_json
+from qopt.cli.progress import showing_progress
+from qopt.cli.terminal import say, say_json
 from qopt.files import refuse_to_lose, refuse_to_replace
 
 NO = 1
@@ -130,8 +131,9 @@ def rewrite(
         raise qopt.QoptError("--tail names a file, but nothing is cut", "add --end or --cut-tail")
     _check_destinations(out, tail, arguments)
     pages.check(html, arguments["model"], out, tail, arguments["data"], *arguments["rules"])
-    progress(f"rewriting {arguments['model']}" + ("" if no_verify else " and verifying it"))
-    result = qopt.rewrite(verify=not no_verify, **arguments)
+    with showing_progress() as progress:
+        progress("rewriting" if no_verify else "rewriting and verifying", 0, 1)
+        result = qopt.rewrite(verify=not no_verify, **arguments)
     written = result.save(out, tail)
     pages.write(html, result.report)
     if as_json:

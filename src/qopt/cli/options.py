@@ -81,10 +81,6 @@ def _name_and_path(text: str) -> tuple[str, str, str]:
     return next(existing, splits[0] if splits else ("", "", text))
 
 
-def _resize(_: Any, __: Any, given: tuple[str, ...]) -> Any:
-    return _per_input("resize", given, str)
-
-
 def _ranges(_: Any, __: Any, given: tuple[str, ...]) -> dict[str, tuple[float, float]]:
     ranges = {}
     for text in given:
@@ -189,7 +185,7 @@ data = _together(_source("Verify on these inputs, not random ones", required=Fal
 _resizing = click.option(
     "--resize",
     multiple=True,
-    callback=_resize,
+    callback=lambda _, __, given: _per_input("resize", given, str),
     metavar="[NAME=]HOW",
     help="stretch (the default), crop[:SHARE] or letterbox[:GREY].",
 )

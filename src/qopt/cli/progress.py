@@ -1,45 +1,61 @@
-"""Show on stderr how far long work has come."""
+"""Show on stderr how far long work has come: a bar on a terminal, a line now and then in a log."""
 
+import math
 import sys
 import time
-
-import click
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from qopt.cli.terminal import say
 
-_SECONDS_BETWEEN = {True: 0.2, False: 10}
+_SECONDS_BETWEEN_LINES = 10
 
 
-class Progress:
-    """One line that is redrawn on a terminal, and a line now and then in a log."""
+@contextmanager
+def showing_progress() -> Iterator[Callable[[str, int, int | None], None]]:
+    from rich import progress
+    from rich.console import Console
 
-    def __init__(self) -> None:
-        self._redraws = sys.stderr.isatty()
-        self._what, self._first_done = "", 0
-        self._first = self._shown = 0.0
+    console = Console(stderr=True, force_terminal=sys.stderr.isatty())
+    bar = progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(compact=True),
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=5,
+        speed_estimate_period=math.inf,  # one step may take minutes
+        get_time=time.monotonic,
+    )
+    step, shown = bar.add_task("", visible=False), 0.0
+    (task,) = bar.tasks
 
-    def __enter__(self) -> "Progress":
-        return self
+    def clear() -> None:
+        if bar.live.is_started:
+            bar.stop()
 
-    def __exit__(self, *_: object) -> None:
-        self._clear()
-
-    def __call__(self, what: str, done: int, total: int | None) -> None:
+    def report(what: str, done: int, total: int | None) -> None:
         """With nothing done and no total, `what` is a remark, and stays on the screen."""
-        now = time.monotonic()
+        nonlocal shown
         if not done and total is None:
-            self._clear()
-            say(what, "bright_black", err=True)
-        elif what != self._what or done <= self._first_done:
-            # The time before the first step went into setting up.
-            self._what, self._first_done, self._first, self._shown = what, done, now, now
-        elif now - self._shown >= _SECONDS_BETWEEN[self._redraws]:
-            self._shown, text = now, f"{what} {done:,}"
-            if total:
-                left = round((now - self._first) / (done - self._first_done) * (total - done))
-                text += f" of {total:,}, {left // 60}:{left % 60:02} left"
-            click.echo(f"\r{text}\x1b[K" if self._redraws else text, err=True, nl=not self._redraws)
+            clear()
+            return say(what, "bright_black", err=True)
+        if what != task.description or done < task.completed:
+            # From -1, so that this call is rich's first sample, and setting up does not count.
+            bar.reset(step, completed=-1, description=what, visible=True)
+            shown = time.monotonic()
+        task.total = total
+        bar.update(step, completed=done)
+        if console.is_interactive:
+            bar.start()
+        elif time.monotonic() - shown >= _SECONDS_BETWEEN_LINES:
+            shown, left = time.monotonic(), round(task.time_remaining or 0)
+            rest = f" of {total:,}, {left // 60}:{left % 60:02} left" if total else ""
+            say(f"{what} {done:,}{rest}", err=True)
 
-    def _clear(self) -> None:
-        if self._redraws:
-            click.echo("\r\x1b[K", err=True, nl=False)
+    try:
+        yield report
+    finally:
+        clear()

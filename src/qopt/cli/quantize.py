@@ -10,8 +10,8 @@ import click
 
 import qopt
 from qopt.cli import options, render
-from qopt.cli.progress import Progress
-from qopt.cli.terminal import counted, say, say_json, table
+from qopt.cli.progress import showing_progress
+from qopt.cli.terminal import counted, say, say_error, say_json, table, warn
 from qopt.errors import some_names
 from qopt.files import refuse_to_lose
 
@@ -49,7 +49,7 @@ def quantize(
     model = arguments["model"]
     refuse_to_lose(Path(out), [Path(model)], "is quantized")
     check_destinations([out, save_stats], model, arguments["data"], model, arguments["stats"])
-    with Progress() as progress:
+    with showing_progress() as progress:
         result = qopt.quantize(verify=not no_verify, progress=progress, **arguments)
     written, report = list(map(str, result.save(out, save_stats))), result.report
     if as_json:
@@ -104,10 +104,9 @@ def results(report: QuantizeReport) -> None:
 
 
 def alarms(report: QuantizeReport) -> None:
-    for warning in report.warnings:
-        say(f"warning: {warning.message}", "yellow", err=True)
+    warn(*(warning.message for warning in report.warnings))
     for problem in report.problems:
-        say(f"error: {problem}", "red", err=True)
+        say_error(problem)
     if any(output.problem for output in report.outputs):
         say("  help: do not deploy this model; `qopt analyze` finds the layer at fault", err=True)
 
@@ -131,6 +130,8 @@ def _widening(wide: Widening) -> None:
         say(f"  and with them, as the chip keeps one width there: {some_names(wide.neighbours)}")
     points = [point for point in wide.curve if point.sqnr_db is not None]
     if len(points) > 1:
+        from rich.progress_bar import ProgressBar
+
         say()
         top = max(max(point.sqnr_db or 0 for point in points), 1)
         rows = [
@@ -138,8 +139,8 @@ def _widening(wide: Widening) -> None:
                 f"{p.tensor_share:.1%}",
                 f"{p.mac_share:.1%}",
                 f"{p.sqnr_db:.1f} dB",
-                "#" * round(30 * (p.sqnr_db or 0) / top),
+                ProgressBar(top, p.sqnr_db or 0, width=30),
             )
             for p in points
         ]
-        table([("16-bit tensors", "MACs", "worst SQNR", ""), *rows], "  ")
+        table([("16-bit tensors", "MACs", "worst SQNR", ""), *rows], indent=2)

@@ -1,14 +1,13 @@
 """Reports in words."""
 
 import shlex
-import shutil
-import sys
-import textwrap
 from collections import Counter
+from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
 
-from qopt.cli.terminal import counted, say, table
+from qopt.cli.terminal import counted, paragraph, say, say_error, table, warn
+from qopt.errors import some_names
 from qopt.reports import (
     CheckReport,
     CompilerVerdict,
@@ -22,7 +21,6 @@ from qopt.reports import (
 )
 
 _FEW = 3
-_WIDEST = 100
 
 
 def check(report: CheckReport, everything: bool) -> None:
@@ -62,25 +60,20 @@ def rewrite(report: RewriteReport, everything: bool) -> None:
 def rewrite_alarms(report: RewriteReport) -> None:
     """What must be seen even when the report goes into a file."""
     for dropped in report.dropped:
-        say(
-            f"warning: rule {dropped.rule} was dropped and the run redone: {dropped.reason}",
-            "red",
-            True,
-        )
+        warn(f"rule {dropped.rule} was dropped and the run redone: {dropped.reason}")
     if report.unverified_changes:
         unverified(f"the model was changed and not verified: {report.verification.notes[0]}")
 
 
 def unverified(cause: str) -> None:
-    say(f"error: {cause}", "red", err=True)
-    say("  help: compare the result with the original yourself, and pass --no-verify", err=True)
+    say_error(cause, "compare the result with the original yourself, and pass --no-verify")
 
 
 def stray_tail(model: str) -> None:
     from qopt.graph import tails  # it loads onnx, which --help does without
 
     if file := tails.stray_tail(Path(model)):
-        say(f"warning: {file} is not the tail of {model}; rename or delete it", "yellow", err=True)
+        warn(f"{file} is not the tail of {model}; rename or delete it")
 
 
 def verification(report: VerifyReport, with_outputs: bool) -> None:
@@ -97,7 +90,7 @@ def verification(report: VerifyReport, with_outputs: bool) -> None:
         gap = max((output.max_abs or 0 for output in report.outputs), default=0)
         say(f"verified: equal ({scope}; outputs differ by at most {gap:.2g})", "green")
     if with_outputs:
-        table([(repr(output.tensor), _error(output)) for output in report.outputs], "  ")
+        table([(repr(output.tensor), _error(output)) for output in report.outputs], indent=2)
     for note in report.notes:
         say(f"  note: {note}")
     say(f"  checked against {report.checked_against}")
@@ -154,14 +147,14 @@ def _findings(report: CheckReport, everything: bool) -> None:
     for rule in dict.fromkeys(node.rule for node in others if node.status == "cut"):
         nodes = [node for node in others if node.rule == rule]
         say(f"\nhost[{rule}]: {counted(len(nodes), 'node')} after the cut{_known(nodes[0])}", "red")
-        say(f"  nodes  {_some([repr(node.name) for node in nodes], everything)}")
+        say(f"  nodes  {_some([node.name for node in nodes], everything)}")
     for obstacle in report.obstacles:
         say(f"\nunreadable: {obstacle}", "red")
     for risk in report.warnings:
         say()
         paragraph(f"warning[{risk.rule}]: {risk.message}", 2, "yellow")
         if risk.nodes:
-            say(f"  nodes  {_some(list(map(repr, risk.nodes)), everything)}")
+            say(f"  nodes  {_some(risk.nodes, everything)}")
         if risk.evidence:
             say(f"  evidence: {risk.evidence}")
         if risk.remedy:
@@ -170,20 +163,6 @@ def _findings(report: CheckReport, everything: bool) -> None:
             say(f"    {line}")
     if report.cut:
         _cut(report.cut, any(node.evidence == "unknown" for node in report.cpu_nodes))
-
-
-def paragraph(text: str, indent: int, colour: str | None = None) -> None:
-    """Wrapped in a terminal only, so that a search of a log finds a whole sentence."""
-    if sys.stdout.isatty():
-        width = min(shutil.get_terminal_size().columns, _WIDEST)
-        text = textwrap.fill(
-            text,
-            width,
-            subsequent_indent=" " * indent,
-            break_long_words=False,
-            break_on_hyphens=False,
-        )
-    say(text, colour)
 
 
 def _is_refused(node: CpuNode) -> bool:
@@ -228,10 +207,9 @@ def _compiler(verdict: CompilerVerdict, everything: bool) -> None:
         say("compiler: it takes the whole model", "green")
     else:
         say(f"compiler: it refuses {counted(len(verdict.refused), 'node')}", "red")
-        say(f"  nodes  {_some(list(map(repr, verdict.refused)), everything)}")
+        say(f"  nodes  {_some(verdict.refused, everything)}")
     if verdict.disputed:
-        names = _some(list(map(repr, verdict.disputed)), everything)
-        say(f"  the target's rules say otherwise of {names}")
+        say(f"  the target's rules say otherwise of {_some(verdict.disputed, everything)}")
     say(f"  checked against {verdict.checked_against}")
 
 
@@ -247,7 +225,7 @@ def _cause(nodes: list[CpuNode], everything: bool) -> None:
     found = list(dict.fromkeys(node.found for node in nodes if node.found))
     for text in found if everything else found[:_FEW]:
         say(f"  found  {text}")
-    say(f"  nodes  {_some([repr(node.name) for node in nodes], everything)}")
+    say(f"  nodes  {_some([node.name for node in nodes], everything)}")
     declined: dict[str, tuple[str, dict[str, None]]] = {}
     for attempt in (attempt for node in nodes for attempt in node.tried):
         declined.setdefault(attempt.needs, (attempt.found, {}))[1][attempt.rule] = None
@@ -264,7 +242,7 @@ def _unknown(nodes: list[CpuNode], report: CheckReport, everything: bool) -> Non
             f"\nunknown: {counted(len(nodes), 'node')} without a fixed shape, which the NPU needs",
             "yellow",
         )
-        say(f"  nodes  {_some([repr(node.name) for node in nodes], everything)}")
+        say(f"  nodes  {_some([node.name for node in nodes], everything)}")
     if nodes and not report.free_inputs:
         say("  help:  these shapes depend on the data or on an unknown operator; see --cut-tail")
     if report.free_inputs and report.cpu_nodes:
@@ -281,10 +259,8 @@ def _pin(name: str, dims: list[int | str]) -> str:
     return shlex.quote(f"{name}={','.join(sizes) or 'SIZES'}")
 
 
-def _some(texts: list[str], everything: bool) -> str:
-    if everything or len(texts) <= _FEW + 1:
-        return ", ".join(texts)
-    return f"{', '.join(texts[:_FEW])} and {len(texts) - _FEW} more"
+def _some(names: Sequence[str], everything: bool) -> str:
+    return some_names(names, len(names) if everything or len(names) <= _FEW + 1 else _FEW)
 
 
 def _operators(ops: list[str]) -> str:

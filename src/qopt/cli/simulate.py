@@ -10,7 +10,7 @@ import click
 
 import qopt
 from qopt.cli import options
-from qopt.cli.progress import Progress
+from qopt.cli.progress import showing_progress
 from qopt.cli.terminal import counted, say, say_json, table
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ def simulate(as_json: bool, **arguments: Any) -> None:
     Example:
       qopt simulate qdq.onnx --data photos/ --mean imagenet --std imagenet --output out.npz
     """
-    with Progress() as progress:
+    with showing_progress() as progress:
         report = qopt.simulate(progress=partial(progress, "simulated"), **arguments)
     for note in report.notes:
         say(f"note: {note}", "yellow", err=True)
