@@ -89,7 +89,9 @@ def test_variable_div_on_sdk_10_1_is_whole_with_a_warning():
 
 
 def test_every_warning_has_a_remedy_and_every_limit_a_source():
-    for rule in qopt.list_rules("tidl"):
+    rules = qopt.list_rules("tidl")
+    assert {"accept", "limit", "warn"} <= {rule.kind for rule in rules}
+    for rule in rules:
         assert rule.kind != "warn" or "\nRemedy:" in rule.doc, rule.name
         assert rule.kind not in ("accept", "limit", "warn") or "\nSource:" in rule.doc, rule.name
 

@@ -183,7 +183,9 @@ def test_file_without_rules_is_refused(write):
 
 def test_rule_pages_are_up_to_date():
     script = runpy.run_path(str(Path(__file__).parents[1] / "docs" / "rule_pages.py"))
-    for path, text in script["pages"]().items():
+    pages = script["pages"]()
+    assert pages
+    for path, text in pages.items():
         assert path.read_text(encoding="utf-8") == text, "run `make docs`"
 
 

@@ -1,11 +1,25 @@
 """The models that have tripped rewriters come through an export with their results unchanged."""
 
+from functools import partial
+
 import onnx
 import pytest
 from oracle import assert_close, feeds_for, run
 from test_traps import NAMES, trap
 
 import qopt
+
+# Hailo has no CPU fallback, and no cut of these leaves it a part to run.
+NOTHING_FOR_HAILO = {
+    "gather_negative_scalar_index",
+    "matmul_add_1d_operands",
+    "maxpool_indices_output",
+    "reshape_allowzero",
+    "reshape_zero_copies_dim",
+    "slice_negative_axes_int64_max",
+    "slice_omitted_axes",
+    "softmax_opset11_flattens",
+}
 
 
 @pytest.mark.parametrize("target", ["tidl", "hailo", "rvc4"])
@@ -15,11 +29,13 @@ def test_the_folders_models_give_the_traps_results(tmp_path, name, target):
     weights = {tensor.name for tensor in given.graph.initializer}
     tensors = {key: array for key, array in feeds_for(given).items() if key not in weights}
     wanted, shapes = run(given, tensors), {key: array.shape for key, array in tensors.items()}
-    try:
-        report = qopt.export(given, tmp_path, target, shapes=shapes, data=[dict(tensors)])
-    except qopt.QoptError as error:
-        assert error.message == "hailo takes no part of this model"  # noqa: PT017
+    export = partial(qopt.export, given, tmp_path, target, shapes=shapes, data=[dict(tensors)])
+    if target == "hailo" and name in NOTHING_FOR_HAILO:
+        with pytest.raises(qopt.QoptError, match="hailo takes no part of this model"):
+            export()
         return
+    report = export()
+    assert "model.onnx" in report.files
     for file in (
         file for file in ("front.onnx", "model.onnx", "tail.onnx") if file in report.files
     ):

@@ -74,7 +74,7 @@ def test_odd_arguments(backend, case):
     valid = [dict(enumerate(group)) if isinstance(group, list) else group for group in valid]
     assert build(*positional, **named)(*inputs).size
     singles = [(g, key, v) for g, group in enumerate(valid) for key in group for v in ODD_VALUES]
-    chance, crashes = random.Random(case), {}
+    chance, crashes, refused = random.Random(case), {}, 0
     trials = [[one] for one in singles] + [chance.sample(singles, 2) for _ in range(100 * EFFORT)]
     for changes in trials:
         given = [dict(group) for group in valid]
@@ -83,7 +83,8 @@ def test_odd_arguments(backend, case):
         try:
             build(*given[0].values(), **given[1])(*given[2].values(), **given[3])
         except KernelError:
-            continue
+            refused += 1
         except Exception as error:  # so that one run names every kind
             crashes.setdefault(repr(error)[:70], repr(changes)[:100])
     assert not crashes, "\n".join(f"{error}: {changes}" for error, changes in crashes.items())
+    assert refused > len(trials) / 2

@@ -8,6 +8,10 @@ import pytest
 from oracle import model, run
 from quantized_models import activations, data, network, quantized, scaled, smooth_data, sqnr
 
+from qopt.graph.load import load
+from qopt.graph.source import Source
+from qopt.quant.layers import layer_of
+
 SPREAD = np.geomspace(0.03, 3, 16)
 
 
@@ -138,8 +142,15 @@ def test_best_sees_the_patches_that_the_layer_does(layer):
     )
     original = onnx.shape_inference.infer_shapes(original)
     feeds = [{"x": f["x"].cumsum(2).cumsum(3) + 20} for f in data(original, 48)]
+    # A fit to wrong patches gains too, through the bias, so the patches themselves are checked.
+    graph = load(Source(original))
+    conv = layer_of(graph, *graph)
+    (patches,) = conv.patches([feeds[0]["x"]], 10**6, np.random.default_rng(0))
+    products = conv.weights.reshape(2, 3, -1) @ patches.swapaxes(1, 2) + conv.bias[..., None]
+    (right,) = run(original, feeds[0])
+    np.testing.assert_allclose(products.ravel(), right.swapaxes(0, 1).ravel(), atol=1e-3)
     wide = {"precision": "int16"}
-    assert gain(original, "rvc4", feeds[:40], feeds[:8], wide, wide | {"effort": "best"}) > 1
+    assert gain(original, "rvc4", feeds[:40], feeds[40:], wide, wide | {"effort": "best"}) > 1
 
 
 def test_the_reported_sqnr_is_the_true_one_for_each_part_of_an_output():

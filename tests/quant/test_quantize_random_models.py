@@ -25,9 +25,9 @@ def test_random_operators_survive_16_bits(family):
             if "nothing to quantize" not in error.message:
                 raise
             continue
-        done += 1
         assert result.report.check.ok == result.report.rewrite.after.ok, seed
         for index, right in enumerate(run(original, feeds[0])):
             if right.dtype == np.float32 and right.any():
                 assert sqnr(original, result.model, feeds, index) > 24, seed
-    assert done
+                done += 1
+    assert done >= 3

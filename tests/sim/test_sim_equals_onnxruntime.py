@@ -145,6 +145,7 @@ def test_sums_wrap_around_biases_at_the_ends_of_int32(name):
 def test_int8_and_uint8_files_of_the_same_values_agree():
     signed, unsigned = (quantize(NETWORK, t, **NETWORK_LAYOUT) for t in (np.int8, np.uint8))
     a, b = (qopt.Simulator(q.model).inspect(q.feeds) for q in (signed, unsigned))
+    assert signed.codings
     for name in signed.codings:
         assert (a[name].data.dtype, a[name].zero_point) == (np.int8, signed.codings[name][2])
         np.testing.assert_array_equal(a[name].data.astype(int) + 128, b[name].data)

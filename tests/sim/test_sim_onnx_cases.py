@@ -14,6 +14,7 @@ from test_onnx_cases import runnable_cases
 import qopt
 
 NEWEST_QUANTIZER = 25  # the opset up to which onnxruntime has one
+TIDL_STEPS = {"AveragePool": 4, "GRU": 6}
 
 
 def is_real(array):
@@ -81,6 +82,12 @@ def quantized_cases():
     return found
 
 
+def without_border(maps):
+    margins = [min(2, (size - 1) // 2) for size in maps.shape[2:]]
+    inner = (slice(m, max(n - max(m, 1), 1)) for m, n in zip(margins, maps.shape[2:], strict=True))
+    return maps[(..., *inner)]
+
+
 def assert_near(model, steps, feeds, arithmetic):
     """onnxruntime is given the input as the profile rounded it. Says if all ran in integers."""
     simulator, (x,) = qopt.Simulator(model, arithmetic), feeds
@@ -89,12 +96,17 @@ def assert_near(model, steps, feeds, arithmetic):
     notes = " ".join(note for layer in simulator.layers for note in layer.notes)
     for (name, found), wanted in zip(simulator.run(feeds).items(), expected, strict=True):
         assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
-        if name in steps and "unlike ONNX" not in notes:
+        if "unlike ONNX" in notes:  # a pool that counts its padding differently, and only that
+            assert simulator.layers[-1].ops[0] == "AveragePool"
+            found, wanted = without_border(found), without_border(wanted)
+        if name not in steps:
+            oracle.assert_close(found, wanted)
+        else:
             allowed = 1.01 * steps[name]
             if arithmetic == "tflite" and "Pool" in simulator.layers[-1].ops[0]:
                 allowed += steps[x] / 2  # its pools round to the input's steps first
-            if arithmetic == "tidl":  # it derives other weights and scales, up to 4 times coarser
-                allowed *= 12
+            if arithmetic == "tidl":  # it derives other weights and scales, which are coarser
+                allowed *= TIDL_STEPS.get(simulator.layers[-1].ops[0], 2.5)
             assert np.abs(found - wanted).max() <= allowed
     assert simulator.inspect(feeds)
     return all(layer.form != "float" for layer in simulator.layers)
