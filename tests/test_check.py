@@ -115,7 +115,7 @@ def test_sdk_and_soc_in_their_usual_spellings(sdk, soc, expected):
     ("options", "message"),
     [
         ({"target": None}, "no target is given"),
-        ({"target": "tidl", "sdk": "9.2"}, "choose from 10.0, 10.1, 11.0, 11.2"),
+        ({"target": "tidl", "sdk": "9.2"}, "choose from 10.0, 10.1, 11.0, 11.1, 11.2"),
         ({"target": "tidl", "soc": "AM63A"}, "did you mean"),
         ({"target": "tidl", "sdk": "11.0", "soc": "AM62A"}, "not released for AM62A"),
     ],

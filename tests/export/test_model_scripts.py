@@ -91,7 +91,18 @@ def test_a_sound_script_has_no_traps():
         (LEVEL(2) + BATCH, None, []),
         (LEVEL(3) + ADAROUND("").replace("enabled", "disabled"), None, [(2, "adaround_disabled")]),
         (LEVEL(0) + ADAROUND(""), None, [(2, "adaround_trains_4_bits")]),
-        ("post_quantization_optimization(finetune, epochs=2)", None, [(1, "no_policy")]),
+        (LEVEL(2) + "post_quantization_optimization(finetune)", None, [(2, "no_policy")]),
+        # Forms from the Model Zoo's releases.
+        ("post_quantization_optimization(finetune, epochs=2)", None, []),
+        (LEVEL(4) + BATCH.replace("4", "8"), None, []),
+        ("p = portal(net_1.6gf/conv1, conv2)\ns = shortcut(p, net_1.6gf/conv2)", None, []),
+        (
+            "{ n/a: [n/a_d0],\n b: [b_d0] } = defuse_block(n/a, b)\n" + LEVEL(5),
+            None,
+            [(3, "bad_number")],
+        ),
+        (FINETUNE(")"), None, []),
+        (NMS.replace("nms.json", "$QOPT_UNSET/nms.json"), None, []),
         (LEVEL(5), None, [(1, "bad_number")]),
         (BATCH.replace("4", "0"), None, [(1, "bad_number")]),
         (NORMALIZE + NORMALIZE, None, [(2, "double_normalization")]),
@@ -109,6 +120,23 @@ def test_a_sound_script_has_no_traps():
 )
 def test_each_trap_is_found_at_its_line(text, images, expected):
     assert traps(text, images=images) == expected
+
+
+def test_a_variable_in_the_nms_path_is_expanded(folder, monkeypatch):
+    script = NMS.replace("nms.json", "$HMZ_DATA/nms.json")
+    monkeypatch.setenv("HMZ_DATA", str(folder))
+    assert traps(script) == []
+    monkeypatch.setenv("HMZ_DATA", str(folder / "elsewhere"))
+    assert traps(script) == [(1, "nms_file")]
+
+
+def test_an_nms_file_one_folder_above_its_path_is_only_noted(folder):
+    script = folder / "chip" / "base" / "model.alls"
+    script.parent.mkdir(parents=True)
+    script.write_text(NMS.replace("nms.json", "../nms.json"))
+    assert [(f.rule, f.severity) for f in qopt.check_alls(script).findings] == [
+        ("nms_path", "note")
+    ]
 
 
 def test_normalization_is_held_against_the_model():

@@ -14,8 +14,9 @@ import numpy as np
 from qopt.graph.core import QUANTIZE, Array, Graph, Value
 from qopt.graph.cost import elements
 from qopt.graph.dims import Free, Undecided, product, show_shape
-from qopt.graph.protos import FLOATS, dtype_name, is_plain
+from qopt.graph.protos import FLOATS, attribute_values, dtype_name, is_plain
 from qopt.graph.quantized import integer_type, leaves_graph, readers_past_pairs, under_pairs
+from qopt.graph.schemas import input_names
 from qopt.rulelang.outcomes import Declined, Reason
 
 MOST_ITEMS = 1 << 20
@@ -197,6 +198,14 @@ def _maker(tensor: Value) -> Operator | None:
     return Operator(frozenset([node.kind])) if node else None
 
 
+def _written(tensor: Value, graph: Graph) -> list[str]:
+    node = under_pairs(tensor).producer
+    if node is None or node.domain:
+        return []
+    inputs = zip(input_names(node.op, graph.opset), node.inputs, strict=False)
+    return [*(name for name, value in inputs if value is not None), *attribute_values(node)]
+
+
 def _downstream(tensor: Value, graph: Graph) -> list[Value]:
     found = {tensor: None}
     pending = deque(found)
@@ -222,6 +231,7 @@ ATTRIBUTES: dict[str, Callable[[Value, Graph], Any]] = {
     "is_output": lambda t, g: leaves_graph(g, t),
     "op": lambda t, _: _maker(t),
     "inputs": lambda t, _: node.reads if (node := under_pairs(t).producer) else [],
+    "written": _written,
     "readers": lambda t, g: [Operator(frozenset([n.kind])) for n in readers_past_pairs(g, t)],
     "downstream": _downstream,
     "quantized": lambda t, g: dtype_name(code) if (code := integer_type(g, t)) else None,

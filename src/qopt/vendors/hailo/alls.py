@@ -11,6 +11,7 @@ _TOKEN = re.compile(
       | (?P<newline>\n)
       | (?P<text>"[^"\n]*+"|'[^'\n]*+')
       | (?P<patterns>\{[^{}()="':\#\n]*+\})
+      | (?P<mapping>\{[^{}()="'\#]*+\}(?=[^\S\n]*=))
       | (?P<word>[^\s,()\[\]{}="'\#]+)
       | (?P<mark>.)""",
     re.VERBOSE,
@@ -38,6 +39,7 @@ class Command:
     results: list[str] = field(default_factory=list)
     arguments: list[Term] = field(default_factory=list)
     options: dict[str, Term] = field(default_factory=dict)
+    spare_bracket: bool = False  # one ) too many at its end
 
     @property
     def subject(self) -> str:
@@ -80,7 +82,7 @@ class _Parser:
         for found in _TOKEN.finditer(text):
             if found.lastgroup != "skip":
                 self._tokens.append(_Token(str(found.lastgroup), found[0], line))
-            line += found[0].endswith("\n")
+            line += found[0].count("\n")
         self._tokens.append(_Token("end", "", line))
 
     def _peek(self, ahead: int = 0) -> _Token:
@@ -122,7 +124,7 @@ class _Parser:
         return Mistake(line, f"expected {wanted}, and found {found}{where}")
 
     def _word(self) -> str:
-        if self._peek().kind not in ("word", "patterns"):  # as in {} = defuse_block(...)
+        if self._peek().kind not in ("word", "patterns", "mapping"):  # {a: [b]} = defuse_block(a)
             raise self._mistake("a name")
         return self._take().text
 
@@ -142,6 +144,7 @@ class _Parser:
                 command.arguments.append(term)
             else:
                 command.options[key] = term
+        command.spare_bracket = self._skip(")")
         if self._peek().kind not in ("newline", "end"):
             raise self._mistake("one command on the line")
         return command

@@ -1,6 +1,7 @@
-"""The model script lines against "More than one output is not supported for layer matmul1".
+"""The model script lines that an attention needs, for the warnings that name them.
 
-The parser's numbering of layers is not known, so real names come only from its own files.
+Those against "More than one output is not supported for layer matmul1" name layers. The parser's
+numbering of layers is not known, so real names come only from its own files.
 """
 
 import os
@@ -18,6 +19,14 @@ REPORTED_LINES = (
     "shortcut1 = shortcut(matmul1, [reduce_max_softmax1, ew_sub_softmax1])",
     NO_RESHAPES,
 )
+TRANSFORMER_RULE = "transformer_script"
+TRANSFORMER_LINES = (
+    "pre_quantization_optimization(matmul_correction, layers={matmul*}, "
+    "correction_type=zp_comp_block)",
+    "pre_quantization_optimization(ew_add_fusing, policy=disabled)",
+    "model_optimization_config(negative_exponent, layers={*}, rank=0)",
+    "quantization_param({ew_add*}, precision_mode=a16_w16)",
+)
 
 
 def with_shortcuts(
@@ -26,6 +35,10 @@ def with_shortcuts(
     layers = None if har is None else read_layers(Path(har))
 
     def completed(risk: Risk) -> Risk:
+        if risk.rule == TRANSFORMER_RULE:
+            return replace(risk, script=list(TRANSFORMER_LINES))
+        if risk.rule != RULE:
+            return risk
         if layers is None:
             remark = (
                 "# The names in the reports. Yours may differ: --har reads them from your .har."
@@ -40,9 +53,7 @@ def with_shortcuts(
         lines += [f"# No such layer in the network: {label!a}" for label in missing]
         return replace(risk, script=[*lines, NO_RESHAPES])
 
-    return replace(
-        report, warnings=[completed(r) if r.rule == RULE else r for r in report.warnings]
-    )
+    return replace(report, warnings=list(map(completed, report.warnings)))
 
 
 def _known_as(graph: Graph, labels: list[str]) -> dict[str, set[str]]:

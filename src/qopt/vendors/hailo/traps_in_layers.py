@@ -3,6 +3,7 @@
 import difflib
 import fnmatch
 import json
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,14 +15,16 @@ from qopt.vendors.hailo.alls import Command, Term
 from qopt.vendors.hailo.network import Layer
 from qopt.vendors.reports import ERROR, NOTE, WARNING, ScriptFinding
 
-# Those in the scripts of Model Zoo 2.18, and two more from the user guide.
+# Those in the scripts of Model Zoo 1.0 to 5.2, and two more from the user guide.
 _COMMANDS = """
-    allocator_param buffers change_output_activation compilation_param concat context
-    context_switch_param ddr defuse defuse_block format_conversion input_conversion l4_portal
-    logits_layer merge model_optimization_config model_optimization_flavor mux_demux network_group
-    nms_postprocess normalization performance_param place platform_param
-    post_quantization_optimization pre_quantization_optimization quantization_param remove_node
-    resize resources_param set_seed shape_splitter shortcut transpose transpose_concat
+    allocator_param bucket buffer_calc_param buffers change_output_activation compilation_param
+    concat context context_switch_param convert_to_dense ddr defuse defuse_block feature_splitter
+    format_conversion hef_param input_conversion join l4_portal logits_layer merge
+    model_optimization_config model_optimization_flavor mux_demux network_group nms_postprocess
+    normalization optimize_buffers output_layer output_mux performance_param place platform_param
+    portal post_quantization_optimization pre_quantization_optimization quantization_param
+    remove_node resize resize_input resources_param set_seed shape_splitter shortcut
+    spatial_reshape_flow_params transpose transpose_concat yuv_to_rgb
 """.split()  # noqa: SIM905
 _ADD_A_LAYER = ("normalization", "input_conversion", "shortcut")
 # The arguments that name layers. The compiler's own commands name layers that no .har has yet.
@@ -33,14 +36,18 @@ _LAYER_ARGUMENTS = {
     "shortcut": slice(0, 2),
 }
 _LAYER_OPTIONS = ("layers", "loss_layer_names")
-_LAYER_NAME = re.compile(r"([\w*-]+/)?[\w*?!\[\]-]+", re.ASCII)
+_LAYER_NAME = re.compile(r"([\w*-][\w*.-]*/)?[\w*?!\[\]-]+", re.ASCII)
 _PATTERN = re.compile(r"[*?\[]")
+_VARIABLE = re.compile(r"\$\{?\w+\}?")
 _MOST_SUGGESTED = 20
 
 
 def command_traps(commands: list[Command]) -> Iterator[ScriptFinding]:
     for command in commands:
         name = command.name.rpartition(".")[2]
+        if command.spare_bracket:
+            message = "this command ends in one ) too many, as one that the Model Zoo shipped did"
+            yield ScriptFinding("spare_bracket", command.line, NOTE, message, "remove it")
         if name not in _COMMANDS:
             close = difflib.get_close_matches(name[:100], _COMMANDS, n=1, cutoff=0.8)
             yield ScriptFinding(
@@ -146,8 +153,24 @@ def nms_traps(
             )
         paths = [term.text for term in command.arguments[:1] if term.kind == "text"]
         for name in filter(None, [*paths, command.word("config_path")]):
-            if problem := _nms_problem(folder / name, layers):
-                yield ScriptFinding("nms_file", command.line, WARNING, *problem)
+            yield from _nms_file_traps(command.line, folder, os.path.expandvars(name), layers)
+
+
+def _nms_file_traps(
+    line: int, folder: Path, name: str, layers: dict[str, Layer] | None
+) -> Iterator[ScriptFinding]:
+    if unset := _VARIABLE.search(name):
+        message = f"the NMS file was not checked, since {unset[0][:100]} is not set here"
+        yield ScriptFinding("nms_unchecked", line, NOTE, message, "set that variable")
+        return
+    path, above = folder / name, folder / ".." / name
+    if name.startswith("../") and not os.path.exists(path) and os.path.exists(above):
+        # Some scripts of every Model Zoo since 2.14 are written so.
+        message = "the NMS file lies one folder higher than this path says"
+        yield ScriptFinding("nms_path", line, NOTE, message, "if it is not found, add one more ../")
+        path = above
+    if problem := _nms_problem(path, layers):
+        yield ScriptFinding("nms_file", line, WARNING, *problem)
 
 
 def _nms_problem(path: Path, layers: dict[str, Layer] | None) -> tuple[str, str] | None:

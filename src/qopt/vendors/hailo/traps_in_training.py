@@ -11,6 +11,7 @@ _ADAROUND, _FINETUNE = "adaround", "finetune"
 _WHOLE_NUMBERS = ("batch_size", "calibset_size", "dataset_size", "epochs")
 _TOPS = {"optimization_level": len(levels.LEVELS) - 1, "compression_level": 5}
 _WITHOUT_OPTIMIZATION = "-100"  # a level that some published scripts use
+_USUAL_BATCH = 8  # the Model Zoo's; a smaller one is an attempt to save memory
 _IN_WORDS = {_ADAROUND: "AdaRound", _FINETUNE: "fine-tuning"}
 
 
@@ -106,9 +107,10 @@ def _conflicts(
             "set optimization_level=2",
         )
     if finetune.line and "policy" not in finetune.options:
-        yield ScriptFinding(
-            "no_policy", finetune.line, ERROR, "finetune needs a policy", "add policy=enabled"
-        )
+        # The compilers that did without one had no levels either.
+        message = "finetune needs a policy, except in the compilers of Model Zoo 1.3 and before"
+        severity = ERROR if flavor.line else NOTE
+        yield ScriptFinding("no_policy", finetune.line, severity, message, "add policy=enabled")
     compression = flavor.whole("compression_level")
     if _ADAROUND in running and by_level != _ADAROUND and adaround.word("mode") != "train_all":
         yield ScriptFinding(
@@ -156,7 +158,7 @@ def _adaround_traps(
         yield ScriptFinding(
             "adaround_batch_size",
             calibration.line,
-            WARNING,
+            WARNING if batch < _USUAL_BATCH else NOTE,
             "this batch_size is the calibration's and does not reach AdaRound, which is reported "
             "to run out of memory in spite of it",
             f"write post_quantization_optimization(adaround, policy=enabled, batch_size={batch})",
