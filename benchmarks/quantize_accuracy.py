@@ -16,7 +16,7 @@ import onnxruntime
 from PIL import Image
 
 import qopt
-from qopt.quant.job import EFFORTS
+from qopt.quant.quantizer import EFFORTS
 
 FAST = EFFORTS["fast"]
 # For --efforts: `fast` with one step left out or changed.

@@ -10,7 +10,7 @@ from quantized_models import activations, data, network, quantized, scaled, smoo
 
 from qopt.graph.load import load
 from qopt.graph.source import Source
-from qopt.quant.layers import layer_of
+from qopt.qgraph.weighted import weighted_layer
 
 SPREAD = np.geomspace(0.03, 3, 16)
 
@@ -144,7 +144,7 @@ def test_best_sees_the_patches_that_the_layer_does(layer):
     feeds = [{"x": f["x"].cumsum(2).cumsum(3) + 20} for f in data(original, 48)]
     # A fit to wrong patches gains too, through the bias, so the patches themselves are checked.
     graph = load(Source(original))
-    conv = layer_of(graph, *graph)
+    conv = weighted_layer(graph, *graph)
     (patches,) = conv.patches([feeds[0]["x"]], 10**6, np.random.default_rng(0))
     products = conv.weights.reshape(2, 3, -1) @ patches.swapaxes(1, 2) + conv.bias[..., None]
     (right,) = run(original, feeds[0])

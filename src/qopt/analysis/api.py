@@ -21,17 +21,17 @@ from qopt.analysis.trace_comparison import traces
 from qopt.data.feeds import Data, Feeds, PathLike, Progress
 from qopt.data.preprocessing import PerInput, Resize, feeding_steps
 from qopt.errors import QoptError
+from qopt.graph.info import read_info
 from qopt.graph.load import Shapes, load
-from qopt.graph.metadata import read_metadata
 from qopt.graph.source import ModelLike, open_model
 from qopt.quant.api import quantize
-from qopt.quant.decibels import decibels
 from qopt.reports import TargetChoice
 from qopt.sim.profiles.onnx import Onnx
 from qopt.sim.profiles.tidl import Tidl
 from qopt.sim.simulator import Engine, check_threads
 from qopt.targets.choice import TargetRequest
 from qopt.targets.target import Target
+from qopt.tasks.sqnr import decibels
 
 __all__ = ["AnalyzeReport", "TracesReport", "analyze", "traces"]
 
@@ -160,7 +160,7 @@ def analyze(
 
 def _target_of(quantized: ModelLike, request: TargetRequest) -> Target | None:
     source = open_model(quantized)
-    if request.name is None and "target" not in read_metadata(source.model):
+    if request.name is None and read_info(source.model).target is None:
         return None
     return request.resolve(load(source))
 

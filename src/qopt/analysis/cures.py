@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from qopt.data.preprocessing import Preprocessing
 from qopt.graph.core import Graph, Node, Value
 from qopt.graph.cost import macs
-from qopt.graph.metadata import read_metadata
 from qopt.quant.widths import INT8
 
 Option = tuple[str, str]
@@ -42,21 +41,20 @@ def _setting(option: Option) -> tuple[str, str]:
 
 def earlier_options(quantized: Graph) -> list[Option]:
     """What the user asked of `quantize` for more accuracy, which a cure must not take away."""
-    made = read_metadata(quantized.header).get("quantization")
-    if not isinstance(made, dict):
+    made = quantized.info.quantization
+    if made is None:
         return []
-    options = [("--effort", "best")] * (made.get("effort") == "best")
-    for name, kind in made["precision"].items() if isinstance(made.get("precision"), dict) else ():
+    options = [("--effort", "best")] * (made.effort == "best")
+    for name, kind in made.precision.items():
         if name or kind != INT8:
-            options.append(("--precision", f"{name}={kind}" if name else str(kind)))
-    for option, key in (("--max-16bit", "max_16bit"), ("--min-sqnr", "min_sqnr")):
-        if isinstance(made.get(key), int | float):
-            options.append((option, f"{made[key]:g}"))
-    return options
+            options.append(("--precision", f"{name}={kind}" if name else kind))
+    goals = ("--max-16bit", made.max_16bit), ("--min-sqnr", made.min_sqnr)
+    return options + [(option, f"{goal:g}") for option, goal in goals if goal is not None]
 
 
 def widen_more(text: str, quantized: Graph) -> Cure:
-    before = float(dict(earlier_options(quantized)).get("--max-16bit", 0))
+    made = quantized.info.quantization
+    before = (made.max_16bit if made else None) or 0
     return requantize(text, "--effort", "best", "--max-16bit", f"{min(before + 0.25, 1):g}")
 
 

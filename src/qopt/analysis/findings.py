@@ -16,8 +16,8 @@ from qopt.analysis.outputs import cost_of
 from qopt.analysis.reports import Finding
 from qopt.analysis.sensitivity import Source
 from qopt.analysis.survey import Survey
-from qopt.quant.decibels import decibels
 from qopt.sim.network import Tensor
+from qopt.tasks.sqnr import decibels
 
 POOR_DB = 20  # outputs below this are in trouble
 _NOTICEABLE_DB = 26

@@ -18,9 +18,9 @@ from qopt.errors import QoptError
 from qopt.graph.core import Array, Graph
 from qopt.graph.protos import dtype_name
 from qopt.graph.source import ModelLike
-from qopt.quant.decibels import decibels
 from qopt.sim.network import Tensor
 from qopt.sim.simulator import Engine
+from qopt.tasks.sqnr import decibels
 
 Feed = dict[str, Array]
 

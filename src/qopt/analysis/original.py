@@ -13,20 +13,19 @@ from typing import Any
 import numpy as np
 import onnx
 
-from qopt.analysis.measures import Error, finite
+from qopt.analysis.measures import finite
 from qopt.analysis.stepper import UNBOUNDED, Arrays, Bounds, Stepper, converts, is_real, narrower
 from qopt.errors import QoptError
-from qopt.graph.core import Array, Graph, Node, Value
+from qopt.graph.core import Array, Graph, Value
 from qopt.graph.load import load
-from qopt.graph.metadata import read_metadata
-from qopt.graph.operands import read
 from qopt.graph.protos import FLOATS, is_plain, numpy_dtype
 from qopt.graph.runtime import RunError, Session
 from qopt.graph.source import ModelLike, open_model
-from qopt.quant.decibels import decibels
+from qopt.graph.traits import clamp_bounds
 from qopt.rewriter.edits.preprocessing import recorded_bridges
 from qopt.sim.constants import QUANTIZERS
 from qopt.sim.network import ADOPT, QUANTIZE, RESCALE, Tensor
+from qopt.tasks.sqnr import ErrorSum, decibels
 
 _SAME_MODEL = (
     "give as FLOAT the model that was quantized, such as the one that `qopt rewrite` wrote"
@@ -86,7 +85,7 @@ class Original:
             implied = _clamp_around(graph, self.values[self.names[tensor]])
             if implied != UNBOUNDED and _holds_no_more(tensor, implied):
                 stepper.bounds[tensor] = narrower(stepper.bounds[tensor], implied)
-        if "quantization" not in read_metadata(quantized.header):
+        if quantized.info.quantization is None:
             self._drop_rescaled(first, found)
         if lacking := [v.name for v in quantized.outputs if v.name not in self.values]:
             self.notes.append(
@@ -188,7 +187,7 @@ class Original:
             reals.update(zip(layer.outputs, stepper.in_float(layer, reals), strict=True))
             for tensor in (tensor for tensor in layer.outputs if tensor in self.names):
                 x, y = self._expected(tensor, found), reals[tensor]
-                sqnrs[tensor] = Error().add(x, y - x).sqnr, _fitted(x, y, channel_axis(tensor))
+                sqnrs[tensor] = ErrorSum().add(x, y - x).sqnr, _fitted(x, y, channel_axis(tensor))
             stepper.release(layer, reals)
         ends = [stepper.network.tensors[value] for value in stepper.network.results]
         at_ends = min((sqnrs[end][0] for end in ends if end in sqnrs), default=-math.inf)
@@ -249,36 +248,24 @@ def _session(model: ModelLike, names: list[str]) -> Session:
 
 
 def _factors(quantized: Graph, names: Mapping[Tensor, str]) -> Arrays:
-    recorded, factors = read_metadata(quantized.header).get("equalization", {}), {}
+    recorded, factors = quantized.info.equalization, {}
     try:
         for tensor, name in names.items():
             if name in recorded:
-                shape, axis = [1] * len(tensor.shape), recorded[name]["axis"]
+                shape, axis = [1] * len(tensor.shape), recorded[name].axis
                 shape[axis] = tensor.shape[axis]
-                factors[tensor] = np.array(recorded[name]["factors"], np.float32).reshape(shape)
-                if not (np.isfinite(factors[tensor]).all() and factors[tensor].all()):
-                    raise ValueError
-    except (ValueError, KeyError, TypeError, IndexError):
+                factors[tensor] = np.array(recorded[name].factors, np.float32).reshape(shape)
+    except (ValueError, IndexError):
         raise QoptError(
             "the record of equalization in QDQ's metadata is damaged", "quantize the model again"
         ) from None
     return factors
 
 
-def _clamp(graph: Graph, node: Node | None) -> Bounds:
-    if node is not None and node.kind == "Clip" and (operands := read(node, graph.opset)):
-        low, high = operands.values["min"], operands.values["max"]
-        return (
-            low if isinstance(low, int | float) else -math.inf,
-            high if isinstance(high, int | float) else math.inf,
-        )
-    return (0.0, math.inf) if node is not None and node.kind == "Relu" else UNBOUNDED
-
-
 def _clamp_around(graph: Graph, value: Value) -> Bounds:
     readers = graph.readers(value)
     after = readers[0] if len(readers) == 1 and not value.is_output else None
-    return narrower(_clamp(graph, value.producer), _clamp(graph, after))
+    return narrower(*(clamp_bounds(graph, node) or UNBOUNDED for node in (value.producer, after)))
 
 
 def _holds_no_more(tensor: Tensor, bounds: Bounds) -> bool:

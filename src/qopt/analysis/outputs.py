@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from qopt.analysis.measures import Error
 from qopt.analysis.reports import Agreement, OutputFigures
 from qopt.analysis.stepper import Stepper, is_real
 from qopt.graph.core import Array
 from qopt.graph.parts import Part, output_parts
-from qopt.quant.variety import Variety, is_stuck
 from qopt.sim.network import Tensor
+from qopt.tasks.sqnr import ErrorSum
+from qopt.tasks.variety import Variety, is_stuck
 
 
 class Ends:
@@ -41,11 +41,11 @@ class Ends:
                     pending += stepper.reads[tensor.producer]
         self.tensors = {tensor for tensor, _ in self.parts}
 
-    def errors(self) -> list[Error]:
-        return [Error() for _ in self.parts]
+    def errors(self) -> list[ErrorSum]:
+        return [ErrorSum() for _ in self.parts]
 
     def add(
-        self, errors: list[Error], exact: Mapping[Tensor, Array], got: Mapping[Tensor, Array]
+        self, errors: list[ErrorSum], exact: Mapping[Tensor, Array], got: Mapping[Tensor, Array]
     ) -> None:
         """A tensor that `got` lacks is exact."""
         for error, (tensor, part) in zip(errors, self.parts, strict=True):
@@ -53,7 +53,7 @@ class Ends:
             error.add(expected, part.take(got.get(tensor, exact[tensor])) - expected)
 
 
-def cost_of(errors: list[Error]) -> float:
+def cost_of(errors: list[ErrorSum]) -> float:
     """Noise over signal, with every part counting alike. One that is all 0 has no scale."""
     ratios = [error.ratio for error in errors if error.signal]
     return sum(ratios) / len(ratios) if ratios else 0.0
@@ -64,7 +64,7 @@ class Output:
 
     def __init__(self, output: str, name: str) -> None:
         self.output, self.name = output, name
-        self.error: Error | None = None
+        self.error: ErrorSum | None = None
         self.not_finite = self.not_finite_in_float = self._values = self._equal = 0
         self._agreed: Counter[tuple[int, ...]] = Counter()
         self._ranked: Counter[tuple[int, ...]] = Counter()
@@ -84,7 +84,7 @@ class Output:
             return
         self.not_finite += int(np.count_nonzero(~np.isfinite(actual) & np.isfinite(expected)))
         expected, actual = expected.astype(np.float32), actual.astype(np.float32)
-        self.error = (self.error or Error()).add(expected, actual - expected)
+        self.error = (self.error or ErrorSum()).add(expected, actual - expected)
         for axes in _ranked_axes(expected.shape):
             same = _best(expected, axes) == _best(actual, axes)
             self._agreed[axes] += int(same.sum())

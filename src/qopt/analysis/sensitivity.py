@@ -14,13 +14,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qopt.analysis.measures import Error
 from qopt.analysis.original import Exact
 from qopt.analysis.outputs import Ends, cost_of
 from qopt.analysis.stepper import Arrays, Stepper, clamped, is_real, passes_on
 from qopt.graph.core import Array
 from qopt.graph.cost import macs
 from qopt.sim.network import Tensor
+from qopt.tasks.sqnr import ErrorSum
 
 MOST_INPUTS = 8
 # Work is counted in multiply-accumulates, so that the number of inputs depends on no clock.
@@ -48,7 +48,7 @@ class Sensitivity:
     def __init__(self, stepper: Stepper, ends: Ends, threads: int) -> None:
         self._stepper, self._ends, self._threads = stepper, ends, threads
         self._after = {layer: index + 1 for index, layer in enumerate(stepper.layers)}
-        self._errors: dict[Source, list[Error]] = {}
+        self._errors: dict[Source, list[ErrorSum]] = {}
         self._signals = ends.errors()
         self.feeds: list[dict[str, Array]] = []
 
@@ -59,7 +59,7 @@ class Sensitivity:
         sources = [
             source
             for source, error in errors.items()
-            if Error().add(exact.values[source.tensor], error).ratio > FLOAT_NOISE
+            if ErrorSum().add(exact.values[source.tensor], error).ratio > FLOAT_NOISE
         ]
         for source in sources:
             self._errors.setdefault(source, self._ends.errors())
@@ -89,15 +89,15 @@ class Sensitivity:
                 stepper.release(layer, changed, keep=self._ends.tensors)
         return changed
 
-    def errors(self, source: Source) -> list[Error]:
+    def errors(self, source: Source) -> list[ErrorSum]:
         """At each of the ends, over all inputs: also those on which the source was exact."""
         pairs = zip(self._signals, self._errors[source], strict=True)
-        return [Error(whole.signal, own.noise) for whole, own in pairs]
+        return [ErrorSum(whole.signal, own.noise) for whole, own in pairs]
 
     def costs(self) -> dict[Source, float]:
         return {source: cost_of(self.errors(source)) for source in self._errors}
 
-    def without(self, exact: Exact, sources: Collection[Source], errors: list[Error]) -> None:
+    def without(self, exact: Exact, sources: Collection[Source], errors: list[ErrorSum]) -> None:
         """Run the integer model with these sources exact. Their readers then compute in float."""
         stepper, ends = self._stepper, {}
         codes = {tensor: exact.feed[tensor.name] for tensor in stepper.inputs}

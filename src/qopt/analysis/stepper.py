@@ -12,7 +12,7 @@ import numpy as np
 
 from qopt.graph.core import Array, Value
 from qopt.graph.protos import FLOATS, numpy_dtype
-from qopt.sim.coding import Coding
+from qopt.qgraph.params import QuantParams
 from qopt.sim.floats import FloatNodes
 from qopt.sim.layers import lower
 from qopt.sim.layers.lowering import Lowering
@@ -73,7 +73,7 @@ class Stepper:
             layer: list(dict.fromkeys(network.tensors[value] for value in layer.inputs))
             for layer in self.layers
         }
-        self.held: dict[Tensor, Coding] = {}
+        self.held: dict[Tensor, QuantParams] = {}
         self.forms: dict[Layer, str] = {}
         self.headroom: dict[Layer, float] = {}  # the least so far, where sums could overflow
         # What the layer's own Relu or Clip leaves, or that of every reader.
@@ -184,7 +184,7 @@ class Stepper:
         """Of its stages: converting to finer codes brings nothing back."""
         return max(self.stages(tensor), key=lambda t: self.held[t].scale if t in self.held else 0)
 
-    def shown(self, tensor: Tensor) -> Coding | None:
+    def shown(self, tensor: Tensor) -> QuantParams | None:
         held = self.held.get(tensor)
         return held and self._profile.shown(tensor, held)
 
@@ -220,7 +220,7 @@ class Stepper:
                     store.pop(tensor, None)
 
 
-def _decoded(codes: Array, coding: Coding) -> Array:
+def _decoded(codes: Array, coding: QuantParams) -> Array:
     return np.asarray((codes - np.float32(coding.zero_point)) * np.float32(coding.scale))
 
 

@@ -9,20 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from qopt.analysis.measures import Distribution, Error, Points, finite
+from qopt.analysis.measures import Distribution, Points, finite
 from qopt.analysis.original import Exact, Original, channel_axis
 from qopt.analysis.outputs import Ends, Output
 from qopt.analysis.stepper import Arrays, Stepper, clamped, is_real, passes_on, users
 from qopt.graph.core import Array
 from qopt.sim.network import Layer, Tensor
+from qopt.tasks.sqnr import ErrorSum
 
 NEAR_ZERO_STEPS = 4
 
 
 class Figures:
     def __init__(self, tensor: Tensor, levels: int) -> None:
-        self.accumulated, self.local = Error(), Error()
-        self.rounding, self.weights, self.clipping = Error(), Error(), Error()
+        self.accumulated, self.local = ErrorSum(), ErrorSum()
+        self.rounding, self.weights, self.clipping = ErrorSum(), ErrorSum(), ErrorSum()
         self.values = self.clipped = self.near_zero = 0
         self.distribution = Distribution(channel_axis(tensor))
         self.points = Points()
@@ -121,7 +122,7 @@ class Survey:
         expected = clamped(exact.values[tensor], self.stepper.harmless(tensor))
         signal = self.original.undone(tensor, expected)
 
-        def add(total: Error, error: Array) -> None:
+        def add(total: ErrorSum, error: Array) -> None:
             total.add(signal, self.original.undone(tensor, error))
 
         figures.distribution.add(exact.values[tensor])

@@ -12,13 +12,13 @@ import numpy as np
 
 from qopt.analysis.causes.base import percent
 from qopt.analysis.findings import POOR_DB
-from qopt.analysis.measures import Distribution, Error, Points
+from qopt.analysis.measures import Distribution, Points
 from qopt.analysis.reports import Finding, Histogram, TracedLayer, TracesReport
 from qopt.analysis.trace_files import Dump, Folder, read_folder
 from qopt.data.feeds import PathLike
 from qopt.errors import QoptError
 from qopt.graph.core import Array
-from qopt.quant.decibels import MOST_DB
+from qopt.tasks.sqnr import MOST_DB, ErrorSum
 
 Pair = tuple[Dump | None, Dump | None]
 
@@ -185,7 +185,7 @@ def _measured(layer: TracedLayer, a: Array, b: Array) -> TracedLayer:
     a, b = a.astype(np.float64), b.astype(np.float64)
     equal = (a == b) | (np.isnan(a) & np.isnan(b))
     gap = np.where(equal, 0, b - a)
-    error, seen, points = Error().add(a, gap), Distribution(None), Points()
+    error, seen, points = ErrorSum().add(a, gap), Distribution(None), Points()
     seen.add(a)
     points.add(a, b)
     low, high, counts = seen.histogram()

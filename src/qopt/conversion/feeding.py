@@ -12,7 +12,6 @@ from qopt.data.stacks import Stack
 from qopt.errors import QoptError
 from qopt.graph.core import Array, Graph, Value
 from qopt.graph.extract import extract
-from qopt.graph.metadata import read_metadata
 from qopt.graph.protos import numpy_dtype
 from qopt.graph.runtime import RunError, Session
 from qopt.graph.save import to_model
@@ -31,10 +30,9 @@ class Feeding:
             {v.name: v for v in graph.inputs if v.name not in (*graph.defaults, *ranged)}
             for graph in (original, edited)
         )
-        had, has = (read_metadata(graph.header) for graph in (original, edited))
-        self._halved = has.get("two_bytes", {}).keys() - had.get("two_bytes", {}).keys()
+        self._halved = edited.info.two_bytes.keys() - original.info.two_bytes.keys()
         self._inner = [name for name in self._now if name not in self._before]
-        folded = [n for n, entry in has.get("preprocessing", {}).items() if entry.get("folded")]
+        folded = edited.info.folded
         self._steps = {
             name: Preprocessing(fit=step.fit) if name in (*folded, *self._halved) else step
             for name, step in steps.items()

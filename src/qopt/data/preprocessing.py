@@ -10,7 +10,7 @@ from qopt.data.image_inputs import channels_of, image_inputs
 from qopt.errors import QoptError, unknown_name
 from qopt.graph.core import Array, Graph, Value
 from qopt.graph.dims import Dim, show_shape
-from qopt.graph.metadata import read_metadata
+from qopt.graph.info import InputRecord
 
 Numbers = float | Sequence[float] | str
 PerInput = Numbers | Mapping[str, Numbers] | None
@@ -67,8 +67,18 @@ class Preprocessing:
     def is_for_more_bits(self) -> bool:
         return max(self.folded_std or self.std) > 256
 
-    def to_dict(self) -> dict[str, Any]:
-        return {"mean": list(self.mean), "std": list(self.std), "swap_rb": self.swap_rb}
+    @property
+    def record(self) -> InputRecord:
+        """For the metadata of a model that leaves it to the caller."""
+        return InputRecord(False, self.mean, self.std, self.swap_rb, resize=str(self.fit))
+
+    def folded_record(self, nhwc: bool = False, uint8: bool = False) -> InputRecord:
+        return InputRecord(True, self.mean, self.std, self.swap_rb, nhwc, uint8)
+
+    @staticmethod
+    def of(record: InputRecord) -> "Preprocessing":
+        fit = Fit.parse(record.resize or Fit().mode)
+        return Preprocessing(record.mean, _numbers("std", record.std), record.swap_rb, fit)
 
     def per_channel(self, name: str, channels: Dim) -> tuple[Array, Array, Array]:
         """For each of the model's channels: where it comes from, its mean and its std."""
@@ -146,18 +156,18 @@ def feeding_steps(
     told = preprocessing_for(inputs, mean, std, swap_rb)
     steps |= told
     names = [value.name for value in inputs]
-    for name, entry in read_metadata(graph.header).get("preprocessing", {}).items():
-        folded = isinstance(entry, dict) and entry.get("folded")
-        if folded and steps.get(name, Preprocessing()) != Preprocessing():
+    for name, record in graph.info.preprocessing.items():
+        if record.folded and steps.get(name, Preprocessing()) != Preprocessing():
             raise QoptError(
                 f"input {name!r} has its preprocessing folded in, and would get it twice",
                 "leave out --mean, --std and --swap-rb",
             )
-        if folded and name in steps and entry.get("std"):
-            steps[name] = replace(steps[name], folded_std=_numbers("std", entry["std"]))
-        if not folded and name in names:
-            is_told = mean is not None or std is not None or swap_rb
-            steps[name] = remembered(name, entry, told.get(name) if is_told else None)
+        if record.folded and name in steps:
+            steps[name] = replace(steps[name], folded_std=record.std)
+        if not record.folded and name in names:
+            is_told = name in told and (mean is not None or std is not None or swap_rb)
+            remembered = Preprocessing.of(record)
+            steps[name] = replace(told[name], fit=remembered.fit) if is_told else remembered
     if resize is not None:
         everywhere = dict.fromkeys(steps or names, resize)
         for name, text in (resize if isinstance(resize, Mapping) else everywhere).items():
@@ -165,19 +175,6 @@ def feeding_steps(
                 raise unknown_name("input", name, names)
             steps[name] = replace(steps.get(name, Preprocessing()), fit=Fit.parse(str(text)))
     return steps
-
-
-def remembered(name: str, entry: Any, told: Preprocessing | None) -> Preprocessing:
-    """What `quantize` was given, unless the caller says otherwise."""
-    try:
-        fit = Fit.parse(entry["resize"])
-        numbers = _numbers("mean", entry["mean"]), _numbers("std", entry["std"])
-        return replace(told or Preprocessing(*numbers, bool(entry["swap_rb"])), fit=fit)
-    except (QoptError, KeyError, TypeError):
-        raise QoptError(
-            f"the model's record of the preprocessing of {name!r} is damaged",
-            "start again from the exported model",
-        ) from None
 
 
 def _numbers(option: str, given: Numbers) -> tuple[float, ...]:

@@ -17,6 +17,7 @@ import onnx
 from numpy.typing import NDArray
 
 from qopt.graph.dims import Shape, is_fixed
+from qopt.graph.info import ModelInfo, read_info
 from qopt.graph.origin import Origin
 
 Array = NDArray[Any]
@@ -135,6 +136,10 @@ class Graph:
         self._nodes: dict[Node, None] = {}
         self._suffixes: dict[str, int] = {}
         self._serial = 0
+
+    @property
+    def info(self) -> ModelInfo:
+        return read_info(self.header)
 
     def __contains__(self, node: Node) -> bool:
         return node in self._nodes

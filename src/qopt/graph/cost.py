@@ -4,9 +4,7 @@ import math
 
 from qopt.graph.core import Node, Value
 from qopt.graph.protos import attribute_values
-
-RESHAPES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze"})
-PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+from qopt.graph.traits import RESHAPES
 
 
 def _dims(value: Value) -> list[int]:

@@ -55,3 +55,12 @@ def extract(graph: Graph, starts: Sequence[Value], ends: Sequence[Value]) -> Gra
     part.defaults = {v.name: graph.defaults[v.name] for v in inputs if v.name in graph.defaults}
     part.journal.clear()
     return part
+
+
+def copy_of(source: Graph) -> Graph:
+    """With all its inputs, used or not. Weights are shared."""
+    graph = extract(source, [], source.outputs)
+    values = graph.values()
+    graph.inputs = tuple(values.get(value.name) or replace(value) for value in source.inputs)
+    graph.defaults = dict(source.defaults)
+    return graph

@@ -9,6 +9,7 @@ from collections import deque
 from qopt.graph.core import DEQUANTIZE, QUANTIZE, Graph, Layout, Node, Value
 from qopt.graph.dims import Dim, Shape, product
 from qopt.graph.operands import WINDOWED, read
+from qopt.graph.traits import RESHAPES
 
 # For each axis of a tensor, the input's axis that it stems from.
 _Axes = tuple[int | None, ...]
@@ -20,7 +21,7 @@ _CHANNELS_FIRST = {
     *("GlobalMaxPool", "GridSample", "GroupNormalization", "InstanceNormalization", "LRN"),
     *("QLinearConv", "RoiAlign", "SpaceToDepth"),
 }
-_RESHAPES = {"Flatten", "Reshape", "Squeeze", "Unsqueeze"}
+
 _BROADCASTS = {"Add", "Concat", "Div", "Max", "Mean", "Min", "Mul", "Pow", "Sub", "Sum", "Where"}
 _KEEPS_AXES = {
     *(QUANTIZE, DEQUANTIZE, "Abs", "Cast", "CastLike", "Ceil", "Clip", "Dropout", "Elu", "Erf"),
@@ -98,7 +99,7 @@ def _followed(node: Node, source: Value, result: Value, axes: _Axes, opset: int)
     gained = len(result.shape) - len(axes)
     if node.kind in _KEEPS_AXES or node.kind in _BROADCASTS:
         return (None,) * gained + axes if gained >= 0 else None
-    if node.kind in _RESHAPES:
+    if node.kind in RESHAPES:
         # An axis survives if it keeps its size, and as many elements lie before it.
         places = dict(zip(_places(source.shape), axes, strict=True))
         return tuple(p and places.get(p) for p in _places(result.shape))

@@ -11,16 +11,13 @@ from functools import partial
 import numpy as np
 
 from qopt.graph.core import DEQUANTIZE, QUANTIZE, Array, Graph, Node, Value
-from qopt.graph.cost import RESHAPES
 from qopt.graph.operands import read
 from qopt.graph.protos import FLOATS
 from qopt.graph.quantized import under_pairs
+from qopt.graph.traits import RESHAPES, SELECTIONS
 
 # So many pieces are one thing over and over, such as the steps of an unrolled loop.
 MOST_PARTS = 32
-
-# Their results depend on the order of their inputs, so a tiny error can change all of them.
-SELECTIONS = ("ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "TopK")
 
 _Step = Callable[[Array], Array]
 

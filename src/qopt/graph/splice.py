@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from qopt.graph.core import Graph, Node, Value
+from qopt.graph.core import Array, Graph, Node, Value
 from qopt.graph.origin import Origin
 
 Slots = tuple[Value | None, ...]
@@ -79,3 +79,17 @@ def remove_dead(graph: Graph, suspects: Iterable[Node]) -> None:
         if node in graph and not any(graph.is_used(value) for value in node.results):
             stack += graph.producers(node)
             graph.remove(node)
+
+
+def set_input(graph: Graph, node: Node, index: int, value: Value) -> None:
+    inputs = [*node.inputs, *[None] * (index + 1 - len(node.inputs))]
+    inputs[index] = value
+    graph.assign(node, inputs=tuple(inputs))
+
+
+def set_constant(graph: Graph, node: Node, index: int, array: Array) -> Value:
+    """The old constant may have other readers, and its name must not come to mean other values."""
+    old = node.inputs[index] if index < len(node.inputs) else None
+    name = graph.fresh_name(old.name if old else node.label, "scaled" if old else "bias")
+    set_input(graph, node, index, value := Value.of(name, array))
+    return value

@@ -9,14 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+from msgspec import UNSET
 
 from qopt.errors import QoptError
 from qopt.graph.core import Graph
+from qopt.graph.info import read_info, update_info
 from qopt.graph.load import load
-from qopt.graph.metadata import read_metadata, update_metadata
 from qopt.graph.source import open_model
-
-_IN_MODEL, _IN_TAIL = "tail", "tail_checksum"
 
 
 def tail_path(model: Path) -> Path:
@@ -25,24 +24,24 @@ def tail_path(model: Path) -> Path:
 
 def pair(model: Graph, tail: Graph | None) -> None:
     """Without a new tail, a model keeps its earlier one, or records that it has none."""
-    checksum = read_metadata(model.header).get(_IN_MODEL)
+    checksum = model.info.tail or None
     if tail is not None:
         checksum = _checksum(tail)
-        update_metadata(tail.header, **{_IN_TAIL: checksum})
-    update_metadata(model.header, **{_IN_MODEL: checksum})
+        update_info(tail.header, tail_checksum=checksum)
+    update_info(model.header, tail=checksum)
 
 
 def is_tail_of(model: onnx.ModelProto, tail: onnx.ModelProto) -> bool:
-    facts, checksum = read_metadata(model), read_metadata(tail).get(_IN_TAIL)
+    info, checksum = read_info(model), read_info(tail).tail_checksum
     if checksum is None:
         # Release 118dd65 recorded only the target, and paired the two parts by their names.
-        return "target" in facts and _IN_MODEL not in facts
-    return bool(facts.get(_IN_MODEL) == checksum)
+        return info.target is not None and info.tail is UNSET
+    return info.tail == checksum
 
 
 def is_tail_of_another(model: onnx.ModelProto, tail: onnx.ModelProto) -> bool:
     """False where that cannot be told, as for a tail that the user made."""
-    recorded = _IN_MODEL in read_metadata(model) and _IN_TAIL in read_metadata(tail)
+    recorded = read_info(model).tail is not UNSET and read_info(tail).tail_checksum is not None
     return recorded and not is_tail_of(model, tail)
 
 
@@ -52,7 +51,7 @@ def is_stale_tail(file: Path, model: Graph) -> bool:
         return False
     try:
         tail = load(open_model(file))
-        unchanged = read_metadata(tail.header).get(_IN_TAIL) == _checksum(tail)
+        unchanged = tail.info.tail_checksum == _checksum(tail)
         return unchanged and not is_tail_of(model.header, tail.header)
     except QoptError:
         return False

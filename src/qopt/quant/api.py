@@ -16,14 +16,13 @@ from qopt.files import refuse_to_replace, staging
 from qopt.graph.core import Graph
 from qopt.graph.float_ports import has_other_floats, other_float_ports, restore_ports
 from qopt.graph.load import Shapes, load
-from qopt.graph.metadata import read_metadata
 from qopt.graph.replacing import replace_model
 from qopt.graph.runtime import RunError
 from qopt.graph.save import to_model
 from qopt.graph.source import ModelLike, open_model
 from qopt.quant import stored, widths
 from qopt.quant.inputs import Inputs
-from qopt.quant.job import EFFORTS, Job, Request
+from qopt.quant.quantizer import EFFORTS, Quantizer, Request
 from qopt.quant.ranges import METHODS
 from qopt.quant.reports import QuantizeReport
 from qopt.quant.sanity import refuse_unfit
@@ -151,7 +150,7 @@ def quantize(
             )
             graph, _, rewrite = rewriting.Job(order).run()
     try:
-        quantized, calibration, report = Job(graph, chosen, request).run(rewrite)
+        quantized, calibration, report = Quantizer(graph, chosen, request).run(rewrite)
     except RunError as error:
         raise QoptError(
             f"onnxruntime cannot run the model while it is quantized: {error}",
@@ -172,7 +171,7 @@ def _check_goals(max_16bit: float | None, min_sqnr: float | None) -> None:
 
 def _is_rewritten(graph: Graph, target: Target) -> bool:
     """A second rewrite would bring back the rules that the user switched off in the first."""
-    if "target" not in read_metadata(graph.header):
+    if graph.info.target is None:
         return False
     try:
         earlier = TargetRequest(None, None, None).resolve(graph)

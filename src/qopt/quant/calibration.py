@@ -5,37 +5,39 @@ from collections.abc import Iterable
 from qopt.errors import QoptError
 from qopt.graph.core import Value
 from qopt.graph.runtime import RunError
+from qopt.graph.traits import is_activation
+from qopt.qgraph.runner import Chain, Tensors, split_by_size
 from qopt.quant.heap import release_freed
 from qopt.quant.masks import Masks
-from qopt.quant.roles import is_activation
-from qopt.quant.sites import Sites
-from qopt.quant.statistics import Channels
-from qopt.quant.steps import Chain, Tensors, split_by_size
+from qopt.quant.placement import Placement
+from qopt.quant.statistics import ChannelStatistics, Statistics
 
-Statistics = dict[Value, Channels]
 # A tensor without a quantizer needs no extremes, only its usual size.
 _ALWAYS_OBSERVED, _THEN_EVERY = 32, 7
 
 
-def observed(sites: Sites) -> list[Value]:
-    fed = [value for value in sites.graph.inputs if value.name not in sites.graph.defaults]
-    made = (value for node in sites.nodes for value in node.results)
+def observed(placement: Placement) -> list[Value]:
+    fed = [value for value in placement.graph.inputs if value.name not in placement.graph.defaults]
+    made = (value for node in placement.nodes for value in node.results)
     return [value for value in (*fed, *made) if is_activation(value)]
 
 
-def channel_count(sites: Sites, value: Value) -> int:
-    return int(value.shape[sites.axes[value]]) if value.shape and value in sites.axes else 1
+def channel_count(placement: Placement, value: Value) -> int:
+    return int(value.shape[placement.axes[value]]) if value.shape and value in placement.axes else 1
 
 
-def calibrate(sites: Sites, feeds: Iterable[Tensors]) -> Statistics:
-    statistics = _gathered(sites, feeds)
+def calibrate(placement: Placement, feeds: Iterable[Tensors]) -> Statistics:
+    statistics = _gathered(placement, feeds)
     release_freed()
     return statistics
 
 
-def _gathered(sites: Sites, feeds: Iterable[Tensors]) -> Statistics:
-    statistics = {value: Channels.empty(channel_count(sites, value)) for value in observed(sites)}
-    masks, by_name = Masks(sites.graph), {value.name: value for value in statistics}
+def _gathered(placement: Placement, feeds: Iterable[Tensors]) -> Statistics:
+    statistics = {
+        value: ChannelStatistics.empty(channel_count(placement, value))
+        for value in observed(placement)
+    }
+    masks, by_name = Masks(placement.graph), {value.name: value for value in statistics}
 
     def observe(tensors: Tensors, turn: int) -> None:
         for value in (by_name[name] for name in tensors if name in by_name):
@@ -43,10 +45,10 @@ def _gathered(sites: Sites, feeds: Iterable[Tensors]) -> Statistics:
             if value in masks.carriers:
                 array, masked = masks.without_mask(value, array)
                 seen.masked |= masked
-            if turn < _ALWAYS_OBSERVED or value in sites.of or turn % _THEN_EVERY == 0:
-                seen.observe(array, sites.axes.get(value), turn)
+            if turn < _ALWAYS_OBSERVED or value in placement.group_of or turn % _THEN_EVERY == 0:
+                seen.observe(array, placement.axes.get(value), turn)
 
-    chain = Chain(sites.graph, split_by_size(sites.nodes), statistics)
+    chain = Chain(placement.graph, split_by_size(placement.nodes), statistics)
     for turn, tensors in enumerate(feeds):
         observe(tensors, turn)
         for at, step in enumerate(chain.steps):

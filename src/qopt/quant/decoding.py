@@ -11,15 +11,11 @@ import numpy as np
 
 from qopt.graph.build import Builder
 from qopt.graph.core import Array, Graph, Node, Value
-from qopt.graph.cost import RESHAPES, elements, macs
-from qopt.graph.operands import WINDOWED
+from qopt.graph.cost import elements, macs
 from qopt.graph.origin import Origin
-from qopt.graph.parts import SELECTIONS
-from qopt.quant.layers import Layer, layer_of
-from qopt.quant.roles import MOVES, variables
-from qopt.quant.statistics import Channels
-
-Statistics = Mapping[Value, Channels]
+from qopt.graph.traits import MOVES, POOLS, RESHAPES, SELECTIONS, variables
+from qopt.qgraph.weighted import WeightedLayer, weighted_layer
+from qopt.quant.statistics import Statistics
 
 _MOST_HOST_SHARE = 0.1  # of the multiply-accumulates, for the fixed formulas
 _FEW_WEIGHTS = 4  # distinct sizes: such weights were written by hand or by a rule, and not learned
@@ -27,7 +23,6 @@ _MIXED = 8.0  # a ratio of ranges that costs the smaller part three bits
 _UNEVEN_CHANNELS = 32.0
 _WIDEST_LOG = 3.0  # beyond it, the least input of a Log has under 13 of 256 steps
 _PROBABILITIES = ("Sigmoid", "HardSigmoid", "Softmax")
-_POOLS = {*WINDOWED, "GlobalAveragePool", "GlobalMaxPool"} - {"Conv", "ConvTranspose"}
 
 
 def decoding_nodes(graph: Graph, statistics: Statistics) -> set[Node]:
@@ -58,7 +53,7 @@ def _closure(start: Iterable[Node], step: Callable[[Node], Iterable[Node]]) -> s
 
 
 def _is_learned(graph: Graph, node: Node) -> bool:
-    layer = layer_of(graph, node)
+    layer = weighted_layer(graph, node)
     if layer is None:
         return bool(macs(node)) and any(value.const is not None for value in node.reads)
     groups, outputs, _, _ = layer.weights.shape
@@ -75,7 +70,7 @@ def _ends_a_layer(node: Node, ending: set[Node]) -> bool:
     follows_layer = first is not None and first not in ending
     is_bias = node.kind == "Add" and first is not None and first.kind == "MatMul"
     is_row = is_bias and all(elements(v) in (v.shape or ())[-1:] for v in node.reads if v.is_weight)
-    return node.kind in _POOLS or (follows_layer and (node.kind in ("Relu", "Clip") or is_row))
+    return node.kind in POOLS or (follows_layer and (node.kind in ("Relu", "Clip") or is_row))
 
 
 def _before_moves(value: Value) -> Value:
@@ -149,23 +144,21 @@ def _log_of_probabilities(node: Node) -> list[Node]:
     return []
 
 
-def even_out_channels(
-    graph: Graph, statistics: dict[Value, Channels], axes: Mapping[Value, int]
-) -> set[Node]:
+def even_out_channels(graph: Graph, statistics: Statistics, axes: Mapping[Value, int]) -> set[Node]:
     """Bring the channels of a last layer to one size if they differ greatly, and undo that after.
 
     They differ where an exporter has folded a decoding's scales into the weights. Returns the
     nodes from each new multiplication on, which the host must run.
     """
     host = set[Node]()
-    for layer in filter(None, (layer_of(graph, node) for node in graph.ordered())):
+    for layer in filter(None, (weighted_layer(graph, node) for node in graph.ordered())):
         if axes.get(layer.y) != layer.axis or axes.get(layer.node.results[0]) != layer.axis:
             continue
         sizes = np.sqrt(statistics[layer.y].power)
         if not sizes.any() or sizes.max() < _UNEVEN_CHANNELS * sizes[sizes > 0].min():
             continue
         later = _closure(graph.readers(layer.y), graph.consumers)
-        if all(node.kind in MOVES | {"Concat"} and node.kind not in _POOLS for node in later):
+        if all(node.kind in MOVES | {"Concat"} and node.kind not in POOLS for node in later):
             octaves = np.log2(sizes.max() / np.where(sizes > 0, sizes, sizes.max())).astype(
                 np.int32
             )
@@ -175,7 +168,7 @@ def even_out_channels(
 
 
 def _raise_channels(
-    graph: Graph, layer: Layer, octaves: Array, statistics: dict[Value, Channels]
+    graph: Graph, layer: WeightedLayer, octaves: Array, statistics: Statistics
 ) -> Node:
     """Returns the multiplication that brings them down again, into the layer's old result."""
     result, last = layer.y, layer.adder or layer.node

@@ -8,16 +8,16 @@ outlier channels into the next weights.
 """
 
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from qopt.graph.core import Array, Value
-from qopt.quant.calibration import Statistics
-from qopt.quant.scaling import Freedom, freedom_of, rescale, sides
-from qopt.quant.sensitivity import Gains
-from qopt.quant.sites import Site, Sites
-from qopt.quant.statistics import Channels
+from qopt.graph.info import EqualizationRecord
+from qopt.quant.gains import Gains
+from qopt.quant.placement import Placement, ScaleGroup
+from qopt.quant.scaling import FactorMap, factor_map, rescale, sides
+from qopt.quant.statistics import ChannelStatistics, Statistics
 from qopt.targets.scheme import lists
 
 _ROUNDS = 100
@@ -46,7 +46,7 @@ def _softened_peak(values: Array, norm: int) -> tuple[Array, Array]:
     return peak * total ** (1 / norm), powers / total
 
 
-def _likely_ends(seen: Channels, most_doubt: float) -> Array:
+def _likely_ends(seen: ChannelStatistics, most_doubt: float) -> Array:
     """A quiet channel may be loud on other inputs: with `most_doubt`, as loud as the loud ones."""
     ends = seen.bulk(_TAIL)
     trust = max(1 - seen.doubt / most_doubt, 0)
@@ -55,15 +55,20 @@ def _likely_ends(seen: Channels, most_doubt: float) -> Array:
 
 class _Activations:
     def __init__(
-        self, site: Site, freedom: Freedom, statistics: Statistics, gains: Gains, bits: int
+        self,
+        group: ScaleGroup,
+        scalable: FactorMap,
+        statistics: Statistics,
+        gains: Gains,
+        bits: int,
     ):
-        self._numbers = np.concatenate([freedom.numbers[value] for value in site.sources])
+        self._numbers = np.concatenate([scalable.numbers[value] for value in group.sources])
         self._ends = np.concatenate(
-            [_likely_ends(statistics[value], _MOST_DOUBT) for value in site.sources]
+            [_likely_ends(statistics[value], _MOST_DOUBT) for value in group.sources]
         )
-        if site.symmetric and self._ends[:, 1].any():
+        if group.symmetric and self._ends[:, 1].any():
             self._ends = 2 * self._ends.max(1, keepdims=True)
-        costs = [gains[value] * statistics[value].shares.sum((1, 2)) for value in site.sources]
+        costs = [gains[value] * statistics[value].shares.sum((1, 2)) for value in group.sources]
         self._costs = np.concatenate(costs) / 4**bits / 12
 
     def slopes(self, factors: Array) -> Slopes:
@@ -121,32 +126,33 @@ class _Weights:
 
 
 def _noises(
-    sites: Sites,
-    freedom: Freedom,
+    placement: Placement,
+    scalable: FactorMap,
     statistics: Statistics,
     gains: Gains,
-    bits: dict[Site, int],
+    bits: dict[ScaleGroup, int],
     care: float,
 ) -> Iterator[_Noise]:
-    for site, width in bits.items():
-        if any(freedom.numbers[value].any() for value in site.sources):
-            yield _Activations(site, freedom, statistics, gains, width)
-    for layer in freedom.layers:
-        outputs, inputs = numbers = sides(sites, freedom, layer)
+    for group, width in bits.items():
+        if any(scalable.numbers[value].any() for value in group.sources):
+            yield _Activations(group, scalable, statistics, gains, width)
+    for layer in scalable.layers:
+        outputs, inputs = numbers = sides(placement, scalable, layer)
         if outputs.any() or inputs.any():
-            wide = sites.scheme.wide_weights and bits.get(sites.of.get(layer.x), 8) > 8  # type: ignore[arg-type]
+            read = placement.group_of.get(layer.x)
+            wide = placement.scheme.wide_weights and read is not None and bits.get(read, 8) > 8
             costs = _spread(
                 gains[layer.node.results[0]] * care / 4 ** (15 if wide else 7), outputs, True
             )
             powers = _spread(statistics[layer.x].variance * layer.coverage().sum(), inputs, False)
-            per_channel = lists(sites.scheme.per_channel, layer.node.kind)
+            per_channel = lists(placement.scheme.per_channel, layer.node.kind)
             yield _Weights(np.abs(layer.weights).max(3), numbers, costs, powers, per_channel)
-    for step in freedom.multipliers:
+    for step in scalable.multipliers:
         result, constant = step.node.results[0], step.node.inputs[step.index]
         assert constant is not None
         assert constant.const is not None
-        outputs = freedom.numbers[result][:, None]
-        inputs = freedom.numbers[step.source][:, None] if step.source else np.zeros_like(outputs)
+        outputs = scalable.numbers[result][:, None]
+        inputs = scalable.numbers[step.source][:, None] if step.source else np.zeros_like(outputs)
         powers = statistics[step.source].power[:, None] if step.source else np.ones(outputs.shape)
         sizes = np.abs(constant.const).reshape(-1, 1, 1)
         yield _Weights(sizes, (outputs, inputs), gains[result][:, None] / 4**7, powers, False)
@@ -159,12 +165,12 @@ def _spread(values: Array, like: Array, is_total: bool) -> Array:
     return np.full(like.shape, values.sum() / like.size if is_total else values.mean())
 
 
-def _bounds(freedom: Freedom, statistics: Statistics, coded: set[Value]) -> tuple[Array, Array]:
-    low, high = np.full(freedom.count, 1 / _MOST_FACTOR), np.full(freedom.count, _MOST_FACTOR)
-    for value, ceiling in freedom.ceilings:
+def _bounds(scalable: FactorMap, statistics: Statistics, coded: set[Value]) -> tuple[Array, Array]:
+    low, high = np.full(scalable.count, 1 / _MOST_FACTOR), np.full(scalable.count, _MOST_FACTOR)
+    for value, ceiling in scalable.ceilings:
         # Under a Relu6 a channel may only grow, and only until its calibrated values reach the 6.
         if np.isfinite(ceiling):
-            low[freedom.numbers[value]] = 1
+            low[scalable.numbers[value]] = 1
             seen = statistics[value]
             peaks = np.maximum(
                 seen.extremes[1], _likely_ends(seen, _MOST_DOUBT_UNDER_CEILING)[:, 0]
@@ -172,7 +178,7 @@ def _bounds(freedom: Freedom, statistics: Statistics, coded: set[Value]) -> tupl
             room = ceiling / np.maximum(peaks * np.exp(seen.doubt), ceiling / _MOST_FACTOR)
             # That is safe only where a range would clip as much, and for values that were seen.
             room = np.where((peaks > 0) & (value in coded), np.maximum(room, 1), 1)
-            np.minimum.at(high, freedom.numbers[value], room)
+            np.minimum.at(high, scalable.numbers[value], room)
     low[0] = high[0] = 1
     return low, high
 
@@ -193,18 +199,24 @@ def _best_factors(noises: list[_Noise], low: Array, high: Array) -> Array:
 
 
 def equalize(
-    sites: Sites, statistics: Statistics, gains: Gains, bits: dict[Site, int], care: float
-) -> tuple[Statistics, dict[str, Any]]:
+    placement: Placement,
+    statistics: Statistics,
+    gains: Gains,
+    bits: dict[ScaleGroup, int],
+    care: float,
+) -> tuple[Statistics, dict[str, EqualizationRecord]]:
     """Rescale the graph; returns its statistics now, and the record for the metadata.
 
     `care` is the share of the weights' rounding noise that later steps will leave.
     """
-    freedom = freedom_of(sites, statistics)
-    noises = _noises(sites, freedom, statistics, gains, bits, care)
-    coded = {value for site in bits for value in site.tensors}
-    factors = _best_factors(list(noises), *_bounds(freedom, statistics, coded))
-    rescale(sites, freedom, factors)
-    own = {value: factors[numbers] for value, numbers in freedom.numbers.items()}
+    scalable = factor_map(placement, statistics)
+    noises = _noises(placement, scalable, statistics, gains, bits, care)
+    coded = {value for group in bits for value in group.tensors}
+    factors = _best_factors(list(noises), *_bounds(scalable, statistics, coded))
+    rescale(placement, scalable, factors)
+    own = {value: factors[numbers] for value, numbers in scalable.numbers.items()}
     own = {value: row for value, row in own.items() if (row != 1).any()}
-    record = {v.name: {"axis": sites.axes[v], "factors": row.tolist()} for v, row in own.items()}
+    record = {
+        v.name: EqualizationRecord(placement.axes[v], tuple(row.tolist())) for v, row in own.items()
+    }
     return statistics | {v: statistics[v].rescaled(row) for v, row in own.items()}, record

@@ -14,7 +14,7 @@ from qopt.errors import QoptError, unknown_name
 from qopt.graph.core import Array, Graph, Value
 from qopt.graph.dims import show_shape
 from qopt.graph.protos import dtype_name, is_plain, numpy_dtype
-from qopt.quant.steps import Tensors
+from qopt.qgraph.runner import Tensors
 
 Spans = Mapping[str, Sequence[float]]
 KEPT_BYTES = 128 << 20  # of data that can be read only once

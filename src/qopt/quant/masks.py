@@ -14,13 +14,12 @@ from qopt.graph.build import Builder
 from qopt.graph.core import Array, Graph, Node, Value
 from qopt.graph.operands import read
 from qopt.graph.origin import Origin
-from qopt.quant.layers import FLOAT, set_constant, set_input
-from qopt.quant.roles import ELEMENTWISE, MOVES, is_activation
-from qopt.quant.statistics import Channels
+from qopt.graph.splice import set_constant, set_input
+from qopt.graph.traits import COMPARISONS, ELEMENTWISE, FLOAT, JOINS, MOVES, is_activation
+from qopt.quant.statistics import Statistics
 
 Side = int
 BELOW, ABOVE = -1, 1
-Statistics = Mapping[Value, Channels]
 
 _SOFTMAX_MARGIN = 12.0  # below the least score, where a masked one still vanishes in 16 bits
 _FLAT_FROM: dict[str, dict[Side, float]] = {
@@ -37,8 +36,7 @@ _PREFERS_OTHERS = {
     **dict.fromkeys(("ReduceMin", "ArgMin"), ABOVE),
 }
 _SUMS = ("Add", "Sub", "Sum")
-_PASSES = MOVES | {*_SUMS, "Cast", "Concat", "LogSoftmax", "Max", "Min", "Neg", "Trilu", "Where"}
-_COMPARES = ("Equal", "Greater", "GreaterOrEqual", "IsInf", "IsNaN", "Less", "LessOrEqual")
+_PASSES = MOVES | JOINS | {*_SUMS, "Cast", "LogSoftmax", "Neg", "Trilu", "Where"}
 _LEAST_LEVEL = 16.0  # a smaller mask costs a range too little to matter
 _LEAST_RATIO = 4.0  # of a mask to the other values of its tensor
 _MOST_OFFSET = 256.0
@@ -130,9 +128,7 @@ class Masks:
             levels = _levels(array, False) | levels
         return {side: level for side, level in levels.items() if side in self._flat[value]}
 
-    def soften(
-        self, statistics: dict[Value, Channels]
-    ) -> tuple[dict[Value, tuple[float, float]], set[Node]]:
+    def soften(self, statistics: Statistics) -> tuple[dict[Value, tuple[float, float]], set[Node]]:
         """Bring each mask near the data, in the graph.
 
         Returns the range that each masked tensor needs, and the nodes that must stay in float
@@ -243,7 +239,7 @@ class Masks:
 
 
 def _compares(node: Node) -> bool:
-    return node.kind in _COMPARES or (node.kind == "Cast" and node.results[0].dtype != FLOAT)
+    return node.kind in COMPARISONS or (node.kind == "Cast" and node.results[0].dtype != FLOAT)
 
 
 def _only_inspects(node: Node) -> bool:

@@ -1,11 +1,9 @@
 """Give a graph the opset that its QuantizeLinear and DequantizeLinear nodes will need."""
 
-from dataclasses import replace
-
 from qopt.errors import QoptError
 from qopt.graph.build import Builder
 from qopt.graph.core import Graph
-from qopt.graph.extract import extract
+from qopt.graph.extract import copy_of
 from qopt.graph.operands import read
 from qopt.graph.opsets import move_to_opset
 from qopt.graph.origin import Origin
@@ -16,15 +14,6 @@ from qopt.graph.splice import splice
 
 _PER_CHANNEL_OPSET = 13
 _IR_VERSIONS = {_PER_CHANNEL_OPSET: 7, WIDE_OPSET: 10}
-
-
-def copy_of(source: Graph) -> Graph:
-    """With all its inputs, used or not. Weights are shared."""
-    graph = extract(source, [], source.outputs)
-    values = graph.values()
-    graph.inputs = tuple(values.get(value.name) or replace(value) for value in source.inputs)
-    graph.defaults = dict(source.defaults)
-    return graph
 
 
 def copy_for_pairs(source: Graph, wide: bool) -> Graph:

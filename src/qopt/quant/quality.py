@@ -6,16 +6,16 @@ from copy import deepcopy
 import numpy as np
 
 from qopt.graph.core import Array, Graph
+from qopt.graph.extract import copy_of
 from qopt.graph.parts import comparable_tensors, output_parts
 from qopt.graph.protos import FLOATS, is_plain
 from qopt.graph.save import to_model
-from qopt.quant.decibels import decibels
+from qopt.qgraph.runner import Chain, Tensors, size_of, split_by_size
 from qopt.quant.inputs import Inputs
-from qopt.quant.opset import copy_of
 from qopt.quant.reports import OutputQuality
-from qopt.quant.steps import Chain, Tensors, size_of, split_by_size
-from qopt.quant.variety import Variety, is_stuck
 from qopt.sim.simulator import Engine
+from qopt.tasks.sqnr import decibels
+from qopt.tasks.variety import Variety, is_stuck
 
 MOST_BYTES = 128 << 20
 MOST_INPUTS, _FEWEST_INPUTS = 32, 2
@@ -46,7 +46,7 @@ def _float_runs(graph: Graph, inputs: Inputs) -> tuple[list[Tensors], list[Tenso
     return feeds, results
 
 
-class Yardstick:
+class FloatReference:
     """Each part of a concatenated output is judged on its own scale."""
 
     def __init__(self, source: Graph, inputs: Inputs) -> None:

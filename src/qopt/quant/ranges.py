@@ -1,14 +1,16 @@
-"""Choose the range of each site from its statistics."""
+"""Choose the range of each group from its statistics."""
 
 import numpy as np
 
 from qopt.graph.core import Array, Value
-from qopt.graph.operands import read
 from qopt.graph.runtime import evaluate
-from qopt.quant.calibration import Statistics
-from qopt.quant.encoding import Encoding, for_range
-from qopt.quant.sensitivity import Gains
-from qopt.quant.sites import Site, Sites
+from qopt.graph.traits import clamp_bounds
+from qopt.qgraph.layers import function_nodes
+from qopt.qgraph.params import QuantParams
+from qopt.quant.gains import Gains
+from qopt.quant.placement import Placement, ScaleGroup
+from qopt.quant.scales import for_range
+from qopt.quant.statistics import Statistics
 
 METHODS = ("error", "percentile", "minmax")
 _PERCENTILE_TAIL = 1e-4
@@ -20,41 +22,48 @@ _PROBES = 2049
 
 
 class Ranges:
-    def __init__(self, sites: Sites, statistics: Statistics, gains: Gains, method: str) -> None:
-        self._sites, self._statistics, self._gains, self._method = sites, statistics, gains, method
-        self._known: dict[tuple[Site, int], Encoding] = {}
+    def __init__(
+        self, placement: Placement, statistics: Statistics, gains: Gains, method: str
+    ) -> None:
+        self._placement, self._statistics, self._gains, self._method = (
+            placement,
+            statistics,
+            gains,
+            method,
+        )
+        self._known: dict[tuple[ScaleGroup, int], QuantParams] = {}
 
-    def encoding(self, site: Site, bits: int) -> Encoding:
-        if (site, bits) not in self._known:
-            self._known[site, bits] = self._choose(site, bits)
-        return self._known[site, bits]
+    def params(self, group: ScaleGroup, bits: int) -> QuantParams:
+        if (group, bits) not in self._known:
+            self._known[group, bits] = self._choose(group, bits)
+        return self._known[group, bits]
 
-    def _choose(self, site: Site, bits: int) -> Encoding:
-        scheme = self._sites.scheme
-        fixed = [self._fixed(value) for value in site.sources]
-        free = [value for value, ends in zip(site.sources, fixed, strict=True) if ends is None]
-        ends = [*filter(None, fixed), *([self._calibrated(site, free, bits)] if free else [])]
+    def _choose(self, group: ScaleGroup, bits: int) -> QuantParams:
+        scheme = self._placement.scheme
+        fixed = [self._fixed(value) for value in group.sources]
+        free = [value for value, ends in zip(group.sources, fixed, strict=True) if ends is None]
+        ends = [*filter(None, fixed), *([self._calibrated(group, free, bits)] if free else [])]
         low, high = min(end[0] for end in ends), max(end[1] for end in ends)
-        encoding = for_range(low, high, bits, site.symmetric, site.signed, scheme.power_of_two)
-        if not free and bits == 16 and not site.symmetric:
+        params = for_range(low, high, bits, group.symmetric, group.signed, scheme.power_of_two)
+        if not free and bits == 16 and not group.symmetric:
             # Chips have these built in as powers of two, and leave out the upper end.
             scale = (high - low) / 2**bits
-            return Encoding(
-                encoding.dtype, scale, round(-low / scale) + int(np.iinfo(encoding.dtype).min)
+            return QuantParams(
+                params.dtype, scale, round(-low / scale) + int(np.iinfo(params.dtype).min)
             )
-        return encoding
+        return params
 
     def _fixed(self, value: Value) -> list[float] | None:
-        unit = self._sites.unit_of.get(value.producer) if value.producer else None
-        return self._sites.scheme.fixed_ranges.get(unit.nodes[-1].kind) if unit else None
+        fused = self._placement.layer_of.get(value.producer) if value.producer else None
+        return self._placement.scheme.fixed_ranges.get(fused.nodes[-1].kind) if fused else None
 
-    def _calibrated(self, site: Site, values: list[Value], bits: int) -> list[float]:
+    def _calibrated(self, group: ScaleGroup, values: list[Value], bits: int) -> list[float]:
         statistics = [self._statistics[value] for value in values]
         low = min(float(channels.extremes[0].min()) for channels in statistics)
         high = max(float(channels.extremes[1].max()) for channels in statistics)
-        if masked := [self._sites.masked[v] for v in values if v in self._sites.masked]:
+        if masked := [self._placement.masked[v] for v in values if v in self._placement.masked]:
             low, high = min(low, *(r[0] for r in masked)), max(high, *(r[1] for r in masked))
-            if len(site.tensors) == 1:
+            if len(group.tensors) == 1:
                 low, high = self._where_it_matters(values[0], low, high, bits)
             return [low, high]
         # An input's extremes are mostly those of its format, whose own grid may then be kept.
@@ -70,7 +79,7 @@ class Ranges:
             least, most = zip(*map(self._clipped_to, values), strict=True)
             low = min(low, max(-sizes[:, 1].max(), min(least)))
             high = max(high, min(sizes[:, 0].max(), max(most)))
-        if len(site.tensors) == 1:
+        if len(group.tensors) == 1:
             low, high = self._where_it_matters(values[0], low, high, bits)
         reach = np.array([high, -low])
         sizes = np.minimum(sizes, reach[:, None])
@@ -81,18 +90,12 @@ class Ranges:
             )
             return [-min(below, -low) if bits == 8 else low, high if bits == 8 else reach[0]]
         gains = np.concatenate([self.gain(value) for value in values])
-        high, below = _least_error(sizes, shares * gains[:, None, None], reach, site, bits)
+        high, below = _least_error(sizes, shares * gains[:, None, None], reach, group, bits)
         return [-below, high]
 
     def _clipped_to(self, value: Value) -> tuple[float, float]:
         """Room past a Clip's bounds is wasted, and keeps a compiler from fusing the Clip."""
-        node = value.producer
-        operands = read(node, self._sites.graph.opset) if node and node.kind == "Clip" else None
-        low, high = (operands.values[key] if operands else None for key in ("min", "max"))
-        return (
-            low if isinstance(low, float) else -np.inf,
-            high if isinstance(high, float) else np.inf,
-        )
+        return clamp_bounds(self._placement.graph, value.producer) or (-np.inf, np.inf)
 
     def gain(self, value: Value) -> Array:
         channels = self._statistics[value]
@@ -102,7 +105,7 @@ class Ranges:
         self, value: Value, low: float, high: float, bits: int
     ) -> tuple[float, float]:
         """Leave out the ends in which all that reads the tensor is flat, as a Sigmoid's tails."""
-        graph, nodes = self._sites.graph, self._sites.function_of(value)
+        graph, nodes = self._placement.graph, function_nodes(self._placement.graph, value)
         if not nodes or value.is_output or not set(graph.readers(value)) <= set(nodes):
             return low, high
         if any(self._statistics[v].factors is not None for v in (value, nodes[-1].results[0])):
@@ -133,7 +136,7 @@ def _percentile(sizes: Array, shares: Array) -> float:
     return float(sizes.ravel()[order[min(int(beyond), len(order) - 1)]])
 
 
-def _least_error(sizes: Array, costs: Array, reach: Array, site: Site, bits: int) -> Array:
+def _least_error(sizes: Array, costs: Array, reach: Array, group: ScaleGroup, bits: int) -> Array:
     """The upper end and the depth below zero at which clipping and rounding together cost least."""
     ends = reach[:, None] * _CANDIDATES
     clipping = np.zeros_like(ends)
@@ -146,7 +149,7 @@ def _least_error(sizes: Array, costs: Array, reach: Array, site: Site, bits: int
         )
         clipping[side] = m2 - 2 * m1 * ends[side] + m0 * ends[side] ** 2
     above, below = ends[0][:, None], ends[1][None, :]
-    two_sided = site.symmetric and (site.signed or reach[1] > 0)
+    two_sided = group.symmetric and (group.signed or reach[1] > 0)
     width = 2 * np.maximum(above, below) if two_sided else above + below
     rounding = (width / (2**bits - 1)) ** 2 / 12 * costs.sum()
     error = rounding + _CLIPPING_WEIGHT * (clipping[0][:, None] + clipping[1][None, :])

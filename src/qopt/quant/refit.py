@@ -11,12 +11,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from qopt.graph.core import Array, Node, Value
+from qopt.qgraph.runner import Step, Tensors, needed_after, split
+from qopt.qgraph.weighted import WeightedLayer
 from qopt.quant.heap import release_freed
 from qopt.quant.inputs import Inputs
-from qopt.quant.layers import Layer
 from qopt.quant.plan import Plan
 from qopt.quant.rounding import Moments, fitted_codes
-from qopt.quant.steps import Step, Tensors, needed_after, split
 from qopt.quant.weights import Rounded
 
 WORKING_BYTES = 384 << 20
@@ -45,13 +45,13 @@ class _Stage:
 
 def refit(plan: Plan, inputs: Inputs, tick: Callable[[int, int], None]) -> int:
     """Improves `plan.rounded`, and counts the layers whose new weights were better."""
-    graph, layers = plan.sites.graph, {layer.node: layer for layer in plan.rounded}
-    runs = split(plan.sites.nodes, layers.__contains__)
+    graph, layers = plan.placement.graph, {layer.node: layer for layer in plan.rounded}
+    runs = split(plan.placement.nodes, layers.__contains__)
     after = needed_after(runs)
     before = [set(graph.inputs), *after[:-1]]
     # What an input takes at a point, or at any later one; the quantized path holds codes.
     sizes = [
-        sum(plan.size(v) * (5 if v in plan.encodings else 8) for v in live) + 1 for live in before
+        sum(plan.size(v) * (5 if v in plan.params else 8) for v in live) + 1 for live in before
     ]
     room = np.clip(
         WORKING_BYTES // np.maximum.accumulate(sizes[::-1])[::-1], _FEWEST_INPUTS, MOST_INPUTS
@@ -77,16 +77,16 @@ def refit(plan: Plan, inputs: Inputs, tick: Callable[[int, int], None]) -> int:
 
 
 def _stage(plan: Plan, run: list[Node], later: set[Value]) -> _Stage:
-    graph = plan.sites.graph
-    coded = Step(graph, run, later, plan.encodings, plan.real_constants(run))
+    graph = plan.placement.graph
+    coded = Step(graph, run, later, plan.params, plan.real_constants(run))
     return _Stage(Step(graph, run, later), coded, sorted(value.name for value in later))
 
 
 def _caught_up(plan: Plan, feeds: Iterator[Tensors], stages: list[_Stage]) -> Iterator[_Pair]:
-    encodings = {value.name: encoding for value, encoding in plan.encodings.items()}
+    params_of = {value.name: params for value, params in plan.params.items()}
     for feed in feeds:
         pair = _Pair(
-            feed, {n: encodings[n].quantize(a) if n in encodings else a for n, a in feed.items()}
+            feed, {n: params_of[n].quantize(a) if n in params_of else a for n, a in feed.items()}
         )
         for stage in stages:
             stage.advance(pair)
@@ -94,14 +94,14 @@ def _caught_up(plan: Plan, feeds: Iterator[Tensors], stages: list[_Stage]) -> It
 
 
 def _chunks(
-    plan: Plan, layer: Layer, pairs: list[_Pair], rows: int
+    plan: Plan, layer: WeightedLayer, pairs: list[_Pair], rows: int
 ) -> Iterator[tuple[Array, Array]]:
     """Patches of the quantized path, and what the float weights miss of the float output."""
     matrix = layer.weights.reshape(*layer.weights.shape[:2], -1).swapaxes(1, 2)
-    encoding, name, random = plan.encodings.get(layer.x), layer.x.name, np.random.default_rng(0)
+    params, name, random = plan.params.get(layer.x), layer.x.name, np.random.default_rng(0)
     found: list[list[Array]] = []
     for pair in pairs:
-        coded = encoding.dequantize(pair.coded[name]) if encoding else pair.coded[name]
+        coded = params.dequantize(pair.coded[name]) if params else pair.coded[name]
         found.append(layer.patches([pair.exact[name], coded], -(-rows // len(pairs)), random))
         if pair is pairs[-1] or sum(both[0].size for both in found) > _CHUNK_ELEMENTS:
             exact, coded = (np.concatenate(side, 1) for side in zip(*found, strict=True))
@@ -110,7 +110,7 @@ def _chunks(
             yield coded, exact @ matrix
 
 
-def _fit(plan: Plan, layer: Layer, pairs: list[_Pair]) -> bool:
+def _fit(plan: Plan, layer: WeightedLayer, pairs: list[_Pair]) -> bool:
     if not layer.has_patches or len(pairs) < 2 or layer.x.name not in pairs[0].exact:
         return False
     plain, has_bias = plan.rounded[layer], layer.bias_place is not None
@@ -151,11 +151,11 @@ def _fit(plan: Plan, layer: Layer, pairs: list[_Pair]) -> bool:
     return best.codes is not plain.codes
 
 
-def _change(layer: Layer, rounded: Rounded) -> Array:
+def _change(layer: WeightedLayer, rounded: Rounded) -> Array:
     return np.asarray(
         (rounded.real - layer.weights).reshape(*layer.weights.shape[:2], -1).swapaxes(1, 2)
     )
 
 
-def _with_bias(layer: Layer, rounded: Rounded, moments: Moments) -> Rounded:
+def _with_bias(layer: WeightedLayer, rounded: Rounded, moments: Moments) -> Rounded:
     return replace(rounded, bias=layer.bias - (moments.means[0] @ _change(layer, rounded))[:, 0])

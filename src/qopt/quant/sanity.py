@@ -8,11 +8,11 @@ from qopt.errors import QoptError
 from qopt.graph.core import DEQUANTIZE, QUANTIZE, Graph, Value
 from qopt.graph.cost import macs
 from qopt.graph.protos import FLOATS
-from qopt.quant.calibration import Statistics
+from qopt.qgraph.weighted import WeightedLayer
 from qopt.quant.inputs import Inputs
-from qopt.quant.layers import Layer
+from qopt.quant.placement import Placement
 from qopt.quant.reports import DataWarning
-from qopt.quant.sites import Sites
+from qopt.quant.statistics import Statistics
 
 FEWEST_INPUTS = 16
 # Trained first layers give results of about 1 on the data that they were trained with.
@@ -38,7 +38,9 @@ def refuse_unfit(graph: Graph) -> None:
                 )
 
 
-def data_warnings(sites: Sites, statistics: Statistics, inputs: Inputs) -> Iterator[DataWarning]:
+def data_warnings(
+    placement: Placement, statistics: Statistics, inputs: Inputs
+) -> Iterator[DataWarning]:
     for value in inputs.spans:
         yield DataWarning(
             kind="trial",
@@ -52,7 +54,7 @@ def data_warnings(sites: Sites, statistics: Statistics, inputs: Inputs) -> Itera
             kind="few",
             message=f"ranges from so few inputs ({inputs.seen}) will clip others: give 100 or more",
         )
-    fed = [v for v in sites.graph.inputs if v in statistics and v not in inputs.spans]
+    fed = [v for v in placement.graph.inputs if v in statistics and v not in inputs.spans]
     for value in fed:
         low, high = float(statistics[value].low.min()), float(statistics[value].high.max())
         if statistics[value].masked:
@@ -62,11 +64,11 @@ def data_warnings(sites: Sites, statistics: Statistics, inputs: Inputs) -> Itera
             yield DataWarning(
                 kind="constant", message=f"{value.name!r} is {what}: give real, varied data"
             )
-        elif layer := _first_layer(sites, value):
+        elif layer := _first_layer(placement, value):
             yield from _scaling(value, low, high, layer, statistics)
     # A Softmax's NaN for a row that is all masked is meant, if the model looks for it.
-    guarded = {node.reads[0] for node in sites.nodes if node.kind == "IsNaN"}
-    suspects = (v for v, seen in statistics.items() if seen.broken and v in sites.of)
+    guarded = {node.reads[0] for node in placement.nodes if node.kind == "IsNaN"}
+    suspects = (v for v, seen in statistics.items() if seen.broken and v in placement.group_of)
     if broken := next((value for value in suspects if value not in guarded), None):
         yield DataWarning(
             kind="not_finite",
@@ -75,19 +77,19 @@ def data_warnings(sites: Sites, statistics: Statistics, inputs: Inputs) -> Itera
         )
 
 
-def _first_layer(sites: Sites, start: Value) -> Layer | None:
+def _first_layer(placement: Placement, start: Value) -> WeightedLayer | None:
     reached = {start}
-    for node in sites.nodes:
+    for node in placement.nodes:
         reads = [value for value in node.reads if value.const is None]
         if reads and reached.issuperset(reads):
-            if node in sites.products:
-                return sites.products[node]
+            if node in placement.products:
+                return placement.products[node]
             reached.update(node.results)
     return None
 
 
 def _scaling(
-    value: Value, low: float, high: float, layer: Layer, statistics: Statistics
+    value: Value, low: float, high: float, layer: WeightedLayer, statistics: Statistics
 ) -> Iterator[DataWarning]:
     seen = statistics[layer.y]
     spread, size = np.sqrt(seen.variance.mean()), np.sqrt(seen.power.mean())

@@ -10,12 +10,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from qopt.graph.core import Array, Node, Value
-from qopt.graph.cost import RESHAPES
 from qopt.graph.operands import read
-from qopt.quant.calibration import Statistics
-from qopt.quant.layers import Layer, set_constant
-from qopt.quant.roles import carried_axis, is_activation, variables
-from qopt.quant.sites import Sites
+from qopt.graph.splice import set_constant
+from qopt.graph.traits import POOLS, RESHAPES, is_activation, variables
+from qopt.qgraph.weighted import WeightedLayer
+from qopt.quant.channels import carried_axis
+from qopt.quant.placement import Placement
+from qopt.quant.statistics import Statistics
 
 # f(s x) = s f(x) for any positive s, where they keep the channels apart.
 _HOMOGENEOUS = RESHAPES | {
@@ -23,7 +24,6 @@ _HOMOGENEOUS = RESHAPES | {
     *("MaxPool", "Neg", "PRelu", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum", "Relu"),
     *("Resize", "Transpose", "Clip", "Pad", "Slice"),
 }
-_POOLS = ("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool")
 
 
 @dataclass
@@ -36,26 +36,26 @@ class Multiplier:
 
 
 @dataclass
-class Freedom:
+class FactorMap:
     numbers: dict[Value, Array]
     count: int = 1
-    layers: list[Layer] = field(default_factory=list)
+    layers: list[WeightedLayer] = field(default_factory=list)
     multipliers: list[Multiplier] = field(default_factory=list)
     shifts: list[tuple[Node, int]] = field(default_factory=list)
     ceilings: list[tuple[Value, float]] = field(default_factory=list)  # results of Clip(0, top)
 
 
 class _Finder:
-    def __init__(self, sites: Sites, statistics: Statistics) -> None:
-        self._sites, self._graph = sites, sites.graph
-        self._layers = {layer.node: layer for layer in sites.layers}
-        self._adders = {layer.adder: layer for layer in sites.layers if layer.adder}
-        self.found = Freedom({v: np.zeros(len(c.low), np.intp) for v, c in statistics.items()})
+    def __init__(self, placement: Placement, statistics: Statistics) -> None:
+        self._placement, self._graph = placement, placement.graph
+        self._layers = {layer.node: layer for layer in placement.weighted}
+        self._adders = {layer.adder: layer for layer in placement.weighted if layer.adder}
+        self.found = FactorMap({v: np.zeros(len(c.low), np.intp) for v, c in statistics.items()})
         self._ties: list[tuple[Array, Array]] = []
-        for node in sites.nodes:
+        for node in placement.nodes:
             if node.kind not in ("Shape", "Size") and not self._follow(node):
                 self._fix(*node.reads)
-        self._fix(*self._graph.outputs, *sites.masked)
+        self._fix(*self._graph.outputs, *placement.masked)
         self._merge()
 
     def _fix(self, *values: Value) -> None:
@@ -69,8 +69,12 @@ class _Finder:
 
     def _follow(self, node: Node) -> bool:
         """Number the node's result, if factors can pass it."""
-        found, axes, result = self.found, self._sites.axes, node.results[0]
-        if node not in self._sites.unit_of or len(node.results) > 1 or result not in found.numbers:
+        found, axes, result = self.found, self._placement.axes, node.results[0]
+        if (
+            node not in self._placement.layer_of
+            or len(node.results) > 1
+            or result not in found.numbers
+        ):
             return False
         if layer := self._layers.get(node):
             if axes.get(layer.x) != layer.axis:
@@ -130,7 +134,7 @@ class _Finder:
         sizes = (1,) * (len(result.shape) - constant.const.ndim) + constant.const.shape
         return bool(
             constant.const.size
-            == sizes[self._sites.axes[result]]
+            == sizes[self._placement.axes[result]]
             == len(self.found.numbers[result])
         )
 
@@ -147,7 +151,7 @@ class _Finder:
             return isinstance(axes := operands["axes"], list) and axis not in axes
         if node.kind == "Resize":
             return operands["roi"] is None and axis == 1
-        return node.kind not in _POOLS or axis == 1
+        return node.kind not in POOLS or axis == 1
 
     def _merge(self) -> None:
         """Give tied factors the least of their numbers."""
@@ -162,33 +166,33 @@ class _Finder:
         self.found.numbers = {value: least[own] for value, own in self.found.numbers.items()}
 
 
-def freedom_of(sites: Sites, statistics: Statistics) -> Freedom:
-    return _Finder(sites, statistics).found
+def factor_map(placement: Placement, statistics: Statistics) -> FactorMap:
+    return _Finder(placement, statistics).found
 
 
-def sides(sites: Sites, freedom: Freedom, layer: Layer) -> tuple[Array, Array]:
+def sides(placement: Placement, scalable: FactorMap, layer: WeightedLayer) -> tuple[Array, Array]:
     """The numbers of a layer's outputs and inputs, each as [groups, channels of a group]."""
     groups, outputs, inputs, _ = layer.weights.shape
     own = [
-        freedom.numbers[value]
-        if sites.axes.get(value) == layer.axis
+        scalable.numbers[value]
+        if placement.axes.get(value) == layer.axis
         else np.zeros(groups * size, np.intp)
         for value, size in ((layer.node.results[0], outputs), (layer.x, inputs))
     ]
     return own[0].reshape(groups, -1), own[1].reshape(groups, -1)
 
 
-def rescale(sites: Sites, freedom: Freedom, factors: Array) -> None:
-    graph = sites.graph
-    for layer in freedom.layers:
-        after, before = (factors[numbers] for numbers in sides(sites, freedom, layer))
+def rescale(placement: Placement, scalable: FactorMap, factors: Array) -> None:
+    graph = placement.graph
+    for layer in scalable.layers:
+        after, before = (factors[numbers] for numbers in sides(placement, scalable, layer))
         if (after != 1).any() or (before != 1).any():
             gain = (after[:, :, None] / before[:, None, :]).astype(np.float32)
             layer.replace(graph, layer.weights * gain[..., None], layer.bias * after)
-    changes = [(m.node, m.index, m.source) for m in freedom.multipliers]
-    for node, index, source in changes + [(*place, None) for place in freedom.shifts]:
-        ratio = factors[freedom.numbers[node.results[0]]]
-        ratio = ratio / factors[freedom.numbers[source]] if source else ratio
+    changes = [(m.node, m.index, m.source) for m in scalable.multipliers]
+    for node, index, source in changes + [(*place, None) for place in scalable.shifts]:
+        ratio = factors[scalable.numbers[node.results[0]]]
+        ratio = ratio / factors[scalable.numbers[source]] if source else ratio
         old = node.inputs[index]
         assert old is not None
         assert old.const is not None

@@ -4,14 +4,15 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Generic, Protocol, TypeVar
 
 from qopt.errors import QoptError
-from qopt.quant.layers import Layer
+from qopt.qgraph.layers import FusedLayer
+from qopt.qgraph.weighted import WeightedLayer
 from qopt.quant.noise import Cause
+from qopt.quant.placement import ScaleGroup
 from qopt.quant.quality import worst
 from qopt.quant.reports import CurvePoint, OutputQuality
-from qopt.quant.sites import Site, Unit
 from qopt.quant.widths import INT16, Widths
 
-Asked = dict[Site, str]
+Asked = dict[ScaleGroup, str]
 _NEGLIGIBLE = 0.02  # of the noise that stays: a tenth of a decibel
 _CURVE_POINTS = 4
 _MOST_REFITS = 3
@@ -25,57 +26,70 @@ Built = TypeVar("Built", bound=Measured)
 
 
 def open_causes(widths: Widths, asked: Asked) -> list[Cause]:
-    """The sites that the search may widen, and the layers whose weights would widen with them."""
-    sites = widths.sites
-    settled = {other for site in asked for other in widths.block_of[site]} | widths.narrow
-    free = [site for site in sites.all if site not in settled]
-    wide = widths.widened([site for site, kind in asked.items() if kind == INT16])
-    ends = {layer: sites.ends(sites.unit_of[layer.node]) for layer in sites.layers}
+    """The groups that the search may widen, and the layers whose weights would widen with them."""
+    placement = widths.placement
+    settled = {other for group in asked for other in widths.block_of[group]} | widths.narrow
+    free = [group for group in placement.groups if group not in settled]
+    wide = widths.widened([group for group, kind in asked.items() if kind == INT16])
+    ends = {layer: placement.ends(placement.layer_of[layer.node]) for layer in placement.weighted}
     layers = [
-        la for la in sites.layers if wide.isdisjoint(ends[la]) and not settled.issuperset(ends[la])
+        la
+        for la in placement.weighted
+        if wide.isdisjoint(ends[la]) and not settled.issuperset(ends[la])
     ]
-    return [*free, *(layers if sites.scheme.wide_weights else ())]
+    return [*free, *(layers if placement.scheme.wide_weights else ())]
 
 
 def best_order(
     widths: Widths, asked: Asked, noises: Mapping[Cause, float], share: float
-) -> dict[Site, float]:
-    """One site of each block to widen, in order, with the noise that goes with it."""
-    sites = widths.sites
-    wide = widths.widened([site for site, kind in asked.items() if kind == INT16])
-    wide_units = {unit for unit in sites.units if not wide.isdisjoint(sites.ends(unit))}
+) -> dict[ScaleGroup, float]:
+    """One group of each block to widen, in order, with the noise that goes with it."""
+    placement = widths.placement
+    wide = widths.widened([group for group, kind in asked.items() if kind == INT16])
+    wide_layers = {
+        fused for fused in placement.layers if not wide.isdisjoint(placement.ends(fused))
+    }
     blocks = {
-        max(widths.block_of[s], key=noises.__getitem__): None for s in noises if isinstance(s, Site)
+        max(widths.block_of[s], key=noises.__getitem__): None
+        for s in noises
+        if isinstance(s, ScaleGroup)
     }
-    lead_of = {site: lead for lead in blocks for site in widths.block_of[lead]}
-    units: dict[Site, dict[Unit, None]] = {lead: {} for lead in blocks}
-    for unit in sites.units:
-        for site in (site for site in sites.ends(unit) if site in lead_of):
-            units[lead_of[site]][unit] = None
+    lead_of = {group: lead for lead in blocks for group in widths.block_of[lead]}
+    layers: dict[ScaleGroup, dict[FusedLayer, None]] = {lead: {} for lead in blocks}
+    for fused in placement.layers:
+        for group in (group for group in placement.ends(fused) if group in lead_of):
+            layers[lead_of[group]][fused] = None
     of_weights = {
-        sites.unit_of[c.node]: noise for c, noise in noises.items() if isinstance(c, Layer)
+        placement.layer_of[c.node]: noise
+        for c, noise in noises.items()
+        if isinstance(c, WeightedLayer)
     }
 
-    held = widths.held_wide(wide_units, wide)
+    held = widths.held_wide(wide_layers, wide)
 
-    def terms(lead: Site) -> tuple[float, float, float]:
-        new, block = [unit for unit in units[lead] if unit not in wide_units], widths.block_of[lead]
-        gain = sum(noises[site] for site in block) + sum(of_weights.get(unit, 0) for unit in new)
+    def terms(lead: ScaleGroup) -> tuple[float, float, float]:
+        new, block = (
+            [fused for fused in layers[lead] if fused not in wide_layers],
+            widths.block_of[lead],
+        )
+        gain = sum(noises[group] for group in block) + sum(
+            of_weights.get(fused, 0) for fused in new
+        )
         return gain, *widths.shares(new, [v for v in widths.held_wide(new, block) if v not in held])
 
     offers = {lead: terms(lead) for lead in blocks}
-    mac_share, tensor_share = widths.shares(wide_units, held)
+    mac_share, tensor_share = widths.shares(wide_layers, held)
     order = {}
     while offers:
-        lead = max(offers, key=lambda site: offers[site][0] / (sum(offers[site][1:]) + 1e-9))
+        lead = max(offers, key=lambda group: offers[group][0] / (sum(offers[group][1:]) + 1e-9))
         del offers[lead]
         gain, more_macs, more_tensors = terms(lead)
         if max(mac_share + more_macs, tensor_share + more_tensors) <= share + 1e-9:
             order[lead] = gain
             mac_share, tensor_share = mac_share + more_macs, tensor_share + more_tensors
-            held.update(widths.held_wide(units[lead], widths.block_of[lead]))
-            wide_units.update(units[lead])
-            near = {lead_of.get(site) for unit in units[lead] for site in sites.ends(unit)}
+            held.update(widths.held_wide(layers[lead], widths.block_of[lead]))
+            wide_layers.update(layers[lead])
+            near = {lead_of.get(group) for fused in layers[lead] for group in placement.ends(fused)}
             offers.update({other: terms(other) for other in near if other and other in offers})
     return order
 
@@ -87,7 +101,7 @@ class Search(Generic[Built]):
         self,
         widths: Widths,
         asked: Asked,
-        order: dict[Site, float],
+        order: dict[ScaleGroup, float],
         build: Callable[[Asked, bool], Built],
     ) -> None:
         self._widths, self._asked, self._order, self._build = widths, asked, order, build
@@ -171,14 +185,16 @@ def _reaches(outputs: list[OutputQuality], goal: float) -> bool:
     return found is not None and found >= goal
 
 
-def left_out(widths: Widths, noises: Mapping[Cause, float], order: Collection[Site]) -> list[str]:
+def left_out(
+    widths: Widths, noises: Mapping[Cause, float], order: Collection[ScaleGroup]
+) -> list[str]:
     """A note, if the limit keeps the search from what makes most of the noise."""
     wide = widths.widened(order)
-    for site, noise in noises.items():
-        if isinstance(site, Site) and site not in wide and noise > sum(noises.values()) / 2:
-            needs = widths.describe({site: INT16}, [])
+    for group, noise in noises.items():
+        if isinstance(group, ScaleGroup) and group not in wide and noise > sum(noises.values()) / 2:
+            needs = widths.describe({group: INT16}, [])
             share = max(needs.mac_share, needs.tensor_share)
             return [
-                f"{site.name!r} makes most of the noise, and alone needs a share of {share:.1%}"
+                f"{group.name!r} makes most of the noise, and alone needs a share of {share:.1%}"
             ]
     return []

@@ -6,7 +6,7 @@ from itertools import count
 
 import numpy as np
 
-from qopt.graph.core import Array
+from qopt.graph.core import Array, Value
 from qopt.quant import histogram
 
 # Extremes come from every element; all else from so many of each input.
@@ -15,7 +15,7 @@ _MOST_DOUBT = 8
 
 
 @dataclass
-class Channels:
+class ChannelStatistics:
     low: Array
     high: Array
     sums: Array  # [2, channel]: of the sampled elements, and of their squares
@@ -29,8 +29,8 @@ class Channels:
     factors: Array | None = None  # by which the tensor has been rescaled since
 
     @staticmethod
-    def empty(channels: int) -> "Channels":
-        return Channels(
+    def empty(channels: int) -> "ChannelStatistics":
+        return ChannelStatistics(
             np.full(channels, np.inf, np.float32),
             np.full(channels, -np.inf, np.float32),
             np.zeros((2, channels)),
@@ -61,7 +61,7 @@ class Channels:
         histogram.gather()(x, start, stride, self.tops, tops, self.bins, self.sums)
         self.tops, self.sampled = tops, self.sampled + len(range(start, size, stride))
 
-    def doubled(self, times: Array) -> "Channels":
+    def doubled(self, times: Array) -> "ChannelStatistics":
         """As if calibration had seen each channel doubled so many times."""
         factors = np.exp2(times).astype(np.float32)
         return replace(
@@ -73,7 +73,7 @@ class Channels:
             peaks=self.peaks * factors,
         )
 
-    def rescaled(self, factors: Array) -> "Channels":
+    def rescaled(self, factors: Array) -> "ChannelStatistics":
         return replace(self, factors=factors)
 
     @property
@@ -130,3 +130,6 @@ class Channels:
     def headroom(self) -> Array:
         """The factor by which other inputs may exceed each channel's values. 1 if it saturates."""
         return np.asarray(np.exp(np.sqrt(self._disagreement * self.doubt) / 2))
+
+
+Statistics = dict[Value, ChannelStatistics]

@@ -6,17 +6,18 @@ import zipfile
 import zlib
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
+import msgspec
 import numpy as np
 
-from qopt.data.preprocessing import Preprocessing, remembered
+from qopt.data.preprocessing import Preprocessing
 from qopt.errors import QoptError
 from qopt.graph.core import Array, Graph
-from qopt.quant.calibration import Statistics, channel_count, observed
+from qopt.graph.info import InputRecord
+from qopt.quant.calibration import channel_count, observed
+from qopt.quant.placement import Placement
 from qopt.quant.reports import DataWarning
-from qopt.quant.sites import Sites
-from qopt.quant.statistics import Channels
+from qopt.quant.statistics import ChannelStatistics, Statistics
 
 VERSION = 1
 _HEADER = "header.json"
@@ -30,7 +31,7 @@ class Calibration:
     statistics: Statistics
     inputs: int
     trial: list[str]
-    preprocessing: dict[str, Any]
+    preprocessing: dict[str, InputRecord]
     warnings: list[DataWarning]
 
 
@@ -50,12 +51,12 @@ def steps_for(calibration: Calibration, told: dict[str, Preprocessing]) -> dict[
     """More data must be prepared as those behind the statistics were."""
     steps, unset = dict(told), vars(Preprocessing())
     for name, entry in calibration.preprocessing.items():
-        steps[name] = remembered(name, entry, None)
+        steps[name] = Preprocessing.of(entry)
         for key, given in vars(told.get(name, Preprocessing())).items():
             if given not in (unset[key], getattr(steps[name], key)):
                 raise QoptError(
                     f"the statistics are of {name!r} with another preprocessing: mean "
-                    f"{entry['mean']}, std {entry['std']}, resize {entry['resize']}",
+                    f"{list(entry.mean)}, std {list(entry.std)}, resize {entry.resize}",
                     "leave out --mean, --std, --swap-rb and --resize, or calibrate again",
                 )
     return steps
@@ -79,7 +80,7 @@ def to_bytes(calibration: Calibration, model: int) -> bytes:
         "model": model,
         "inputs": calibration.inputs,
         "trial": calibration.trial,
-        "preprocessing": calibration.preprocessing,
+        "preprocessing": msgspec.to_builtins(calibration.preprocessing),
         "warnings": list(map(asdict, calibration.warnings)),
         "tensors": tensors,
     }
@@ -94,10 +95,10 @@ def to_bytes(calibration: Calibration, model: int) -> bytes:
     return file.getvalue()
 
 
-def read(path: Path, sites: Sites, model: int) -> Calibration:
+def read(path: Path, placement: Placement, model: int) -> Calibration:
     try:
         with zipfile.ZipFile(path) as archive:
-            return _read(path, archive, sites, model)
+            return _read(path, archive, placement, model)
     except OSError as error:
         raise QoptError(f"cannot read {path}: {error.strerror}", "check the path") from None
     except (
@@ -108,11 +109,12 @@ def read(path: Path, sites: Sites, model: int) -> Calibration:
         KeyError,
         TypeError,
         ValueError,
+        msgspec.ValidationError,
     ):
         raise QoptError(f"{path} holds no statistics of qopt's, or is damaged", _AGAIN) from None
 
 
-def _read(path: Path, archive: zipfile.ZipFile, sites: Sites, model: int) -> Calibration:
+def _read(path: Path, archive: zipfile.ZipFile, placement: Placement, model: int) -> Calibration:
     with archive.open(_HEADER) as file:
         header = json.loads(file.read(_MOST_HEADER_BYTES))
     if header["version"] > VERSION:
@@ -125,12 +127,12 @@ def _read(path: Path, archive: zipfile.ZipFile, sites: Sites, model: int) -> Cal
     for entry in header["tensors"]:
         places[entry["name"], entry["channels"]] = entry, total
         total += entry["channels"]
-    counts = {value: channel_count(sites, value) for value in observed(sites)}
+    counts = {value: channel_count(placement, value) for value in observed(placement)}
     for value in (value for value, count in counts.items() if (value.name, count) not in places):
         raise QoptError(f"{path} has no statistics that fit the tensor {value.name!r}", _AGAIN)
     if not 0 < total <= 2 * sum(counts.values()):
         raise ValueError
-    like = Channels.empty(total)
+    like = ChannelStatistics.empty(total)
     arrays = {field: _array(archive, field, getattr(like, field)) for field in _CHANNEL_AXES}
     statistics = {}
     for value, count in counts.items():
@@ -139,7 +141,7 @@ def _read(path: Path, archive: zipfile.ZipFile, sites: Sites, model: int) -> Cal
             f: arrays[f].take(range(start, start + count), axis)
             for f, axis in _CHANNEL_AXES.items()
         }
-        statistics[value] = Channels(
+        statistics[value] = ChannelStatistics(
             **own,
             sampled=int(entry["sampled"]),
             largest=int(entry["largest"]),
@@ -151,7 +153,11 @@ def _read(path: Path, archive: zipfile.ZipFile, sites: Sites, model: int) -> Cal
     ]
     trial = list(map(str, header["trial"]))
     return Calibration(
-        statistics, int(header["inputs"]), trial, dict(header["preprocessing"]), warnings
+        statistics,
+        int(header["inputs"]),
+        trial,
+        msgspec.convert(header["preprocessing"], dict[str, InputRecord]),
+        warnings,
     )
 
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from qopt.graph.core import Array
-from qopt.quant.encoding import Encoding, settled
-from qopt.quant.layers import Layer
+from qopt.qgraph.params import QuantParams
+from qopt.qgraph.weighted import WeightedLayer
+from qopt.quant.scales import settled
 from qopt.targets.scheme import Scheme, lists
 
 _SHRINKS = 2 ** -np.array([0, 0.02, 0.05, 0.1, 0.17, 0.25, 0.35, 0.5, 0.7, 1, 1.4, 2])
@@ -15,7 +16,7 @@ _MOST_SEARCHED = 1 << 22  # weights at a time
 
 @dataclass
 class Rounded:
-    codes: Array  # in the layout of `Layer.weights`
+    codes: Array  # in the layout of `WeightedLayer.weights`
     scales: Array  # [groups, outputs of a group], or [1, 1]
     bias: Array  # real, [groups, outputs of a group]
 
@@ -34,7 +35,11 @@ def nearest(weights: Array, scales: Array, bits: int) -> Array:
 
 
 def choose_scales(
-    layer: Layer, scheme: Scheme, bits: int, x: Encoding | None, costs: tuple[Array, Array] | None
+    layer: WeightedLayer,
+    scheme: Scheme,
+    bits: int,
+    x: QuantParams | None,
+    costs: tuple[Array, Array] | None,
 ) -> Array:
     """With the `costs` of errors by output and by input, the largest weights may be clipped."""
     weights = layer.weights
@@ -70,7 +75,7 @@ def _errors(weights: Array, scales: Array, powers: Array) -> Array:
     return np.asarray(errors * scales.astype(np.float64) ** 2)
 
 
-def corrected_bias(layer: Layer, rounded: Rounded, means: Array) -> Array:
+def corrected_bias(layer: WeightedLayer, rounded: Rounded, means: Array) -> Array:
     """The bias that takes off what rounding adds to each output on average."""
     return np.asarray(
         layer.bias

@@ -10,16 +10,10 @@ from typing import NamedTuple
 
 from qopt.graph.build import Builder
 from qopt.graph.core import DEQUANTIZE, QUANTIZE, Graph, Node, Value
-from qopt.graph.cost import RESHAPES
-from qopt.graph.operands import read
 from qopt.graph.protos import FLOATS
 from qopt.graph.quantized import dequantizer, quantizer
+from qopt.graph.traits import JOINS, moves_data
 from qopt.rulelang.outcomes import Declined, Reason
-
-_KEEPS_VALUES = RESHAPES | {
-    *("Concat", "DepthToSpace", "Expand", "Gather", "Identity", "Max", "MaxPool", "Min", "Pad"),
-    *("ReduceMax", "ReduceMin", "Slice", "SpaceToDepth", "Split", "Tile", "Transpose"),
-}
 
 
 class _Grid(NamedTuple):
@@ -79,10 +73,7 @@ def _grid(node: Node | None) -> _Grid | None:
 
 def _moved_inputs(graph: Graph, node: Node) -> list[Value]:
     """The inputs whose elements the node passes on unchanged; none if it computes."""
-    operands = read(node, graph.opset)
-    if node.kind not in _KEEPS_VALUES or operands is None or operands.values.get("constant_value"):
-        return []
-    return node.reads if node.kind in ("Concat", "Max", "Min") else node.reads[:1]
+    return node.reads if node.kind in JOINS else node.reads[:1] if moves_data(graph, node) else []
 
 
 def _forward(graph: Graph, sources: list[Value], nodes: list[Node]) -> dict[Value, _Grid]:

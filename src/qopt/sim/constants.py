@@ -4,7 +4,6 @@ Unlike the rewriter's folding, this goes through quantizers, since some tools qu
 arithmetic that makes a Pad's sizes. A dequantized constant remembers its integers.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from qopt.graph.fold import is_pure
 from qopt.graph.protos import attribute_values, dtype_name, numpy_dtype
 from qopt.graph.runtime import evaluate
 from qopt.graph.shapes import infer
-from qopt.sim.coding import CODE_TYPES, Coding
+from qopt.qgraph.params import CODE_TYPES, QuantizedArray, QuantParams
 from qopt.sim.floats import FloatNodes
 
 # onnxruntime's own versions take 16-bit types before opset 21.
@@ -28,34 +27,12 @@ _NARROW_TYPES = {"int4": np.int8, "uint4": np.uint8, "int2": np.int8, "uint2": n
 _LARGEST_SETTING = 1024  # elements of a constant that may decide a shape
 
 
-@dataclass(frozen=True)
-class Quantized:
-    """A dequantized constant. `scale` and `zero_point` broadcast against `codes`."""
-
-    codes: Array
-    scale: Array
-    zero_point: Array
-
-    @property
-    def real(self) -> Array:
-        steps = (self.codes.astype(np.int64) - self.zero_point).astype(np.float32)
-        return np.asarray(steps * self.scale)
-
-    @property
-    def coding(self) -> Coding | None:
-        """None unless one scale and zero point serve all of it."""
-        scales, zeros = np.unique(self.scale), np.unique(self.zero_point)
-        if self.codes.dtype not in CODE_TYPES or len(scales) > 1 or len(zeros) > 1:
-            return None
-        return Coding(self.codes.dtype, float(scales[0]), int(zeros[0])) if scales[0] > 0 else None
-
-
 class Constants:
     """Settles the graph in place: it is the simulator's own copy."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self.quantized: dict[Value, Quantized] = {}
+        self.quantized: dict[Value, QuantizedArray] = {}
         for value in graph.inputs:
             if (default := graph.defaults.get(value.name)) is not None:
                 value.const, value.shape = default, default.shape
@@ -69,7 +46,7 @@ class Constants:
             return value.const
         return self.quantized[value].real.astype(numpy_dtype(value.dtype), copy=False)
 
-    def coding_of(self, node: Node) -> Coding | None:
+    def coding_of(self, node: Node) -> QuantParams | None:
         """What a quantizer or dequantizer says, if that is one scale on 8 or 16 bits."""
         codes = node.results[0] if node.kind in QUANTIZERS else node.reads[0]
         if dtype_name(codes.dtype) not in map(str, CODE_TYPES):
@@ -82,7 +59,7 @@ class Constants:
                 f"{node!r} has the scale {scale}",
                 "quantize the model again: its calibration met NaN, infinity or a constant tensor",
             )
-        return Coding(numpy_dtype(codes.dtype), scale, int(zero[0]) if zero else 0)
+        return QuantParams(numpy_dtype(codes.dtype), scale, int(zero[0]) if zero else 0)
 
     def _settle(self, node: Node) -> bool:
         """Give the node's results their types, and say whether they are constant."""
@@ -155,15 +132,15 @@ class Constants:
             spread.append(array.astype(dtype).reshape(sizes))
         return spread
 
-    def _dequantized(self, node: Node) -> Quantized | None:
+    def _dequantized(self, node: Node) -> QuantizedArray | None:
         name = dtype_name(node.reads[0].dtype) if node.kind in DEQUANTIZERS else ""
         if "int" not in name:
             return None
         codes = self.real(node.reads[0]).astype(_NARROW_TYPES.get(name, name), copy=False)
         scale, zero = self._spread(node)
         if codes.dtype == np.uint8 and (zero == 128).all():  # symmetric, as chips hold in int8
-            return Quantized(np.asarray(codes ^ 0x80).view(np.int8), scale, zero - 128)
-        return Quantized(codes, scale, zero)
+            return QuantizedArray(np.asarray(codes ^ 0x80).view(np.int8), scale, zero - 128)
+        return QuantizedArray(codes, scale, zero)
 
     def _narrow_codes(self, node: Node) -> Array:
         """onnxruntime cannot hand over arrays of fewer than 8 bits."""
@@ -173,17 +150,19 @@ class Constants:
         codes = np.clip(np.rint(self.real(node.reads[0]) / scale) + zero, low, low + levels - 1)
         return np.asarray(codes, np.int8).astype(numpy_dtype(node.results[0].dtype))
 
-    def _moved(self, node: Node) -> Quantized | None:
+    def _moved(self, node: Node) -> QuantizedArray | None:
         """Weights keep their integers through a Transpose or a Reshape."""
         source = self.quantized.get(node.reads[0]) if node.reads else None
         if source is None:
             return None
         parts = source.codes, source.scale, source.zero_point
         if node.kind == "Transpose":
-            return Quantized(
+            return QuantizedArray(
                 *(part.transpose(attribute_values(node).get("perm")) for part in parts)
             )
         if node.kind in _RESHAPES:
             shape = self.real(node.results[0]).shape
-            return Quantized(*(np.broadcast_to(p, parts[0].shape).reshape(shape) for p in parts))
+            return QuantizedArray(
+                *(np.broadcast_to(p, parts[0].shape).reshape(shape) for p in parts)
+            )
         return None

@@ -7,7 +7,7 @@ import numpy as np
 
 from qopt.graph.core import Array
 from qopt.graph.protos import FLOATS
-from qopt.sim.coding import Coding
+from qopt.qgraph.params import QuantParams
 from qopt.sim.network import QUANTIZE, Network, Tensor
 
 # Calibrating by percentile or least error cuts off far less.
@@ -16,8 +16,8 @@ _SUSPICIOUS_SHARE = 0.2
 
 class InputRanges:
     def __init__(self) -> None:
-        self._outside: Counter[tuple[str, Coding]] = Counter()
-        self._values: Counter[tuple[str, Coding]] = Counter()
+        self._outside: Counter[tuple[str, QuantParams]] = Counter()
+        self._values: Counter[tuple[str, QuantParams]] = Counter()
 
     def add(self, network: Network, arrays: Sequence[Array]) -> None:
         for value, array in zip(network.inputs, arrays, strict=True):
@@ -38,7 +38,7 @@ class InputRanges:
         ]
 
 
-def _first_coding(tensor: Tensor) -> Coding | None:
+def _first_coding(tensor: Tensor) -> QuantParams | None:
     """The coding that an input gets as it is, or as it is moved."""
     quantizing = (layer for layer in tensor.readers if layer.kind == QUANTIZE or layer.moves)
     return next((layer.output.coding for layer in quantizing if tensor.value.dtype in FLOATS), None)

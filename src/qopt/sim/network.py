@@ -12,7 +12,7 @@ from typing import Any
 from qopt.graph.core import Graph, Node, Value
 from qopt.graph.operands import read
 from qopt.graph.protos import FLOATS, is_plain
-from qopt.sim.coding import Coding
+from qopt.qgraph.params import QuantParams
 from qopt.sim.constants import CONTRIB_ACTIVATIONS, DEQUANTIZERS, QUANTIZERS, Constants
 
 # Kinds of layer that are not one operator.
@@ -42,7 +42,7 @@ _ELEMENTWISE = frozenset(
 class Tensor:
     name: str
     value: Value  # the first that stands for it
-    coding: Coding | None  # as the file has it
+    coding: QuantParams | None  # as the file has it
     producer: "Layer | None" = None
     readers: "list[Layer]" = field(default_factory=list)
 
@@ -98,7 +98,7 @@ class Network:
         self._folds_across_pairs = folds_across_pairs
         self._variable = set(self.constants.variable_nodes)
         self._functions: dict[Value, tuple[Tensor, list[Node]]] = {}
-        self._wanted: dict[Value, Coding | None] = {}
+        self._wanted: dict[Value, QuantParams | None] = {}
         self._taken: set[Node] = set()
 
         unsettled: set[Value] = {value for value in self.inputs if not _is_settled(value)}
@@ -134,7 +134,7 @@ class Network:
                 layers.append(layer)
         return layers[::-1]
 
-    def coding(self, value: Value) -> Coding | None:
+    def coding(self, value: Value) -> QuantParams | None:
         """The coding of the integers that a float value was dequantized from."""
         if value in self.constants.quantized:
             return self.constants.quantized[value].coding
@@ -177,9 +177,9 @@ class Network:
         alone = node.kind != "MaxPool" or len(node.results) == 1
         return alone and all(value in self.constants for value in node.reads[1:])
 
-    def _wanted_coding(self, value: Value) -> Coding | None:
+    def _wanted_coding(self, value: Value) -> QuantParams | None:
         """The coding that every reader gives the value, at once or after moving it."""
-        codings: set[Coding | None] = set()
+        codings: set[QuantParams | None] = set()
         for node in self._readers(value):
             if node.kind in QUANTIZERS and node.reads[0] is value and node not in self._in_tail:
                 codings.add(self.constants.coding_of(node))
@@ -245,11 +245,11 @@ class Network:
         self.layers.append(Layer(kind, nodes, inputs, operands=self._operands(nodes[0])))
         return self.layers[-1]
 
-    def _define(self, layer: Layer, value: Value, coding: Coding | None) -> None:
+    def _define(self, layer: Layer, value: Value, coding: QuantParams | None) -> None:
         self.tensors[value] = Tensor(value.name, value, coding, layer)
         layer.outputs.append(self.tensors[value])
 
-    def _add_quantizer(self, node: Node, coding: Coding) -> None:
+    def _add_quantizer(self, node: Node, coding: QuantParams) -> None:
         value, result = node.reads[0], node.results[0]
         source = self.tensors[value]
         if source.coding == coding:

@@ -18,7 +18,7 @@ from numpy.typing import DTypeLike
 from qopt import kernels
 from qopt.graph.core import Array
 from qopt.kernels._operator import without_checks
-from qopt.sim.coding import all_codes, look_up
+from qopt.qgraph.params import all_codes, look_up
 
 Kernel = Callable[..., Any]  # (*inputs, out=, threads=)
 Order = Sequence[int]  # axes, from the outermost in memory

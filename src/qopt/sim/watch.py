@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from qopt.graph.core import Array
-from qopt.sim.coding import Coding
+from qopt.qgraph.params import QuantParams
 from qopt.sim.layers.lowering import Exact, Lowering
 from qopt.sim.network import ADOPT, Layer, Tensor
 from qopt.sim.reports import SimulatedTensor
@@ -55,7 +55,7 @@ def watch(lowering: Lowering, tensor: Tensor, sink: Sink) -> None:
 
 
 def _saturated(
-    layer: Layer, coding: Coding, low: int, high: int, codes: Array, exact: Array
+    layer: Layer, coding: QuantParams, low: int, high: int, codes: Array, exact: Array
 ) -> tuple[int, int]:
     """What a Relu or a Clip cuts is meant to go, and a range that starts at 0 acts as a Relu."""
     below, above = coding.real(low - 0.5), coding.real(high + 0.5)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from qopt.errors import QoptError
 from qopt.graph.core import Graph
-from qopt.graph.metadata import read_metadata, update_metadata
+from qopt.graph.info import TargetRecord, update_info
 from qopt.targets.target import Target, load_target, shipped_targets
 
 
@@ -15,15 +15,15 @@ class TargetRequest(NamedTuple):
     soc: str | None
 
     def resolve(self, graph: Graph) -> Target:
-        remembered = {k: str(v) for k, v in read_metadata(graph.header).get("target", {}).items()}
-        name = self.name if self.name is not None else remembered.get("name")
+        remembered = graph.info.target
+        name = remembered.name if self.name is None and remembered else self.name
         if name is None:
             choices = ", ".join(shipped_targets())
             raise QoptError(
                 "no target is given", f"add --target with {choices}, or a target folder"
             )
-        if _spelled(name) == remembered.get("name") and self.sdk is None and self.soc is None:
-            return load_target(name, remembered.get("sdk") or None, remembered.get("soc") or None)
+        if remembered and (_spelled(name), self.sdk, self.soc) == (remembered.name, None, None):
+            return load_target(name, remembered.sdk or None, remembered.soc or None)
         return load_target(name, self.sdk, self.soc)
 
 
@@ -33,7 +33,7 @@ def _spelled(name: str | os.PathLike[str]) -> str:
 
 
 def remember_target(graph: Graph, target: Target, request: TargetRequest) -> None:
-    remembered = read_metadata(graph.header).get("target", {})
-    name = remembered["name"] if request.name is None else _spelled(request.name)
-    chip = {"sdk": target.sdk, "soc": target.soc, "arithmetic": target.scheme.arithmetic}
-    update_metadata(graph.header, target={"name": name, **chip})
+    remembered = graph.info.target
+    name = remembered.name if request.name is None and remembered else _spelled(request.name or "")
+    record = TargetRecord(name, target.sdk, target.soc, target.scheme.arithmetic)
+    update_info(graph.header, target=record)

@@ -1,15 +1,15 @@
 """Bring a model to the form that every vendor's writer takes."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from qopt.errors import QoptError, unknown_name
 from qopt.graph.core import Graph, Node
 from qopt.graph.float_ports import has_other_floats, strip_port_casts
+from qopt.graph.info import QuantizationRecord, update_info
 from qopt.graph.load import Shapes, load
-from qopt.graph.metadata import read_metadata, update_metadata
 from qopt.graph.source import ModelLike, open_model
 from qopt.graph.tails import is_tail_of_another, stray_tail, tail_path
 from qopt.quant.decoding import decoding_nodes
@@ -45,14 +45,14 @@ class Prepared:
         target = request.target.resolve(graph)
         self.writer = writer_of(target, request)
         require_fixed_inputs(graph)
-        made_for = read_metadata(graph.header).get("target")
+        made_for = graph.info.target
         retyped = to_float32(graph) if has_other_floats(graph) else []
         strip_port_casts(graph)
         choices, notes = unquantize(graph)
         notes += [f"{edit}, since the vendor's tool reads only that" for edit in retyped]
         self.was_quantized = choices.is_quantized
         self.codings = dict(choices.codings)
-        quantized = read_metadata(graph.header).get("quantization")
+        quantized = graph.info.quantization
         steps = inputs.preprocessing_steps(
             graph, request.mean, request.std, request.swap_rb, request.resize
         )
@@ -95,10 +95,10 @@ class Prepared:
             notes=notes,
             warnings=[*tail_warnings, *inputs.range_warnings(pictures, samples)],
         )
-        now = read_metadata(graph.header)["target"]
-        if made_for and self.was_quantized and _chip(made_for) != _chip(now):
+        now = graph.info.target
+        if made_for and now and self.was_quantized and made_for.chip != now.chip:
             self.handover.warnings.append(
-                f"the model was quantized for {_chip(made_for)}, not {_chip(now)}"
+                f"the model was quantized for {made_for.chip}, not {now.chip}"
             )
         _remember_pictures(self.handover)
         self.renamed_tensors, self.renamed_nodes = rename(graph, tails)
@@ -152,12 +152,14 @@ def _with_weights(quantized: Graph, choices: Choices, plain: Graph) -> tuple[Gra
     )
 
 
-def _host_nodes(graph: Graph, quantized: object, is_quantized: bool) -> list[Node]:
+def _host_nodes(
+    graph: Graph, quantized: QuantizationRecord | None, is_quantized: bool
+) -> list[Node]:
     """What must stay in float: as `quantize` recorded it, or a float model's decoding."""
     if not is_quantized:
         decoding = decoding_nodes(graph, {})
         return [node for node in graph.ordered() if node in decoding]
-    names = set(quantized.get("host", ())) if isinstance(quantized, dict) else set()
+    names = set(quantized.host if quantized else ())
     found = {node for node in graph if any(value.name in names for value in node.results)}
     return [node for node in graph.ordered() if node in found]
 
@@ -165,10 +167,6 @@ def _host_nodes(graph: Graph, quantized: object, is_quantized: bool) -> list[Nod
 def _unfed(graph: Graph, tail: Graph) -> list[str]:
     at_hand = {value.name for value in (*graph.inputs, *graph.outputs)} | tail.defaults.keys()
     return [value.name for value in tail.inputs if value.name not in at_hand]
-
-
-def _chip(remembered: Mapping[str, object]) -> str:
-    return " ".join(str(remembered[key]) for key in ("name", "sdk", "soc") if remembered.get(key))
 
 
 def _make_readable(graph: Graph, target: Target) -> None:
@@ -202,9 +200,5 @@ def _denied(graph: Graph, names: Sequence[str]) -> dict[str, list[Node]]:
 
 
 def _remember_pictures(handover: Handover) -> None:
-    known = read_metadata(handover.graph.header).get("preprocessing", {})
-    for value, picture in handover.pictures.items():
-        if not picture.folded:
-            step = picture.step
-            known[value.name] = {"folded": False, **step.to_dict(), "resize": str(step.fit)}
-    update_metadata(handover.graph.header, preprocessing=known)
+    own = {v.name: p.step.record for v, p in handover.pictures.items() if not p.folded}
+    update_info(handover.graph.header, preprocessing=handover.graph.info.preprocessing | own)

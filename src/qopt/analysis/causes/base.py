@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from qopt.analysis import cures
 from qopt.analysis.cures import Cure
 from qopt.analysis.survey import Survey
-from qopt.graph.metadata import read_metadata
 from qopt.sim.network import Tensor
 
 # A ratio of ranges that costs three bits. Other data than the calibration's explain up to about 4.
@@ -48,9 +47,9 @@ class Examiner:
         self._survey, self._stepper = survey, survey.stepper
         self._network, self._figures = survey.stepper.network, survey.tensors
         self._name = survey.original.name
-        self._recorded = read_metadata(self._network.graph.header)
-        made = self._recorded.get("quantization")
-        self._optimized = isinstance(made, dict) and made.get("effort") in ("fast", "best")
+        self._info = self._network.graph.info
+        made = self._info.quantization
+        self._optimized = made is not None and made.effort in ("fast", "best")
 
     def _seen(self, tensor: Tensor) -> str:
         seen = self._figures[tensor].distribution

@@ -6,13 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from qopt.analysis import cures
-from qopt.analysis.causes.base import (
-    UNEXPLAINED_DB,
-    Cause,
-    Examiner,
-)
+from qopt.analysis.causes.base import UNEXPLAINED_DB, Cause, Examiner
 from qopt.graph.core import Value
-from qopt.graph.cost import PRODUCTS
+from qopt.graph.traits import PRODUCTS
 from qopt.sim.network import Tensor
 
 

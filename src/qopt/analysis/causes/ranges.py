@@ -16,7 +16,7 @@ from qopt.analysis.causes.base import (
 from qopt.analysis.cures import Cure
 from qopt.analysis.measures import spread
 from qopt.analysis.stepper import UNBOUNDED, cut_later, narrower
-from qopt.graph.cost import PRODUCTS
+from qopt.graph.traits import PRODUCTS
 from qopt.sim.network import QUANTIZE, Tensor
 
 _TAIL = 0.99
@@ -55,12 +55,12 @@ class Ranges(Examiner):
         else:
             return None
         evidence = [self._ranges(tensor)]
-        entry = self._recorded.get("preprocessing", {}).get(source.name)
-        if isinstance(entry, dict) and entry.get("folded"):
+        entry = self._info.preprocessing.get(source.name)
+        if entry and entry.folded:
             evidence.append("its preprocessing is folded in, so it takes pixels of 0 to 255")
-        elif isinstance(entry, dict):
+        elif entry:
             evidence.append(
-                f"it was calibrated with mean {entry.get('mean')}, std {entry.get('std')}"
+                f"it was calibrated with mean {list(entry.mean)}, std {list(entry.std)}"
             )
         cure = Cure(
             "Mean and scale were probably applied twice, or not at all: check --mean and --std, "

@@ -5,24 +5,19 @@ import math
 import numpy as np
 
 from qopt.analysis import cures
-from qopt.analysis.causes.base import (
-    OUTLYING,
-    UNEXPLAINED_DB,
-    Cause,
-    Examiner,
-    times,
-)
+from qopt.analysis.causes.base import OUTLYING, UNEXPLAINED_DB, Cause, Examiner, times
 from qopt.analysis.cures import Cure
 from qopt.analysis.measures import spread
 from qopt.graph.core import Array
-from qopt.graph.cost import PRODUCTS, macs
-from qopt.quant.decibels import decibels
-from qopt.sim.constants import Quantized
+from qopt.graph.cost import macs
+from qopt.graph.traits import PRODUCTS
+from qopt.qgraph.params import QuantizedArray
 from qopt.sim.network import Layer, Tensor
+from qopt.tasks.sqnr import decibels
 
 
 class Weights(Examiner):
-    def _constants(self, tensor: Tensor) -> list[Quantized]:
+    def _constants(self, tensor: Tensor) -> list[QuantizedArray]:
         """Those of its layer, and of the layers before it that the float model lacks."""
         found, quantized, pending, seen = [], self._network.constants.quantized, [tensor], set()
         while pending:
@@ -85,16 +80,16 @@ class Weights(Examiner):
         return decibels(noise / self._figures[tensor].distribution.power)
 
 
-def _rounding_noise(constant: Quantized) -> float:
+def _rounding_noise(constant: QuantizedArray) -> float:
     return float(np.mean(np.square(constant.scale, dtype=np.float64))) / 12
 
 
-def _rounding_sqnr(constant: Quantized) -> float:
+def _rounding_sqnr(constant: QuantizedArray) -> float:
     signal = float(np.mean(np.square(constant.real, dtype=np.float64)))
     return decibels(_rounding_noise(constant) / signal) if signal else 0.0
 
 
-def _filter_spread(layer: Layer, weights: Quantized) -> float:
+def _filter_spread(layer: Layer, weights: QuantizedArray) -> float:
     if layer.kind not in PRODUCTS or weights.codes.ndim < 2:
         return 1.0
     first = layer.kind == "Conv" or layer.operands.get("transB")

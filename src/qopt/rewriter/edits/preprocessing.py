@@ -16,8 +16,8 @@ from qopt.errors import QoptError
 from qopt.graph.build import Builder
 from qopt.graph.core import Array, Graph, Layout, Value
 from qopt.graph.dims import show_shape
+from qopt.graph.info import update_info
 from qopt.graph.layout import channel_count
-from qopt.graph.metadata import read_metadata, update_metadata
 from qopt.graph.protos import FLOATS, dtype_name, numpy_dtype
 from qopt.graph.spelling import Unbuildable
 from qopt.rewriter.edits.retype import replace_input
@@ -31,14 +31,14 @@ def fold_preprocessing(
     graph: Graph, steps: Mapping[str, Preprocessing], nhwc: bool, uint8: bool
 ) -> tuple[list[str], dict[str, Bridge]]:
     """Edit the inputs; return what was done, and how verification accounts for it."""
-    recorded = dict(read_metadata(graph.header).get("preprocessing", {}))
+    recorded = dict(graph.info.preprocessing)
     edits, bridges = [], {}
     for old in [value for value in graph.inputs if value.name in steps]:
         step = steps[old.name]
-        entry = {"folded": True, **step.to_dict(), "nhwc": nhwc, "uint8": uint8}
+        entry = step.folded_record(nhwc, uint8)
         if recorded.get(old.name) == entry:
             continue
-        if old.name in recorded:
+        if old.name in graph.info.folded:
             raise QoptError(
                 f"input {old.name!r} has preprocessing folded in, and would get it twice",
                 "start again from the exported model",
@@ -53,19 +53,18 @@ def fold_preprocessing(
             f"input {old.name!r} now takes pixels of 0 to 255, "
             f"as {dtype_name(new.dtype)}{show_shape(new.shape)}"
         )
-    update_metadata(graph.header, preprocessing=recorded)
+    update_info(graph.header, preprocessing=recorded)
     return edits, bridges
 
 
 def recorded_bridges(original: Graph, edited: Graph) -> dict[str, Bridge]:
     """For the inputs into which `edited` has preprocessing folded and `original` has not."""
-    had = read_metadata(original.header).get("preprocessing", {})
-    has = read_metadata(edited.header).get("preprocessing", {})
+    had, has = original.info.folded, edited.info.folded
     inputs, bridges = {value.name: value for value in original.inputs}, {}
     for new in edited.inputs:
-        if new.name in has and new.name not in had and (entry := has[new.name])["folded"]:
-            step = Preprocessing(tuple(entry["mean"]), tuple(entry["std"]), entry["swap_rb"])
-            bridges[new.name] = _bridge(step, inputs[new.name], new, entry["nhwc"])
+        if new.name not in had and (record := has.get(new.name)):
+            step = Preprocessing.of(record)
+            bridges[new.name] = _bridge(step, inputs[new.name], new, bool(record.nhwc))
     return bridges
 
 

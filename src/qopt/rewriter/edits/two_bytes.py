@@ -14,7 +14,7 @@ from qopt.errors import QoptError, unknown_name
 from qopt.graph.build import Builder
 from qopt.graph.core import Array, Graph, Value
 from qopt.graph.dims import Shape, show_shape
-from qopt.graph.metadata import read_metadata, update_metadata
+from qopt.graph.info import TwoBytesRecord, update_info
 from qopt.graph.protos import dtype_name, is_plain, numpy_dtype
 from qopt.graph.spelling import Unbuildable
 from qopt.rewriter.edits.retype import replace_input
@@ -26,7 +26,7 @@ _UINT8, _FLOAT = onnx.TensorProto.UINT8, onnx.TensorProto.FLOAT
 
 def feed_as_two_bytes(graph: Graph, names: Sequence[str], bridges: dict[str, Bridge]) -> list[str]:
     """Edit the inputs, add to `bridges` how verification accounts for it, and say what was done."""
-    recorded, edits = _recorded(graph), []
+    recorded, edits = dict(graph.info.two_bytes), []
     inputs = {value.name: value for value in graph.inputs if value.name not in graph.defaults}
     for name in names:
         if name not in inputs:
@@ -39,12 +39,12 @@ def feed_as_two_bytes(graph: Graph, names: Sequence[str], bridges: dict[str, Bri
         except Unbuildable as problem:
             raise QoptError(f"--two-bytes needs {problem}", "export a later opset") from None
         bridges[name] = _bridge(old, new, bridges.get(name))
-        recorded[name] = {"axis": axis, "dtype": old.dtype}
+        recorded[name] = TwoBytesRecord(axis, old.dtype)
         edits.append(
             f"input {name!r} now takes 0 to 65,535 in two bytes a pixel, the low one first, "
             f"as uint8{show_shape(new.shape)}"
         )
-    update_metadata(graph.header, two_bytes=recorded)
+    update_info(graph.header, two_bytes=recorded)
     return edits
 
 
@@ -52,9 +52,9 @@ def with_recorded_bytes(
     original: Graph, edited: Graph, earlier: Callable[[Graph, Graph], dict[str, Bridge]]
 ) -> dict[str, Bridge]:
     """The bridges of the `earlier` edits, behind those for inputs that became pairs of bytes."""
-    had, has = _recorded(original), _recorded(edited)
+    had, has = original.info.two_bytes, edited.info.two_bytes
     olds = {
-        new: replace(new, dtype=has[new.name]["dtype"], shape=_halved(new, has[new.name]["axis"]))
+        new: replace(new, dtype=has[new.name].dtype, shape=_halved(new, has[new.name].axis))
         for new in edited.inputs
         if new.name in has and new.name not in had
     }
@@ -64,16 +64,6 @@ def with_recorded_bytes(
     for new, old in olds.items():
         bridges[new.name] = _bridge(old, new, bridges.get(new.name))
     return bridges
-
-
-def _recorded(graph: Graph) -> dict[str, dict[str, int]]:
-    entries = read_metadata(graph.header).get("two_bytes", {})
-    try:
-        return {n: {k: int(e[k]) for k in ("axis", "dtype")} for n, e in entries.items()}
-    except (AttributeError, KeyError, TypeError, ValueError):
-        raise QoptError(
-            "the model's record of --two-bytes is damaged", "start again from the exported model"
-        ) from None
 
 
 def _halved(value: Value, axis: int) -> Shape:

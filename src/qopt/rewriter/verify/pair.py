@@ -6,8 +6,8 @@ from qopt.data.feeds import Data, Feeds
 from qopt.data.preprocessing import PerInput, preprocessing_for
 from qopt.errors import QoptError
 from qopt.graph.core import Graph
+from qopt.graph.info import ModelInfo
 from qopt.graph.load import Shapes, load
-from qopt.graph.metadata import read_metadata
 from qopt.graph.protos import dtype_name
 from qopt.graph.source import ModelLike, open_model
 from qopt.reports import Difference, VerifyReport
@@ -52,7 +52,7 @@ def verify_pair(
         feeds = Feeds(data, fed, first.defaults, {k: v for k, v in steps.items() if k not in raw})
     reference = Reference(first, lambda: first_source, second)
     # Other tools reuse a name for a tensor that means something else; qopt never does.
-    trusts_names = bool(read_metadata(second.header))
+    trusts_names = second.info != ModelInfo()
     report = Verifier(reference, feeds, bridges).verify(second, second_source, trusts_names)
     return replace(report, notes=[*report.notes, *_changed_types(first, second)])
 

@@ -9,7 +9,7 @@ import numpy as np
 from qopt.errors import QoptError
 from qopt.graph.core import Array, Value
 from qopt.graph.protos import FLOATS, numpy_dtype
-from qopt.sim.coding import Coding, all_codes, look_up
+from qopt.qgraph.params import QuantParams, all_codes, look_up
 from qopt.sim.constants import DEQUANTIZERS
 from qopt.sim.floats import FloatNodes
 from qopt.sim.network import Layer, Network, Tensor, fixed_shape
@@ -19,7 +19,7 @@ from qopt.sim.program import Assembler, Order, order_of
 
 class Codes(NamedTuple):
     view: Array
-    coding: Coding
+    coding: QuantParams
 
 
 class Exact(NamedTuple):
@@ -40,7 +40,7 @@ class Lowering:
             network.tensors[value]: self.steps.new(fixed_shape(value), numpy_dtype(value.dtype))
             for value in network.inputs
         }
-        self.codings: dict[Tensor, Coding] = {}
+        self.codings: dict[Tensor, QuantParams] = {}
         self.exact: dict[Tensor, Exact] = {}
         self._tables: dict[Tensor, tuple[Array, Array]] = {}
         self._plain: dict[tuple[object, ...], Array] = {}
@@ -89,7 +89,7 @@ class Lowering:
                 self._plain[key] = self.steps.table(self.recoding(held, tensor.coding), view)
         return self._plain[key]
 
-    def recoding(self, old: Coding, new: Coding) -> Array:
+    def recoding(self, old: QuantParams, new: QuantParams) -> Array:
         """The table that keeps each value as nearly as `new` can."""
         if old.with_sign(new.signed) == new:
             return all_codes(new.dtype)
@@ -102,19 +102,25 @@ class Lowering:
         self.steps.copy(view, out)
         return out
 
-    def define(self, tensor: Tensor, view: Array, coding: Coding, *, bounded: bool = False) -> None:
+    def define(
+        self, tensor: Tensor, view: Array, coding: QuantParams, *, bounded: bool = False
+    ) -> None:
         """Unless the codes are `bounded` already, they are clamped as the layer asks."""
         low, high = self.profile.bounds(tensor, coding)
         if not bounded and (low, high) != (coding.lowest, coding.highest):
             view = self.steps.table(np.clip(all_codes(view.dtype), low, high), view)
         self.views[tensor], self.codings[tensor] = view, coding
 
-    def define_table(self, tensor: Tensor, root: Array, entries: Array, coding: Coding) -> None:
+    def define_table(
+        self, tensor: Tensor, root: Array, entries: Array, coding: QuantParams
+    ) -> None:
         entries = np.clip(entries, *self.profile.bounds(tensor, coding))
         self._tables[tensor] = root, entries
         self.define(tensor, self.steps.table(entries, root), coding, bounded=True)
 
-    def define_function(self, tensor: Tensor, x: Value, entries: Array, coding: Coding) -> None:
+    def define_function(
+        self, tensor: Tensor, x: Value, entries: Array, coding: QuantParams
+    ) -> None:
         """A chain of tables is one table, and those in between run only if something reads them."""
         root, before = self.as_table(x)
         self.define_table(tensor, root, look_up(entries, before), coding)

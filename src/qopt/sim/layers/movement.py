@@ -11,7 +11,7 @@ from qopt import kernels
 from qopt.errors import QoptError
 from qopt.graph.core import Array
 from qopt.graph.runtime import evaluate
-from qopt.sim.coding import CODE_TYPES
+from qopt.qgraph.params import CODE_TYPES
 from qopt.sim.layers.geometry import as_stored, image, image_order, pair, pool_padding
 from qopt.sim.layers.lowering import Codes, Lowering
 from qopt.sim.network import RESHAPES, Layer

@@ -9,8 +9,7 @@ import numpy as np
 from qopt import kernels
 from qopt.graph.core import Array, Value
 from qopt.graph.protos import numpy_dtype
-from qopt.sim.coding import CODE_TYPES, Coding
-from qopt.sim.constants import Quantized
+from qopt.qgraph.params import CODE_TYPES, QuantizedArray, QuantParams
 from qopt.sim.layers.geometry import as_stored, image, image_order, padding, pair, planar
 from qopt.sim.layers.lowering import Exact, Lowering
 from qopt.sim.layers.movement import padded
@@ -56,7 +55,7 @@ def _convolve(
     lowering: Lowering,
     layer: Layer,
     stored: Array,
-    x: Coding,
+    x: QuantParams,
     weights: Weights,
     window: dict[str, Any],
 ) -> str:
@@ -85,7 +84,7 @@ def matrix_product(lowering: Lowering, layer: Layer) -> str:
     return _emit(lowering, layer, build, inputs, store, order, lambda out: out.transpose(order))
 
 
-def _variable_product(lowering: Lowering, layer: Layer, left: Array, a: Coding) -> str:
+def _variable_product(lowering: Lowering, layer: Layer, left: Array, a: QuantParams) -> str:
     right, b = lowering.codes(layer.nodes[0].reads[1])
     right = right.T if layer.operands.get("transB") else right
     plain = len(layer.nodes) == 1 and len(layer.nodes[0].reads) == 2
@@ -123,7 +122,7 @@ def _weights(lowering: Lowering, layer: Layer, outputs_first: Callable[[Array], 
     return Weights(codes, vectors[0], vectors[1], _bias(lowering, layer, len(codes)), gain)
 
 
-def _bias(lowering: Lowering, layer: Layer, outputs: int) -> Quantized | Array:
+def _bias(lowering: Lowering, layer: Layer, outputs: int) -> QuantizedArray | Array:
     constants, (node, *adds) = lowering.network.constants, layer.nodes
     given: list[Value] = node.reads[2:] or [v for add in adds for v in add.reads if v in constants]
     if not given:
@@ -136,7 +135,9 @@ def _bias(lowering: Lowering, layer: Layer, outputs: int) -> Quantized | Array:
 
     beta = np.float32(layer.operands.get("beta", 1))
     if (bias := constants.quantized.get(given[0])) is not None:
-        return Quantized(vector(bias.codes), vector(bias.scale * beta), vector(bias.zero_point))
+        return QuantizedArray(
+            vector(bias.codes), vector(bias.scale * beta), vector(bias.zero_point)
+        )
     return vector(constants.real(given[0]).astype(np.float32) * beta)
 
 
@@ -148,7 +149,7 @@ class _FloatStore(NamedTuple):
 
 
 def _with_weights(
-    lowering: Lowering, layer: Layer, operator: Build, x: Coding, weights: Weights
+    lowering: Lowering, layer: Layer, operator: Build, x: QuantParams, weights: Weights
 ) -> tuple[partial[Any], Store | _FloatStore]:
     store: Store | _FloatStore
     if layer.output.coding is None:

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from qopt.graph.core import Array
-from qopt.sim.coding import Coding
+from qopt.qgraph.params import QuantParams
 from qopt.sim.layers.geometry import (
     as_stored,
     image,
@@ -23,7 +23,7 @@ from qopt.sim.program import Kernel
 _BLOCK = 1 << 16  # sums that stay in the cache
 
 
-def _emit(lowering: Lowering, layer: Layer, kernel: Kernel, view: Array, y: Coding) -> Array:
+def _emit(lowering: Lowering, layer: Layer, kernel: Kernel, view: Array, y: QuantParams) -> Array:
     out = lowering.steps.new(layer.output.shape, y.dtype, image_order(view.ndim))
     lowering.steps.emit(kernel, [image(lowering.steps, view)], as_stored(out))
     return out

@@ -8,7 +8,7 @@ from functools import partial
 from onnx import ModelProto
 
 from qopt.errors import QoptError, unknown_name
-from qopt.graph.metadata import read_metadata
+from qopt.graph.info import TargetRecord, read_info
 from qopt.sim.network import Network
 from qopt.sim.profiles.base import Profile
 from qopt.sim.profiles.onnx import Onnx
@@ -38,14 +38,14 @@ def choose_arithmetic(
     name: str | None, sdk: str | None, soc: str | None, model: ModelProto
 ) -> Arithmetic:
     """Without a name, it is that of the target which the model remembers."""
-    target = {key: str(value) for key, value in read_metadata(model).get("target", {}).items()}
-    own = target.get("arithmetic") or (Tidl if target.get("name") == Tidl.name else Onnx).name
+    target = read_info(model).target or TargetRecord("")
+    own = target.arithmetic or (Tidl if target.name == Tidl.name else Onnx).name
     kind = _PROFILES.get(str(name or own).strip().lower())
     if kind is None:
         raise unknown_name("arithmetic", str(name or own), _PROFILES)
     if kind is Tidl:
         if own == Tidl.name and sdk is None and soc is None:
-            sdk, soc = target.get("sdk") or None, target.get("soc") or None
+            sdk, soc = target.sdk or None, target.soc or None
         chip = _chip(sdk, soc)
         return Arithmetic(kind, partial(Tidl, chip=chip), chip)
     if sdk is not None or soc is not None:
@@ -54,7 +54,7 @@ def choose_arithmetic(
             "add --arithmetic tidl, or leave out --sdk and --soc",
         )
     caveat = ""
-    if made_for := target.get("name"):
+    if made_for := target.name:
         caveat = f"the model is for {made_for}, whose arithmetic {kind.name} only approximates"
     return Arithmetic(kind, kind, caveat=caveat)
 

@@ -9,12 +9,15 @@ import numpy as np
 
 from qopt import kernels
 from qopt.graph.core import Array
-from qopt.sim.coding import Coding, all_codes, look_up
-from qopt.sim.constants import Quantized
+from qopt.qgraph.params import QuantizedArray, QuantParams, all_codes, look_up
 from qopt.sim.network import Layer, Network, Tensor
 from qopt.sim.program import Kernel
 
 Function = Callable[[Array], Array]
+
+
+def kernel_params(params: QuantParams) -> kernels.Quantization:
+    return kernels.Quantization(params.dtype, params.scale, params.zero_point)
 
 
 class NoIntegerForm(Exception):
@@ -28,7 +31,7 @@ class Weights:
     codes: Array
     scale: Array
     zero_point: Array
-    bias: Quantized | Array
+    bias: QuantizedArray | Array
     gain: float = 1.0  # a Gemm's alpha
 
     @property
@@ -41,11 +44,11 @@ class Weights:
 
     @property
     def real_bias(self) -> Array:
-        return self.bias.real if isinstance(self.bias, Quantized) else self.bias
+        return self.bias.real if isinstance(self.bias, QuantizedArray) else self.bias
 
     def bias_in(self, steps: Array, layer: Layer, bits: int) -> Array:
         """The bias in the accumulator's steps, cut to `bits`."""
-        if isinstance(self.bias, Quantized) and np.allclose(self.bias.scale, steps, 1e-5, 0):
+        if isinstance(self.bias, QuantizedArray) and np.allclose(self.bias.scale, steps, 1e-5, 0):
             whole = self.bias.codes.astype(np.float64) - self.bias.zero_point
         else:
             with np.errstate(all="ignore"):
@@ -65,7 +68,7 @@ class Store(NamedTuple):
     """How a product's sums become codes."""
 
     requantize: kernels.Requantize
-    coding: Coding
+    coding: QuantParams
     accumulator_bits: int
     dropped_bits: int = 0  # by the table of `requantize`
 
@@ -81,7 +84,7 @@ class Operation(NamedTuple):
     """`build` takes the entries of a table to look up in the store, or None."""
 
     build: Callable[[Array | None], Kernel]
-    coding: Coding
+    coding: QuantParams
 
 
 class Window(NamedTuple):
@@ -132,12 +135,12 @@ class Profile(ABC):
     def remark(self, layer: Layer, form: str) -> str | None:
         """Why a layer that ran in this form may differ from the real runtime's, if it may."""
 
-    def stated(self, layer: Layer) -> list[Coding]:
+    def stated(self, layer: Layer) -> list[QuantParams]:
         """The file's codings of the tensors that a layer reads and writes."""
         tensors = [*(self.network.tensors[value] for value in layer.inputs), *layer.outputs]
         return [tensor.coding for tensor in tensors if tensor.coding]
 
-    def stated_constants(self, layer: Layer) -> list[Quantized]:
+    def stated_constants(self, layer: Layer) -> list[QuantizedArray]:
         """Its weights or constant operands, without a bias."""
         quantized = self.network.constants.quantized
         return [quantized[value] for value in layer.nodes[0].reads[:2] if value in quantized]
@@ -145,49 +148,49 @@ class Profile(ABC):
     # Codings
 
     @abstractmethod
-    def coding(self, tensor: Tensor) -> Coding:
+    def coding(self, tensor: Tensor) -> QuantParams:
         """How a tensor is held, unless the arithmetic of its layer decides that."""
 
     @abstractmethod
-    def constant(self, constant: Quantized) -> tuple[Array, Coding]:
+    def constant(self, constant: QuantizedArray) -> tuple[Array, QuantParams]:
         """A constant with one scale, as an operand."""
 
-    def shown(self, tensor: Tensor, held: Coding) -> Coding:
+    def shown(self, tensor: Tensor, held: QuantParams) -> QuantParams:
         """The coding in which a user sees the tensor."""
         assert tensor.coding is not None
         return tensor.coding
 
-    def quantizer(self, y: Coding) -> Kernel:
-        return kernels.Quantize(y.quantization)
+    def quantizer(self, y: QuantParams) -> Kernel:
+        return kernels.Quantize(kernel_params(y))
 
-    def dequantizer(self, x: Coding) -> Kernel:
-        return kernels.Dequantize(x.quantization)
+    def dequantizer(self, x: QuantParams) -> Kernel:
+        return kernels.Dequantize(kernel_params(x))
 
-    def quantize(self, reals: Any, y: Coding) -> Array:
+    def quantize(self, reals: Any, y: QuantParams) -> Array:
         with np.errstate(over="ignore"):
             reals = np.array(reals, np.float32, order="C", ndmin=1)
         out = np.empty(reals.shape, y.dtype)
         self.quantizer(y)(reals, out=out, threads=1)
         return out
 
-    def reals(self, x: Coding) -> Array:
+    def reals(self, x: QuantParams) -> Array:
         """The value of every code."""
         out = np.empty(2**x.bits, np.float32)
         self.dequantizer(x)(all_codes(x.dtype), out=out, threads=1)
         return out
 
-    def limits(self, tensor: Tensor, y: Coding) -> tuple[int, int]:
+    def limits(self, tensor: Tensor, y: QuantParams) -> tuple[int, int]:
         """The codes at which the tensor saturates."""
         return y.lowest, y.highest
 
-    def bounds(self, tensor: Tensor, y: Coding) -> tuple[int, int]:
+    def bounds(self, tensor: Tensor, y: QuantParams) -> tuple[int, int]:
         """The limits, narrowed by a folded Relu or Clip."""
         assert tensor.producer is not None
         low, high = np.clip(self.quantize(tensor.producer.bounds, y), *self.limits(tensor, y))
         return int(low), int(high)
 
     def requantize(
-        self, layer: Layer, multiplier: kernels.Multiplier, y: Coding
+        self, layer: Layer, multiplier: kernels.Multiplier, y: QuantParams
     ) -> kernels.Requantize:
         bounds = self.bounds(layer.output, y)
         return kernels.Requantize(multiplier, y.dtype, y.zero_point, bounds=bounds)
@@ -195,39 +198,45 @@ class Profile(ABC):
     # Layers. Those that give a table or a plain kernel leave the bounds to their caller.
 
     @abstractmethod
-    def product(self, layer: Layer, x: Coding, weights: Weights) -> Product:
+    def product(self, layer: Layer, x: QuantParams, weights: Weights) -> Product:
         """Conv, ConvTranspose, and Gemm or MatMul with constant weights."""
 
     @abstractmethod
-    def variable_product(self, layer: Layer, a: Coding, b: Coding) -> Store: ...
+    def variable_product(self, layer: Layer, a: QuantParams, b: QuantParams) -> Store: ...
 
     @abstractmethod
-    def add(self, layer: Layer, a: Coding, b: Coding) -> Operation:
+    def add(self, layer: Layer, a: QuantParams, b: QuantParams) -> Operation:
         """Add and Sub."""
 
     @abstractmethod
-    def multiply(self, layer: Layer, a: Coding, b: Coding) -> Operation: ...
+    def multiply(self, layer: Layer, a: QuantParams, b: QuantParams) -> Operation: ...
 
     @abstractmethod
-    def rescale(self, tensor: Tensor, x: Coding) -> tuple[Array, Coding]:
+    def rescale(self, tensor: Tensor, x: QuantParams) -> tuple[Array, QuantParams]:
         """The table for codes that were only moved or clamped on their way to `tensor`."""
 
-    def concat(self, layer: Layer, inputs: Sequence[Coding]) -> tuple[list[Array], Coding]:
+    def concat(
+        self, layer: Layer, inputs: Sequence[QuantParams]
+    ) -> tuple[list[Array], QuantParams]:
         return [self.rescale(layer.output, x)[0] for x in inputs], self.coding(layer.output)
 
     @abstractmethod
-    def function(self, layer: Layer, x: Coding, function: Function) -> tuple[Array, Coding]: ...
+    def function(
+        self, layer: Layer, x: QuantParams, function: Function
+    ) -> tuple[Array, QuantParams]: ...
 
     @abstractmethod
-    def average_pool(self, layer: Layer, x: Coding, window: Window) -> tuple[Kernel, Coding]: ...
+    def average_pool(
+        self, layer: Layer, x: QuantParams, window: Window
+    ) -> tuple[Kernel, QuantParams]: ...
 
     @abstractmethod
     def global_pool(
-        self, layer: Layer, x: Coding, size: Sequence[int]
-    ) -> tuple[Kernel, Coding]: ...
+        self, layer: Layer, x: QuantParams, size: Sequence[int]
+    ) -> tuple[Kernel, QuantParams]: ...
 
     @abstractmethod
-    def softmax(self, layer: Layer, x: Coding, length: int) -> tuple[Kernel, Coding]: ...
+    def softmax(self, layer: Layer, x: QuantParams, length: int) -> tuple[Kernel, QuantParams]: ...
 
     @abstractmethod
     def bilinear(self, layer: Layer, old: Sequence[int], new: Sequence[int]) -> Bilinear:
@@ -235,7 +244,7 @@ class Profile(ABC):
 
 
 def multiplying(
-    a: Coding, b: Coding, output: kernels.Requantize, y: Coding, bias: int = 0
+    a: QuantParams, b: QuantParams, output: kernels.Requantize, y: QuantParams, bias: int = 0
 ) -> Operation:
     def build(entries: Array | None) -> Kernel:
         return kernels.Multiply(
@@ -248,5 +257,5 @@ def multiplying(
     return Operation(build, y)
 
 
-def accumulator_bits(*operands: Coding | Array) -> int:
+def accumulator_bits(*operands: QuantParams | Array) -> int:
     return 32 if all(operand.dtype.itemsize == 1 for operand in operands) else 64

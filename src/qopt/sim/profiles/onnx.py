@@ -11,8 +11,7 @@ import numpy as np
 from qopt import kernels
 from qopt.graph.core import Array
 from qopt.kernels import Multiplier
-from qopt.sim.coding import Coding, all_codes
-from qopt.sim.constants import Quantized
+from qopt.qgraph.params import QuantizedArray, QuantParams, all_codes
 from qopt.sim.network import Layer, Tensor
 from qopt.sim.profiles.base import (
     Bilinear,
@@ -25,13 +24,14 @@ from qopt.sim.profiles.base import (
     Weights,
     Window,
     accumulator_bits,
+    kernel_params,
     multiplying,
     then,
 )
 from qopt.sim.program import Kernel
 
 
-def _held(coding: Coding) -> Coding:
+def _held(coding: QuantParams) -> QuantParams:
     """int8 runs as uint8, which moves the ties where a zero point is added before rounding."""
     return coding.with_sign(False) if coding.bits == 8 else coding
 
@@ -50,16 +50,16 @@ class Onnx(Profile):
             return "onnxruntime runs it in float; this is the formula of its convolution"
         return None
 
-    def coding(self, tensor: Tensor) -> Coding:
+    def coding(self, tensor: Tensor) -> QuantParams:
         assert tensor.coding is not None
         return _held(tensor.coding)
 
-    def constant(self, constant: Quantized) -> tuple[Array, Coding]:
+    def constant(self, constant: QuantizedArray) -> tuple[Array, QuantParams]:
         assert constant.coding is not None
         held = _held(constant.coding)
         return self.quantize(constant.real, held).reshape(constant.codes.shape), held
 
-    def product(self, layer: Layer, x: Coding, weights: Weights) -> Product:
+    def product(self, layer: Layer, x: QuantParams, weights: Weights) -> Product:
         """y = even(float32(sum + bias) * (((alpha * sx) * sw) / sy)) + zy"""
         y, bits = self.coding(layer.output), accumulator_bits(x, weights.codes)
         x_scale = np.float32(weights.gain) * np.float32(x.scale)
@@ -67,12 +67,12 @@ class Onnx(Profile):
         output = self.requantize(layer, Multiplier.float32(x_scale, weights.scale, y.scale), y)
         return Product(weights.codes, weights.zero_point, bias, Store(output, y, bits))
 
-    def variable_product(self, layer: Layer, a: Coding, b: Coding) -> Store:
+    def variable_product(self, layer: Layer, a: QuantParams, b: QuantParams) -> Store:
         y = self.coding(layer.output)
         output = self.requantize(layer, Multiplier.float32(a.scale, b.scale, y.scale), y)
         return Store(output, y, accumulator_bits(a, b))
 
-    def add(self, layer: Layer, a: Coding, b: Coding) -> Operation:
+    def add(self, layer: Layer, a: QuantParams, b: QuantParams) -> Operation:
         """y = even(fma(a, sa / sy, fma(b, sb / sy, k))), with the zero points in k."""
         y = self.coding(layer.output)
         if layer.kind == "Sub":
@@ -83,13 +83,17 @@ class Onnx(Profile):
         def build(entries: Array | None) -> Kernel:
             table = None if entries is None else kernels.Table(entries, y.dtype)
             add = kernels.FloatAdd(
-                first.quantization, second.quantization, y.quantization, bounds=bounds, table=table
+                kernel_params(first),
+                kernel_params(second),
+                kernel_params(y),
+                bounds=bounds,
+                table=table,
             )
             return (lambda p, q, **rest: add(q, p, **rest)) if swapped else add
 
         return Operation(build, y)
 
-    def _subtract(self, layer: Layer, a: Coding, b: Coding, y: Coding) -> Operation:
+    def _subtract(self, layer: Layer, a: QuantParams, b: QuantParams, y: QuantParams) -> Operation:
         """y = even(float32(ka * (a - za) - kb * (b - zb)) * (t / sy)) + zy; k = round(s / t)"""
         layer.note("onnxruntime subtracts in float, and may round a near tie the other way")
         step = max(a.scale, b.scale) / 2**30
@@ -98,21 +102,25 @@ class Onnx(Profile):
         output = self.requantize(layer, Multiplier.float32(step, 1, y.scale), y)
         return Operation(lambda entries: kernels.Add(p, q, output=then(output, entries)), y)
 
-    def multiply(self, layer: Layer, a: Coding, b: Coding) -> Operation:
+    def multiply(self, layer: Layer, a: QuantParams, b: QuantParams) -> Operation:
         """y = even((a - za) * (b - zb) * ((sa * sb) / sy) + zy)"""
         y = self.coding(layer.output)
         multiplier = Multiplier.float32(a.scale, b.scale, y.scale, offset=True)
         return multiplying(a, b, self.requantize(layer, multiplier, y), y)
 
-    def rescale(self, tensor: Tensor, x: Coding) -> tuple[Array, Coding]:
+    def rescale(self, tensor: Tensor, x: QuantParams) -> tuple[Array, QuantParams]:
         y = self.coding(tensor)
         return all_codes(x.dtype) if x == y else self.quantize(self.reals(x), y), y
 
-    def function(self, layer: Layer, x: Coding, function: Function) -> tuple[Array, Coding]:
+    def function(
+        self, layer: Layer, x: QuantParams, function: Function
+    ) -> tuple[Array, QuantParams]:
         y = self.coding(layer.output)
         return self.quantize(function(self.reals(x)), y), y
 
-    def average_pool(self, layer: Layer, x: Coding, window: Window) -> tuple[Kernel, Coding]:
+    def average_pool(
+        self, layer: Layer, x: QuantParams, window: Window
+    ) -> tuple[Kernel, QuantParams]:
         """y = even((sum((x - zx) * sx) / count) / sy + zy)"""
         y = self.coding(layer.output)
         if not any(window.padding) and math.prod(layer.output.shape[2:]) == 1:
@@ -125,25 +133,27 @@ class Onnx(Profile):
             counted = window.padding
         pool = kernels.FloatAveragePool(
             window.kernel,
-            x.quantization,
-            y.quantization,
+            kernel_params(x),
+            kernel_params(y),
             stride=window.stride,
             padding=window.padding,
             counted_padding=counted or 0,
         )
         return pool, y
 
-    def global_pool(self, layer: Layer, x: Coding, size: Sequence[int]) -> tuple[Kernel, Coding]:
+    def global_pool(
+        self, layer: Layer, x: QuantParams, size: Sequence[int]
+    ) -> tuple[Kernel, QuantParams]:
         """y = even(float32(sum(x - zx)) * (sx / (sy * count))) + zy"""
         y = self.coding(layer.output)
         divisor = np.float32(y.scale) * np.float32(math.prod(size))
         output = self.requantize(layer, Multiplier.float32(x.scale, 1, divisor), y)
         return kernels.AveragePool(size, dtype=x.dtype, zero_point=x.zero_point, output=output), y
 
-    def softmax(self, layer: Layer, x: Coding, length: int) -> tuple[Kernel, Coding]:
+    def softmax(self, layer: Layer, x: QuantParams, length: int) -> tuple[Kernel, QuantParams]:
         """y = even(e * floor(1 / sy) / sum(e)) + zy, with e from a table of exponentials."""
         y = self.coding(layer.output)
-        return kernels.Softmax(x.quantization, y.quantization), y
+        return kernels.Softmax(kernel_params(x), kernel_params(y)), y
 
     def bilinear(self, layer: Layer, old: Sequence[int], new: Sequence[int]) -> Bilinear:
         raise NoIntegerForm("onnxruntime interpolates in float")

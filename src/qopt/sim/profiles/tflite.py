@@ -12,10 +12,9 @@ from numpy.typing import ArrayLike
 
 from qopt import kernels
 from qopt.graph.core import Array
-from qopt.graph.cost import PRODUCTS
+from qopt.graph.traits import PRODUCTS
 from qopt.kernels import Multiplier, Requantize, Term
-from qopt.sim.coding import Coding, all_codes, round_away
-from qopt.sim.constants import Quantized
+from qopt.qgraph.params import QuantizedArray, QuantParams, all_codes, round_away
 from qopt.sim.network import ARITHMETIC, Layer, Tensor
 from qopt.sim.profiles import fixed_point
 from qopt.sim.profiles.base import (
@@ -30,6 +29,7 @@ from qopt.sim.profiles.base import (
     Weights,
     Window,
     accumulator_bits,
+    kernel_params,
     multiplying,
     then,
 )
@@ -51,28 +51,28 @@ class Tflite(Profile):
         weights = self.stated_constants(layer) if layer.kind in PRODUCTS else []
         if any(coding.bits == 16 and coding.zero_point for coding in codings):
             lacking = "a zero point at 16 bits"
-        elif len({c.bits for c in codings}) > 1 and layer.kind in PRODUCTS + ARITHMETIC:
+        elif len({c.bits for c in codings}) > 1 and layer.kind in (*PRODUCTS, *ARITHMETIC):
             lacking = "a change of width"
         elif not all(map(_is_symmetric_int8, weights)):
             lacking = "weights other than symmetric 8-bit ones"
         return f"not checked against LiteRT with {lacking}" if lacking else None
 
-    def coding(self, tensor: Tensor) -> Coding:
+    def coding(self, tensor: Tensor) -> QuantParams:
         assert tensor.coding is not None
         return tensor.coding.with_sign(True)
 
-    def constant(self, constant: Quantized) -> tuple[Array, Coding]:
+    def constant(self, constant: QuantizedArray) -> tuple[Array, QuantParams]:
         assert constant.coding is not None
         held = constant.coding.with_sign(True)
         return self.quantize(constant.real, held).reshape(constant.codes.shape), held
 
-    def quantizer(self, y: Coding) -> Kernel:
+    def quantizer(self, y: QuantParams) -> Kernel:
         """y = away(x / sy) + zy"""
         return partial(
-            _quantize, y, kernels.Quantize(Coding(y.dtype, 1, y.zero_point).quantization)
+            _quantize, y, kernels.Quantize(kernels.Quantization(y.dtype, 1, y.zero_point))
         )
 
-    def product(self, layer: Layer, x: Coding, weights: Weights) -> Product:
+    def product(self, layer: Layer, x: QuantParams, weights: Weights) -> Product:
         """Convolutions: DOUBLE on 32-bit sums, WIDE on 64-bit ones. FULLY_CONNECTED: FLOAT."""
         y, bits = self.coding(layer.output), accumulator_bits(x, weights.codes)
         scale = weights.scale * np.float32(weights.gain)
@@ -81,13 +81,13 @@ class Tflite(Profile):
         output = self.requantize(layer, rule(Multiplier.real_ratio(x.scale, scale, y.scale)), y)
         return Product(weights.codes, weights.zero_point, bias, Store(output, y, bits))
 
-    def variable_product(self, layer: Layer, a: Coding, b: Coding) -> Store:
+    def variable_product(self, layer: Layer, a: QuantParams, b: QuantParams) -> Store:
         """BATCH_MATMUL, which alone multiplies its inputs' scales in float32."""
         y, bits = self.coding(layer.output), accumulator_bits(a, b)
         ratio = float(np.float32(a.scale) * np.float32(b.scale)) / y.scale
         return Store(self.requantize(layer, _integer_rule(bits)(ratio), y), y, bits)
 
-    def add(self, layer: Layer, a: Coding, b: Coding) -> Operation:
+    def add(self, layer: Layer, a: QuantParams, b: QuantParams) -> Operation:
         """y = DOUBLE(p + q, t / (2^L * sy)) + zy, with p = DOUBLE((a - za) << L, sa / t)"""
         y = self.coding(layer.output)
         lift, common = 2**20 if a.bits == b.bits == 8 else 2**15, 2 * max(a.scale, b.scale)
@@ -106,20 +106,22 @@ class Tflite(Profile):
 
         return Operation(build, y)
 
-    def multiply(self, layer: Layer, a: Coding, b: Coding) -> Operation:
+    def multiply(self, layer: Layer, a: QuantParams, b: QuantParams) -> Operation:
         """y = DOUBLE((a - za) * (b - zb), sa * sb / sy) + zy"""
         y = self.coding(layer.output)
         multiplier = Multiplier.double(a.scale * b.scale / y.scale)
         return multiplying(a, b, self.requantize(layer, multiplier, y), y)
 
-    def rescale(self, tensor: Tensor, x: Coding) -> tuple[Array, Coding]:
+    def rescale(self, tensor: Tensor, x: QuantParams) -> tuple[Array, QuantParams]:
         """QUANTIZE: y = DOUBLE(x - zx, sx / sy) + zy. RELU divides its scales in float32."""
         y, layer = self.coding(tensor), tensor.producer
         if layer is not None and layer.ops == ["Relu"]:
             return _scaled(x, y, np.float32(x.scale) / np.float32(y.scale)), y
         return _scaled(x, y, x.scale / y.scale), y
 
-    def function(self, layer: Layer, x: Coding, function: Function) -> tuple[Array, Coding]:
+    def function(
+        self, layer: Layer, x: QuantParams, function: Function
+    ) -> tuple[Array, QuantParams]:
         y = self.coding(layer.output)
         op = layer.ops[0] if len(layer.ops) == 1 else ""
         symmetric = x.dtype == y.dtype == _INT16 and x.zero_point == y.zero_point == 0
@@ -130,7 +132,9 @@ class Tflite(Profile):
         if op == "Sigmoid" and symmetric and y.scale == 2**-15:
             return _logistic16(x.scale), y
         if op == "Exp" and symmetric:
-            table = kernels.InterpolatedTable.from_function(_exp, x.quantization, y.quantization)
+            table = kernels.InterpolatedTable.from_function(
+                _exp, kernel_params(x), kernel_params(y)
+            )
             return table.entries, y
         if op in _TABULATED and x.dtype == y.dtype == _INT8:
             function = _TABULATED[op]
@@ -140,7 +144,9 @@ class Tflite(Profile):
             steps = function(self.reals(x)).astype(np.float32) * (1 / np.float32(y.scale))
         return y.saturate(round_away(steps) + y.zero_point), y
 
-    def average_pool(self, layer: Layer, x: Coding, window: Window) -> tuple[Kernel, Coding]:
+    def average_pool(
+        self, layer: Layer, x: QuantParams, window: Window
+    ) -> tuple[Kernel, QuantParams]:
         """y = away(sum(x) / count) on the raw codes, and then a QUANTIZE."""
         if any(window.counted or ()):
             raise NoIntegerForm("LiteRT's pool cannot count its padding")
@@ -158,16 +164,18 @@ class Tflite(Profile):
         )
         return pool, y
 
-    def global_pool(self, layer: Layer, x: Coding, size: Sequence[int]) -> tuple[Kernel, Coding]:
+    def global_pool(
+        self, layer: Layer, x: QuantParams, size: Sequence[int]
+    ) -> tuple[Kernel, QuantParams]:
         return self.average_pool(layer, x, Window(size, (1, 1), (0,) * 4, None))
 
-    def softmax(self, layer: Layer, x: Coding, length: int) -> tuple[Kernel, Coding]:
+    def softmax(self, layer: Layer, x: QuantParams, length: int) -> tuple[Kernel, QuantParams]:
         """gemmlowp's fixed-point softmax, which gives steps of 1/256, and then a QUANTIZE."""
         if x.dtype != _INT8:
             raise NoIntegerForm("LiteRT's 16-bit softmax is not modelled")
         if x.scale <= 2**-26 or length >= 2**12:
             raise NoIntegerForm("LiteRT's softmax cannot take this scale, or rows this long")
-        entries, y = self.rescale(layer.output, Coding(_INT8, 1 / 256, -128))
+        entries, y = self.rescale(layer.output, QuantParams(_INT8, 1 / 256, -128))
         return fixed_point.Softmax(x.scale, kernels.Table(entries, _INT8)), y
 
     def bilinear(self, layer: Layer, old: Sequence[int], new: Sequence[int]) -> Bilinear:
@@ -181,7 +189,7 @@ class Tflite(Profile):
         return Bilinear(rows, columns, lambda sums: (sums + 2**19 - (sums < 0)) >> 20)
 
 
-def _is_symmetric_int8(weights: Quantized) -> bool:
+def _is_symmetric_int8(weights: QuantizedArray) -> bool:
     middle = 128 if weights.codes.dtype.kind == "u" else 0
     return weights.codes.itemsize == 1 and bool((weights.zero_point == middle).all())
 
@@ -190,7 +198,9 @@ def _integer_rule(bits: int) -> Callable[[ArrayLike], Multiplier]:
     return Multiplier.double if bits == 32 else Multiplier.wide
 
 
-def _quantize(y: Coding, store: kernels.Quantize, x: Array, *, out: Array, threads: int) -> None:
+def _quantize(
+    y: QuantParams, store: kernels.Quantize, x: Array, *, out: Array, threads: int
+) -> None:
     if x.flags.c_contiguous and out.flags.c_contiguous:
         x, out = x.reshape(-1), out.reshape(-1)
     rows = max(_BLOCK * len(x) // x.size, 1)
@@ -202,7 +212,7 @@ def _quantize(y: Coding, store: kernels.Quantize, x: Array, *, out: Array, threa
             store(np.trunc(steps, out=steps), out=out[start : start + rows])
 
 
-def _scaled(x: Coding, y: Coding, ratio: float | np.floating) -> Array:
+def _scaled(x: QuantParams, y: QuantParams, ratio: float | np.floating) -> Array:
     steps = all_codes(x.dtype).astype(np.int32) - x.zero_point
     return Requantize(Multiplier.double(float(ratio)), y.dtype, y.zero_point)(steps)
 

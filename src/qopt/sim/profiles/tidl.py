@@ -16,8 +16,8 @@ import numpy as np
 from qopt import kernels
 from qopt.graph.core import Array
 from qopt.kernels import Multiplier, Requantize, Term
-from qopt.sim.coding import Coding, all_codes, code_type, round_away
-from qopt.sim.constants import QUANTIZERS, Quantized
+from qopt.qgraph.params import QuantizedArray, QuantParams, all_codes, code_type, round_away
+from qopt.sim.constants import QUANTIZERS
 from qopt.sim.network import Layer, Network, Tensor
 from qopt.sim.profiles.base import (
     Bilinear,
@@ -55,15 +55,15 @@ def _f32(value: Any) -> Any:
     return np.asarray(value, np.float32).astype(np.float64)[()]
 
 
-def _s(coding: Coding) -> float:
+def _s(coding: QuantParams) -> float:
     return float(_f32(1 / coding.scale))
 
 
-def _coding(bits: int, signed: bool, s: float, zero_point: int = 0) -> Coding:
-    return Coding(code_type(bits, signed), 1 / float(_f32(s)), zero_point)
+def _coding(bits: int, signed: bool, s: float, zero_point: int = 0) -> QuantParams:
+    return QuantParams(code_type(bits, signed), 1 / float(_f32(s)), zero_point)
 
 
-def _from_range(low: float, high: float, bits: int, signed: bool, asymmetric: bool) -> Coding:
+def _from_range(low: float, high: float, bits: int, signed: bool, asymmetric: bool) -> QuantParams:
     plain = _coding(bits, signed, 1)
     peak = max(-low, high) or 1.0
     if asymmetric:
@@ -111,28 +111,28 @@ class Tidl(Profile):
         inner_product = tensor.producer is not None and tensor.producer.kind in _INNER_PRODUCTS
         return tensor.coding.bits, self._range(tensor)[0] < 0 or inner_product
 
-    def coding(self, tensor: Tensor) -> Coding:
+    def coding(self, tensor: Tensor) -> QuantParams:
         asymmetric = self._paths.has_zero_point(tensor)
         return _from_range(*self._range(tensor), *self._type(tensor), asymmetric)
 
-    def constant(self, constant: Quantized) -> tuple[Array, Coding]:
+    def constant(self, constant: QuantizedArray) -> tuple[Array, QuantParams]:
         real = constant.real
         coding = _from_range(
             float(real.min()), float(real.max()), 8 * constant.codes.itemsize, True, False
         )
         return coding.saturate(round_away(real.astype(np.float64) * _s(coding))), coding
 
-    def shown(self, tensor: Tensor, held: Coding) -> Coding:
+    def shown(self, tensor: Tensor, held: QuantParams) -> QuantParams:
         return held
 
-    def dequantizer(self, x: Coding) -> Kernel:
+    def dequantizer(self, x: QuantParams) -> Kernel:
         def divide(codes: Array, *, out: Array, threads: int) -> None:
             np.subtract(codes, np.float32(x.zero_point), out=out)
             out /= np.float32(_s(x))
 
         return divide
 
-    def limits(self, tensor: Tensor, y: Coding) -> tuple[int, int]:
+    def limits(self, tensor: Tensor, y: QuantParams) -> tuple[int, int]:
         """A range that starts at 0 may be all that a quantizer left of a Relu or a Relu6."""
         stated, layer = tensor.coding, tensor.producer
         assert stated is not None
@@ -150,26 +150,26 @@ class Tidl(Profile):
         layer.note("path B" if on_b else "path A")
         return on_b
 
-    def _shift(self, layer: Layer, s_acc: float, headroom: float = 1.0) -> tuple[int, Coding]:
+    def _shift(self, layer: Layer, s_acc: float, headroom: float = 1.0) -> tuple[int, QuantParams]:
         """Path A: the least n that brings the range into the type; Sy = Sacc / 2^n."""
         (low, high), (bits, signed) = self._range(layer.output), self._type(layer.output)
         peak = max(-low, high) * (1.0 if _is_clipped(layer) else headroom)
         n = int(Multiplier.shift_to_fit(_f32(peak * s_acc), bits, signed=signed).shift[0])
         return n, _coding(bits, signed, s_acc / 2**n)
 
-    def _output(self, layer: Layer, multiplier: Multiplier, y: Coding) -> Requantize:
+    def _output(self, layer: Layer, multiplier: Multiplier, y: QuantParams) -> Requantize:
         """The zero point is never added here: on path B it is part of the bias."""
         return Requantize(multiplier, y.dtype, bounds=self.bounds(layer.output, y))
 
     def _shifted(
         self, layer: Layer, s_acc: float, headroom: float = 1.0
-    ) -> tuple[Requantize, Coding]:
+    ) -> tuple[Requantize, QuantParams]:
         n, y = self._shift(layer, s_acc, headroom)
         return self._output(layer, Multiplier.shift_only(n), y), y
 
     # Products
 
-    def product(self, layer: Layer, x: Coding, weights: Weights) -> Product:
+    def product(self, layer: Layer, x: QuantParams, weights: Weights) -> Product:
         if layer.kind == "ConvTranspose":
             raise NoIntegerForm("TIDL's arithmetic for it is not known")
         path = self._product_b if self._on_b(layer) else self._product_a
@@ -178,7 +178,7 @@ class Tidl(Profile):
         return Product(codes.reshape(weights.codes.shape), 0, whole_bias, store)
 
     def _product_a(
-        self, layer: Layer, x: Coding, weights: Array, bias: Array, b: int
+        self, layer: Layer, x: QuantParams, weights: Array, bias: Array, b: int
     ) -> tuple[Array, Array, Store]:
         """One weight scale; y = rs(sum + bias, n)."""
         sx, bias_peak, is_conv = _s(x), np.abs(bias).max(), layer.kind == "Conv"
@@ -208,7 +208,7 @@ class Tidl(Profile):
                 layer.note("assumed: the bias is rounded to the accumulator's steps")
         return _rounded(weights * sw, b), whole_bias, self._store_a(layer, n, y, b)
 
-    def _store_a(self, layer: Layer, n: int, y: Coding, b: int) -> Store:
+    def _store_a(self, layer: Layer, n: int, y: QuantParams, b: int) -> Store:
         if y.bits == b or n < 8:
             return Store(self._output(layer, Multiplier.shift_only(n), y), y, 4 * b)
         # From 16 bits to 8: rs(sum, n - 8), and then a shift that truncates.
@@ -217,7 +217,7 @@ class Tidl(Profile):
         return Store(then(Requantize(Multiplier.shift_only(n - 8), wide), top_bytes), y, 4 * b, 8)
 
     def _product_b(
-        self, layer: Layer, x: Coding, weights: Array, bias: Array, b: int
+        self, layer: Layer, x: QuantParams, weights: Array, bias: Array, b: int
     ) -> tuple[Array, Array, Store]:
         """Weight scales per channel; y = rs((sum(w * x) + B) * m, n), with the zero points in B."""
         y = self.coding(layer.output)
@@ -250,14 +250,14 @@ class Tidl(Profile):
         # The kernels take the input's zero point off for themselves.
         return codes, whole_bias.astype(np.int64) + zero_term, store
 
-    def variable_product(self, layer: Layer, a: Coding, b: Coding) -> Store:
+    def variable_product(self, layer: Layer, a: QuantParams, b: QuantParams) -> Store:
         layer.note("path A")
         shift, y = self._shift(layer, _f32(_s(a) * _s(b)), _HEADROOM)
         return self._store_a(layer, shift, y, self._paths.bits(layer))
 
     # Elementwise layers
 
-    def add(self, layer: Layer, a: Coding, b: Coding) -> Operation:
+    def add(self, layer: Layer, a: QuantParams, b: QuantParams) -> Operation:
         bits, scales = self._paths.bits(layer), np.array([_s(a), _s(b)])
         signs = np.array([1, -1 if layer.kind == "Sub" else 1])
         if layer.kind == "Sub":
@@ -283,7 +283,7 @@ class Tidl(Profile):
         p, q = (Term(x.dtype, factor=int(k)) for x, k in zip((a, b), signs * factors, strict=True))
         return Operation(lambda entries: kernels.Add(p, q, bias, output=then(output, entries)), y)
 
-    def multiply(self, layer: Layer, a: Coding, b: Coding) -> Operation:
+    def multiply(self, layer: Layer, a: QuantParams, b: QuantParams) -> Operation:
         if not self._on_b(layer):
             # y = rs(a * b, n)
             return multiplying(a, b, *self._shifted(layer, _f32(_s(a) * _s(b))))
@@ -292,10 +292,12 @@ class Tidl(Profile):
         output = self._output(layer, Multiplier.best_8bit(_s(y) / (_s(a) * _s(b))), y)
         return multiplying(a, b, output, y, int(round_away(y.zero_point * _s(a) * _s(b) / _s(y))))
 
-    def rescale(self, tensor: Tensor, x: Coding) -> tuple[Array, Coding]:
+    def rescale(self, tensor: Tensor, x: QuantParams) -> tuple[Array, QuantParams]:
         return all_codes(x.dtype), x
 
-    def concat(self, layer: Layer, inputs: Sequence[Coding]) -> tuple[list[Array], Coding]:
+    def concat(
+        self, layer: Layer, inputs: Sequence[QuantParams]
+    ) -> tuple[list[Array], QuantParams]:
         bits, codes = self._paths.bits(layer), [all_codes(x.dtype).astype(np.int64) for x in inputs]
         if not self._on_b(layer):
             # y = rs(x * k, n)
@@ -315,7 +317,9 @@ class Tidl(Profile):
             tables.append(output(q + int(y.zero_point * _s(x) / _s(y) - x.zero_point)))
         return tables, y
 
-    def function(self, layer: Layer, x: Coding, function: Function) -> tuple[Array, Coding]:
+    def function(
+        self, layer: Layer, x: QuantParams, function: Function
+    ) -> tuple[Array, QuantParams]:
         """y = round(f((x - zx) / Sx) * Sy + zy)"""
         y, on_b = self.coding(layer.output), self._on_b(layer)
         if not on_b and len(layer.ops) == 1 and layer.ops[0] in _SQUASHING:
@@ -334,7 +338,9 @@ class Tidl(Profile):
 
     # Pools, softmax and resize
 
-    def average_pool(self, layer: Layer, x: Coding, window: Window) -> tuple[Kernel, Coding]:
+    def average_pool(
+        self, layer: Layer, x: QuantParams, window: Window
+    ) -> tuple[Kernel, QuantParams]:
         """y = rs(sum * floor(2^Q / count), n). Padding counts at the top and the left only."""
         self._on_b(layer)
         counted = (*window.padding[:2], 0, 0)
@@ -354,7 +360,9 @@ class Tidl(Profile):
         )
         return pool, y
 
-    def global_pool(self, layer: Layer, x: Coding, size: Sequence[int]) -> tuple[Kernel, Coding]:
+    def global_pool(
+        self, layer: Layer, x: QuantParams, size: Sequence[int]
+    ) -> tuple[Kernel, QuantParams]:
         """y = rs(sum * round(2^12 / count), n)"""
         self._on_b(layer)
         n, y = self._shift(layer, _s(x) * 2**12, _HEADROOM)
@@ -365,7 +373,7 @@ class Tidl(Profile):
         output = self._output(layer, Multiplier("half_up", factor, n), y)
         return kernels.AveragePool(size, dtype=x.dtype, output=output), y
 
-    def softmax(self, layer: Layer, x: Coding, length: int) -> tuple[Kernel, Coding]:
+    def softmax(self, layer: Layer, x: QuantParams, length: int) -> tuple[Kernel, QuantParams]:
         """e = round(255 * exp((x - max) / Sx)); y = rs(e * m, n), with (m, n) for Sy / sum(e)."""
         layer.note("assumed: the largest shift whose multiplier fits 8 bits")
         y = self.coding(layer.output)
@@ -387,7 +395,7 @@ class Tidl(Profile):
         return Bilinear(taps[0], taps[1], lambda sums: sums // unit**2)
 
 
-def _starts_at_0(coding: Coding | None) -> bool:
+def _starts_at_0(coding: QuantParams | None) -> bool:
     return coding is not None and coding.zero_point == coding.lowest
 
 
@@ -410,7 +418,7 @@ def _split_bias(bias: Array, s_acc: float, b: int, signed_input: bool) -> Array:
     return result
 
 
-def _softmax(exps: Array, y: Coding, x: Array, *, out: Array, threads: int) -> None:
+def _softmax(exps: Array, y: QuantParams, x: Array, *, out: Array, threads: int) -> None:
     terms = exps.take(distances_from_peak(x))
     fraction, exponent = np.frexp(_s(y) / terms.sum(axis=0, dtype=np.int64))
     shifts = np.clip(8 - exponent - (fraction * 256 > 255), 0, 30)

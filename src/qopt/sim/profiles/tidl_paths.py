@@ -8,8 +8,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from qopt.graph.core import Graph
-from qopt.sim.coding import Coding
-from qopt.sim.constants import Quantized
+from qopt.qgraph.params import QuantizedArray, QuantParams
 from qopt.sim.network import ADOPT, FUNCTION, QUANTIZE, RESCALE, Layer, Network, Tensor, fixed_shape
 from qopt.targets.scheme import softmax_lengths
 
@@ -56,7 +55,7 @@ def keeps_coding(layer: Layer) -> bool:
 
 
 def takes_symmetric_type(
-    graph: Graph, codings: Collection[Coding], constants: Iterable[Quantized]
+    graph: Graph, codings: Collection[QuantParams], constants: Iterable[QuantizedArray]
 ) -> bool:
     """Whether `export` asks for `quantization_scale_type` 0, and so path A, on every SoC.
 

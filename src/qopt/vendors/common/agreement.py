@@ -12,8 +12,8 @@ from qopt.graph.cost import elements
 from qopt.graph.protos import FLOATS, is_plain, numpy_dtype
 from qopt.graph.runtime import RunError, Session
 from qopt.graph.source import ModelLike, open_model
-from qopt.sim.coding import Coding
-from qopt.vendors.common.choices import Choices, span
+from qopt.qgraph.params import QuantParams
+from qopt.vendors.common.choices import Choices
 from qopt.vendors.common.inputs import Picture, Sample
 from qopt.vendors.reports import Agreement
 
@@ -32,7 +32,7 @@ def random_samples(
         if picture := pictures.get(value):
             array = picture.step.apply(random.integers(0, 256, shape), picture.axis)
         elif coding := choices.codings.get(value):
-            array = random.uniform(*span(coding), shape) / 2
+            array = random.uniform(*coding.span, shape) / 2
         else:
             array = random.random(shape) if value.dtype in FLOATS else np.ones(shape)
         sample[value.name] = np.asarray(array, numpy_dtype(value.dtype))
@@ -45,7 +45,7 @@ def compare(
     samples: Sequence[Sample],
     feed: Callable[[Sample], Sample],
     renamed: Mapping[str, str],
-    codings: Mapping[str, Coding],
+    codings: Mapping[str, QuantParams],
     whose: str,
 ) -> Agreement:
     """`samples` are for `given`. Raises `RunError` if that or a file does not run."""

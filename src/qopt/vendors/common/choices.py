@@ -4,17 +4,16 @@ from dataclasses import dataclass, field
 
 from qopt.errors import QoptError, unknown_name
 from qopt.graph.core import Graph, Node, Value
-from qopt.graph.cost import PRODUCTS
 from qopt.graph.protos import FLOATS, attribute_values
+from qopt.graph.traits import PRODUCTS
+from qopt.qgraph.params import QuantizedArray, QuantParams
 from qopt.quant.widths import EVERY_TENSOR, INT8, INT16, Precision, parse
-from qopt.sim.coding import Coding
-from qopt.sim.constants import Quantized
 
 
 @dataclass
 class Choices:
-    codings: dict[Value, Coding] = field(default_factory=dict)  # of the tensors that vary
-    constants: dict[Value, Quantized] = field(default_factory=dict)
+    codings: dict[Value, QuantParams] = field(default_factory=dict)  # of the tensors that vary
+    constants: dict[Value, QuantizedArray] = field(default_factory=dict)
     everywhere: str = INT8
     named: dict[Value, str] = field(default_factory=dict)  # precisions that have no coding
 
@@ -69,13 +68,3 @@ def output_axis(node: Node) -> int:
     if node.kind == "MatMul":
         return len(node.reads[1].shape or ()) - 1
     return int(node.kind != "Conv" and not attribute_values(node).get("transB"))
-
-
-def scale_axes(constant: Quantized) -> list[int]:
-    """The axes along which its scale or zero point is given."""
-    parts = constant.scale, constant.zero_point
-    return [a for a in range(constant.codes.ndim) if any(part.shape[a] > 1 for part in parts)]
-
-
-def span(coding: Coding) -> tuple[float, float]:
-    return coding.real(coding.lowest), coding.real(coding.highest)

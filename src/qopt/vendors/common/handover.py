@@ -8,7 +8,6 @@ from typing import Any
 from qopt.graph.core import Graph, Node, Value
 from qopt.graph.cost import macs
 from qopt.graph.extract import extract
-from qopt.graph.metadata import read_metadata
 from qopt.reports import CheckReport
 from qopt.targets.target import Target
 from qopt.vendors.common.choices import Choices
@@ -70,8 +69,8 @@ class Handover:
 
     @property
     def is_trial(self) -> bool:
-        made = read_metadata(self.graph.header).get("quantization")
-        return isinstance(made, dict) and bool(made.get("trial"))
+        made = self.graph.info.quantization
+        return made is not None and bool(made.trial)
 
 
 @dataclass(kw_only=True)

@@ -13,7 +13,6 @@ from qopt.data.preprocessing import PerInput, Preprocessing, Resize, feeding_ste
 from qopt.errors import QoptError
 from qopt.graph.core import Array, Graph, Value
 from qopt.graph.layout import channel_count, layout_of, traced_layout
-from qopt.graph.metadata import read_metadata
 from qopt.graph.protos import FLOATS
 
 Sample = dict[str, Array]
@@ -77,7 +76,7 @@ def preprocessing_steps(
 ) -> dict[str, Preprocessing]:
     steps = feeding_steps(graph, mean, std, swap_rb, resize)
     remembered = feeding_steps(graph, None, None, False, resize)
-    for name in steps.keys() & read_metadata(graph.header).get("preprocessing", {}).keys():
+    for name in steps.keys() & graph.info.preprocessing.keys():
         if not _is_alike(steps[name], remembered[name]):
             raise QoptError(
                 f"input {name!r} was quantized with other preprocessing than is given now",
@@ -137,7 +136,7 @@ class Samples:
 def find_pictures(
     graph: Graph, steps: Mapping[str, Preprocessing], samples: Samples | None
 ) -> dict[Value, Picture]:
-    recorded, pictures = read_metadata(graph.header).get("preprocessing", {}), {}
+    recorded, pictures = graph.info.preprocessing, {}
     for value in graph.inputs:
         step, entry = steps.get(value.name, Preprocessing()), recorded.get(value.name)
         from_images = samples is not None and samples.are_images(value)
@@ -145,7 +144,7 @@ def find_pictures(
             continue
         layout = image_layout(value)
         channels = int(channel_count(value, layout))
-        folded = isinstance(entry, dict) and bool(entry.get("folded"))
+        folded = entry is not None and entry.folded
         deep = step.is_for_more_bits or (samples is not None and value.name in samples.feeds.deep)
         picture = Picture(layout.channels, channels, step, folded, deep)
         fits = {len(step.mean), len(step.std)} <= {1, channels}

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from qopt.errors import QoptError
 from qopt.graph.core import Graph
-from qopt.graph.metadata import read_metadata, update_metadata
+from qopt.graph.info import update_info
 
 _PLAIN = re.compile(r"(?!.*\.\.)[\w/][\w./:@-]*", re.ASCII)
 _LONGEST = 200
@@ -53,9 +53,10 @@ def rename(graph: Graph, tails: Iterable[Graph]) -> tuple[dict[str, str], dict[s
             old, node.name = node.name, _fresh(node.name, graph.names)
             nodes[old] = node.name
         seen.add(node.name)
-    facts = read_metadata(graph.header)
-    for key in _BY_TENSOR:
-        if isinstance(facts.get(key), dict):
-            moved = {tensors.get(name, name): entry for name, entry in facts[key].items()}
-            update_metadata(graph.header, **{key: moved})
+    info = graph.info
+    moved = {
+        field: {tensors.get(name, name): record for name, record in getattr(info, field).items()}
+        for field in _BY_TENSOR
+    }
+    update_info(graph.header, **moved)
     return tensors, nodes

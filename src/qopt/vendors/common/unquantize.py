@@ -7,15 +7,14 @@ import onnx
 from qopt.errors import QoptError
 from qopt.graph.build import Builder
 from qopt.graph.core import Graph, Node, Value
-from qopt.graph.metadata import read_metadata
 from qopt.graph.operands import read
 from qopt.graph.origin import Origin
 from qopt.graph.protos import dtype_name
 from qopt.graph.splice import redirect, remove_dead, splice
-from qopt.quant.roles import moves
-from qopt.sim.coding import Coding
+from qopt.graph.traits import moves_data
+from qopt.qgraph.params import QuantParams
 from qopt.sim.constants import DEQUANTIZERS, QUANTIZERS, Constants
-from qopt.vendors.common.choices import Choices, is_activation, span
+from qopt.vendors.common.choices import Choices, is_activation
 
 _INTEGER_OPERATORS = re.compile(r"QLinear|QGemm|QAttention|DynamicQuantize|.*(Integer|NBits)")
 _NEVER_NEGATIVE = ("Abs", "Exp", "HardSigmoid", "Relu", "Sigmoid", "Softmax", "Softplus", "Sqrt")
@@ -46,7 +45,7 @@ def unquantize(graph: Graph) -> tuple[Choices, list[str]]:
         codings[node] = coding
     quantizers = [node for node in codings if node.kind in QUANTIZERS]
     notes = []
-    is_foreign = "quantization" not in read_metadata(graph.header)
+    is_foreign = graph.info.quantization is None
     if is_foreign and (count := _restore_clamps(graph, {q: codings[q] for q in quantizers})):
         notes.append(f"Relu or Clip nodes stand in for the quantizers that clamp ({count})")
     for node in codings:
@@ -77,7 +76,7 @@ def _fold(graph: Graph) -> Constants:
     return constants
 
 
-def _restore_clamps(graph: Graph, quantizers: dict[Node, Coding]) -> int:
+def _restore_clamps(graph: Graph, quantizers: dict[Node, QuantParams]) -> int:
     """onnxruntime's quantizer deletes each Relu and Clip whose work the range does.
 
     Such a range starts at 0 or has a whole width. A clamp to it changes nothing in the
@@ -89,7 +88,7 @@ def _restore_clamps(graph: Graph, quantizers: dict[Node, Coding]) -> int:
             if _is_never_negative(graph, node, never_negative):
                 never_negative.update(node.results)
             continue
-        source, (low, high) = node.reads[0], span(quantizers[node])
+        source, (low, high) = node.reads[0], quantizers[node].span
         if low == 0:
             never_negative.update(node.results)
         if not _is_computed(graph, source):
@@ -107,7 +106,7 @@ def _restore_clamps(graph: Graph, quantizers: dict[Node, Coding]) -> int:
 
 def _is_computed(graph: Graph, value: Value) -> bool:
     """Whether the tensor can hold more than an input or an earlier quantizer gave it."""
-    while (node := value.producer) and (moves(graph, node) or node.kind == "Cast"):
+    while (node := value.producer) and (moves_data(graph, node) or node.kind == "Cast"):
         value = node.reads[0]
     return node is not None
 
@@ -117,7 +116,7 @@ def _is_never_negative(graph: Graph, node: Node, known: set[Value]) -> bool:
         operands = read(node, graph.opset)
         low = operands.values["min"] if operands else None
         return isinstance(low, int | float) and low >= 0
-    if node.kind in DEQUANTIZERS or moves(graph, node):
+    if node.kind in DEQUANTIZERS or moves_data(graph, node):
         return node.reads[0] in known
     data = node.reads[:1] if node.kind in ("ReduceMean", "Resize") else node.reads
     return node.kind in _NEVER_NEGATIVE or (node.kind in _KEEP_THE_SIGN and known.issuperset(data))
@@ -136,7 +135,7 @@ def _clamp(graph: Graph, quantizer: Node, kind: str, **bounds: float) -> None:
 
 
 def _remove_pair(
-    graph: Graph, quantizer: Node, codings: dict[Node, Coding], choices: Choices
+    graph: Graph, quantizer: Node, codings: dict[Node, QuantParams], choices: Choices
 ) -> list[str]:
     coding, codes = codings[quantizer], quantizer.results[0]
     readers = graph.readers(codes)
@@ -158,7 +157,7 @@ def _remove_pair(
     return notes
 
 
-def _spell_out(graph: Graph, dequantizer: Node, coding: Coding, choices: Choices) -> None:
+def _spell_out(graph: Graph, dequantizer: Node, coding: QuantParams, choices: Choices) -> None:
     """For integers that come from outside."""
     result = dequantizer.results[0]
     builder = Builder(graph, result.name)

@@ -11,10 +11,11 @@ import numpy as np
 from qopt.data.stacks import Stack
 from qopt.errors import QoptError
 from qopt.graph.core import Array, Graph, Node, Value
-from qopt.graph.cost import PRODUCTS, elements
+from qopt.graph.cost import elements
 from qopt.graph.extract import extract
 from qopt.graph.runtime import RunError, Session
 from qopt.graph.save import to_model
+from qopt.graph.traits import PRODUCTS
 from qopt.rewriter.edits.chip_part import needed_cut
 from qopt.rewriter.edits.cuts import cut
 from qopt.targets.judge import Judge

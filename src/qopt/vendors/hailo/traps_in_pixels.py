@@ -6,7 +6,6 @@ import numpy as np
 
 from qopt.data.preprocessing import feeding_steps
 from qopt.graph.core import Graph
-from qopt.graph.metadata import read_metadata
 from qopt.vendors.hailo.alls import Command
 from qopt.vendors.reports import ERROR, NOTE, WARNING, ScriptFinding
 
@@ -69,14 +68,16 @@ def _numbers(command: Command) -> tuple[list[float], list[float]] | None:
 def _against_model(
     line: int, mean: list[float], std: list[float], graph: Graph
 ) -> Iterator[ScriptFinding]:
-    recorded = read_metadata(graph.header).get("preprocessing", {})
+    recorded = graph.info.preprocessing
     steps, fix = (
         feeding_steps(graph, None, None, False, None),
         "delete this line, and feed pixels of 0 to 255",
     )
     for value in graph.inputs:
         entry = recorded.get(value.name)
-        if isinstance(entry, dict) and entry.get("folded"):
+        if entry and entry.folded and not any(entry.mean) and set(entry.std) == {1}:
+            continue  # only a cast or a change of layout is folded in
+        if entry and entry.folded:
             message = f"{value.name!r} has its normalization folded in, and would get it twice"
             yield ScriptFinding(_TWICE, line, ERROR, message, fix)
         elif entry and value.name in steps:

@@ -4,13 +4,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from qopt.graph.core import Value
-from qopt.graph.metadata import read_metadata
 from qopt.graph.protos import FLOATS, dtype_name, numpy_dtype
+from qopt.qgraph.params import QuantParams
 from qopt.quant.widths import FLOAT16, INT8, INT16
-from qopt.sim.coding import Coding
 from qopt.targets.judge import Judge
 from qopt.targets.survey import survey
-from qopt.vendors.common.choices import Choices, span
+from qopt.vendors.common.choices import Choices
 from qopt.vendors.common.folder import Draft
 from qopt.vendors.common.handover import MODEL, Handover, Written
 from qopt.vendors.common.inputs import Picture, Sample, channels_last
@@ -105,7 +104,7 @@ def _input(handover: Handover, number: int, value: Value) -> _Input:
         handover.warnings.append(f"SNPE quantizes at a batch of 1, and {value.name!r} has more")
     if picture is None and is_frame and _takes_bytes(choices, value):
         dai_type = {1: "GRAY8", 3: "RGB888i"}.get(_sizes(value)[order[-1]])
-        if value.name in read_metadata(handover.graph.header).get("two_bytes", {}):
+        if value.name in handover.graph.info.two_bytes:
             dai_type = "RAW8"
     take_words(handover, value)
     takes_pixels = picture is not None and holds_bytes(handover, value, picture)
@@ -126,7 +125,7 @@ def _input(handover: Handover, number: int, value: Value) -> _Input:
 
 
 def _swaps_inside(handover: Handover, value: Value) -> bool:
-    return bool(read_metadata(handover.graph.header)["preprocessing"][value.name].get("swap_rb"))
+    return handover.graph.info.preprocessing[value.name].swap_rb
 
 
 def _takes_bytes(choices: Choices, value: Value) -> bool:
@@ -262,10 +261,10 @@ def _archive_config(handover: Handover, inputs: list[_Input]) -> dict[str, Any]:
 
 
 def _for_readme(handover: Handover, entry: _Input, stored: dict[str, Any]) -> dict[str, Any]:
-    coding: Coding | None = handover.choices.codings.get(entry.value)
+    coding: QuantParams | None = handover.choices.codings.get(entry.value)
     facts = {
         "coding": coding and coding.with_sign(False),
-        "span": coding and span(coding),
+        "span": coding and coding.span,
         "nn_type": _NN_DATA.get(stored["dtype"], "INT"),
     }
     return entry._asdict() | stored | facts | {"is_float": entry.value.dtype in FLOATS}

@@ -6,20 +6,19 @@ from typing import Any
 import numpy as np
 
 from qopt.graph.core import Node, Value
-from qopt.quant.roles import moves
-from qopt.quant.sites import Sites
+from qopt.graph.traits import moves_data
+from qopt.qgraph.params import QuantizedArray, QuantParams, code_type
+from qopt.quant.placement import Placement
 from qopt.quant.widths import FLOAT16, INT16
-from qopt.sim.coding import Coding, code_type
-from qopt.sim.constants import Quantized
-from qopt.vendors.common.choices import has_weights, is_activation, output_axis, scale_axes
+from qopt.vendors.common.choices import has_weights, is_activation, output_axis
 from qopt.vendors.common.handover import Handover
 
 Entry = dict[str, Any]
 HALF: Entry = {"dtype": "float", "bitwidth": 16}
 # The chip writes these at 16 bits, whatever it is asked for.
 _FIXED_AT_16_BITS = {
-    "Sigmoid": Coding(code_type(16, False), 2.0**-16, 0),
-    "Tanh": Coding(code_type(16, False), 2.0**-15, 2**15),
+    "Sigmoid": QuantParams(code_type(16, False), 2.0**-16, 0),
+    "Tanh": QuantParams(code_type(16, False), 2.0**-15, 2**15),
 }
 _FUSED = ("BatchNormalization", "Clip", "LeakyRelu", "PRelu", "Relu")
 
@@ -55,7 +54,7 @@ def overrides(handover: Handover, complete: bool) -> dict[str, Any]:
     return {"version": "0.6.1", "activation_encodings": activations, "param_encodings": parameters}
 
 
-def _entry(coding: Coding, symmetric: bool) -> Entry:
+def _entry(coding: QuantParams, symmetric: bool) -> Entry:
     """real = (code + offset) * scale, with codes from 0."""
     offset = coding.lowest - coding.zero_point
     return {
@@ -71,10 +70,10 @@ def _entry(coding: Coding, symmetric: bool) -> Entry:
 
 def _widen_products(handover: Handover) -> None:
     """A product reads in the width of its result, so a narrow one would undo a wide input."""
-    sites, named = Sites(handover.graph, handover.target), handover.choices.named
+    placement, named = Placement(handover.graph, handover.target), handover.choices.named
     wide = {value for value, kind in named.items() if kind == INT16}
-    for unit in sites.units:
-        if sites.converted(unit) and not wide.isdisjoint(unit.inputs):
+    for unit in placement.layers:
+        if placement.converted(unit) and not wide.isdisjoint(unit.inputs):
             for value in unit.results:
                 named.setdefault(value, INT16)
 
@@ -84,7 +83,7 @@ def _complete(handover: Handover) -> None:
     graph, choices = handover.graph, handover.choices
     inner = {
         value
-        for unit in Sites(graph, handover.target).units
+        for unit in Placement(graph, handover.target).layers
         if any(result in choices.codings for result in unit.results)
         for node in unit.nodes[:-1]
         for value in node.results
@@ -94,7 +93,7 @@ def _complete(handover: Handover) -> None:
             coding = choices.codings.get(value)
             if coding and coding.bits == 16 and node.kind in _FIXED_AT_16_BITS:
                 choices.codings[value] = _FIXED_AT_16_BITS[node.kind]
-            elif moves(graph, node) and node.reads[0] in choices.codings:
+            elif moves_data(graph, node) and node.reads[0] in choices.codings:
                 if coding is None or (
                     node.kind == "Transpose" and coding.bits == choices.codings[node.reads[0]].bits
                 ):
@@ -120,8 +119,8 @@ def _is_fused(handover: Handover, value: Value) -> bool:
     return all(v in handover.choices.codings for v in first.reads if is_activation(v))
 
 
-def _parameter(handover: Handover, node: Node, index: int, constant: Quantized) -> list[Entry]:
-    dtype, axes = constant.codes.dtype, scale_axes(constant)
+def _parameter(handover: Handover, node: Node, index: int, constant: QuantizedArray) -> list[Entry]:
+    dtype, axes = constant.codes.dtype, constant.axes
     if dtype.itemsize > 2:
         return []  # a bias, whose scale follows from the input's and the weights'
     zeros, middle = constant.zero_point, 0 if dtype.kind == "i" else 2 ** (8 * dtype.itemsize - 1)
@@ -136,7 +135,7 @@ def _parameter(handover: Handover, node: Node, index: int, constant: Quantized) 
     pairs = zip(
         *(part.ravel().tolist() for part in np.broadcast_arrays(constant.scale, zeros)), strict=True
     )
-    return [_entry(Coding(dtype, scale, zero), symmetric) for scale, zero in pairs]
+    return [_entry(QuantParams(dtype, scale, zero), symmetric) for scale, zero in pairs]
 
 
 def _multiplier_warnings(handover: Handover) -> Iterator[str]:

@@ -12,18 +12,16 @@ import onnx
 from qopt.errors import QoptError
 from qopt.graph.build import Builder
 from qopt.graph.core import Value
-from qopt.graph.metadata import read_metadata, update_metadata
+from qopt.graph.info import update_info
 from qopt.graph.protos import dtype_name
 from qopt.graph.splice import redirect
+from qopt.qgraph.params import QuantizedArray, QuantParams
 from qopt.rewriter.edits.retype import replace_input
-from qopt.sim.coding import Coding
-from qopt.sim.constants import Quantized
-from qopt.vendors.common.choices import span
 from qopt.vendors.common.handover import Handover
 from qopt.vendors.common.inputs import Picture
 
-BYTES = Coding(np.dtype(np.uint8), 1.0, 0)
-_WORDS = Coding(np.dtype(np.uint16), 1.0, 0)
+BYTES = QuantParams(np.dtype(np.uint8), 1.0, 0)
+_WORDS = QuantParams(np.dtype(np.uint16), 1.0, 0)
 _FLOAT, _UINT16 = onnx.TensorProto.FLOAT, onnx.TensorProto.UINT16
 _TOP_CODE = 127
 _SLACK = 1.1
@@ -42,7 +40,7 @@ def holds_bytes(handover: Handover, value: Value, picture: Picture) -> bool:
     if any(pixels.min() < -1 or pixels.max() > 256 for pixels in map(picture.pixels, seen)):
         return False
     ends = picture.step.apply(np.array([[0.0, 255.0]]), 0)
-    return coding is None or max(map(abs, span(coding))) <= _SLACK * np.abs(ends).max()
+    return coding is None or max(map(abs, coding.span)) <= _SLACK * np.abs(ends).max()
 
 
 def take_pixels(handover: Handover, old: Value, picture: Picture) -> Value:
@@ -70,19 +68,14 @@ def take_pixels(handover: Handover, old: Value, picture: Picture) -> Value:
             assert weights.const is not None
             codes = (np.sign(weights.const) * _TOP_CODE).astype(np.int8)
             scale = np.abs(weights.const) / np.float32(_TOP_CODE)
-            choices.constants[weights] = Quantized(codes, scale, np.zeros((1, 1, 1, 1), np.int64))
+            choices.constants[weights] = QuantizedArray(
+                codes, scale, np.zeros((1, 1, 1, 1), np.int64)
+            )
         if old in choices.named:
             choices.named |= dict.fromkeys(results, choices.named.pop(old))
     if not picture.folded:
-        entry = {
-            "folded": True,
-            **picture.step.to_dict(),
-            "swap_rb": False,
-            "nhwc": False,
-            "uint8": False,
-        }
-        known = read_metadata(graph.header).get("preprocessing", {})
-        update_metadata(graph.header, preprocessing=known | {new.name: entry})
+        record = replace(picture.step, swap_rb=False).folded_record()
+        update_info(graph.header, preprocessing=graph.info.preprocessing | {new.name: record})
     return new
 
 

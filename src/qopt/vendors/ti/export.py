@@ -10,17 +10,18 @@ from qopt.errors import QoptError
 from qopt.graph.core import Node, Value
 from qopt.graph.opsets import move_to_opset
 from qopt.graph.spelling import Unbuildable
+from qopt.qgraph.graph import QuantizedGraph
+from qopt.qgraph.writer import write_qdq
 from qopt.quant.widths import INT16
 from qopt.rulelang.values import Version
 from qopt.sim.profiles.tidl_paths import takes_symmetric_type
 from qopt.targets.judge import Judge
 from qopt.targets.partition import Partition
 from qopt.targets.survey import survey
-from qopt.vendors.common.choices import has_weights, is_activation, scale_axes, span
+from qopt.vendors.common.choices import has_weights, is_activation
 from qopt.vendors.common.folder import Draft
 from qopt.vendors.common.handover import MODEL, Handover, Written
 from qopt.vendors.ti.layers import layer_end
-from qopt.vendors.ti.qdq import with_pairs
 
 OPTIONS_VERSION = 1
 SCRIPT, FLOAT_MODEL = "tidl.py", "float.onnx"
@@ -65,7 +66,9 @@ def write(handover: Handover, draft: Draft) -> Written:
         options[f"{_ADVANCED}calibration_frames"] = frames
     if as_qdq:
         options[f"{_ADVANCED}prequantized_model"] = 1
-        draft.model(MODEL, with_pairs(graph, choices))
+        draft.model(
+            MODEL, write_qdq(QuantizedGraph(graph, choices.codings, choices.constants), signed=True)
+        )
     elif why_float:
         handover.notes.append(f"the model goes as float, since {why_float}")
     float_model = FLOAT_MODEL if as_qdq else MODEL
@@ -161,9 +164,9 @@ def _why_not_qdq(handover: Handover, judge: Judge, on_npu: list[Node], is_wide: 
             return f"TIDL needs every layer quantized, and {node!r} is not"
         if weights.codes.dtype != np.int8 or weights.zero_point.any():
             return f"the weights of {node!r} are not symmetric int8"
-    if any(len(scale_axes(constant)) > 1 for constant in choices.constants.values()):
+    if any(len(constant.axes) > 1 for constant in choices.constants.values()):
         return "its weights are quantized in blocks"
-    per_channel = any(map(scale_axes, choices.constants.values()))
+    per_channel = any(constant.axes for constant in choices.constants.values())
     shifted = any(coding.zero_point for coding in choices.codings.values())
     if not target.scheme.per_channel and (per_channel or shifted):
         return f"the {target.soc} has neither zero points nor per-channel weights"
@@ -177,7 +180,7 @@ def _why_not_qdq(handover: Handover, judge: Judge, on_npu: list[Node], is_wide: 
 def _range(handover: Handover, value: Value) -> tuple[float, float]:
     """TIDL makes a symmetric range's larger end the top code, so the spare lowest one stays out."""
     coding = handover.choices.codings[value]
-    low, high = span(coding)
+    low, high = coding.span
     return (-high if coding.signed and not coding.zero_point else low), high
 
 

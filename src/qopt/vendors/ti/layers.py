@@ -1,7 +1,7 @@
 """Name a tensor's layer as TIDL does: by the result of the last node that is fused into it."""
 
 from qopt.graph.core import Node, Value
-from qopt.graph.cost import PRODUCTS
+from qopt.graph.traits import PRODUCTS
 from qopt.targets.judge import Judge
 from qopt.vendors.common.choices import is_activation
 

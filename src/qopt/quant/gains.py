@@ -9,39 +9,46 @@ input.
 import numpy as np
 
 from qopt.graph.core import Array, Node, Value
-from qopt.quant.calibration import Statistics
-from qopt.quant.layers import Layer
-from qopt.quant.roles import carried_axis, moves, variables
-from qopt.quant.sites import Sites
+from qopt.graph.traits import moves_data, variables
+from qopt.qgraph.weighted import WeightedLayer
+from qopt.quant.channels import carried_axis
+from qopt.quant.placement import Placement
+from qopt.quant.statistics import Statistics
 
 Gains = dict[Value, Array]
 _TINY = 1e-30
 _RARELY_ACTIVE = 1e-3
 
 
-def gains_of(sites: Sites, statistics: Statistics) -> Gains:
+def gains_of(placement: Placement, statistics: Statistics) -> Gains:
     gains = {value: np.zeros(len(channels.low)) for value, channels in statistics.items()}
     joined: set[Value] = set()
 
     def seed(value: Value) -> None:
         """The parts of a concatenated output count alike, whatever their scales."""
         node = value.producer
-        if node and (node.kind == "Concat" or moves(sites.graph, node)) and value not in joined:
+        if (
+            node
+            and (node.kind == "Concat" or moves_data(placement.graph, node))
+            and value not in joined
+        ):
             joined.add(value)
             for part in variables(node):
                 seed(part)
         elif value in statistics:
             gains[value] += 1 / max(statistics[value].power.sum(), _TINY)
 
-    for value in sites.graph.outputs:
+    for value in placement.graph.outputs:
         for end in (
             [value] if value in statistics or not value.producer else variables(value.producer)
         ):
             seed(end)
-    for node in reversed(sites.nodes):
+    for node in reversed(placement.nodes):
         for result in (value for value in node.results if value in gains):
             for source in (value for value in dict.fromkeys(variables(node)) if value in gains):
-                gains[source] += _through(sites, statistics, node, source, result, gains[result])
+                gains[source] += _through(
+                    placement, statistics, node, source, result, gains[result]
+                )
     # Where nothing is known, as before an ArgMax, a tensor's channels count alike.
     return {
         value: gain if gain.any() else gain + 1 / max(statistics[value].power.sum(), _TINY)
@@ -49,22 +56,27 @@ def gains_of(sites: Sites, statistics: Statistics) -> Gains:
     }
 
 
-def input_gains(layer: Layer, gain: Array) -> Array:
+def input_gains(layer: WeightedLayer, gain: Array) -> Array:
     weights = layer.weights
     squares = np.einsum("goct,goct,t->goc", weights, weights, layer.coverage().astype(np.float32))
     return np.asarray(np.einsum("goc,go->gc", squares, gain.reshape(weights.shape[:2])).ravel())
 
 
 def _through(
-    sites: Sites, statistics: Statistics, node: Node, source: Value, result: Value, gain: Array
+    placement: Placement,
+    statistics: Statistics,
+    node: Node,
+    source: Value,
+    result: Value,
+    gain: Array,
 ) -> Array:
     before, after = statistics[source], statistics[result]
-    axis, layer = sites.axes.get(source), sites.products.get(node)
-    if layer and axis == layer.axis == sites.axes.get(result):
+    axis, layer = placement.axes.get(source), placement.products.get(node)
+    if layer and axis == layer.axis == placement.axes.get(result):
         return input_gains(layer, gain)
-    aligned = axis is not None and carried_axis(sites.graph, node, source, axis) == sites.axes.get(
-        result, -1
-    )
+    aligned = axis is not None and carried_axis(
+        placement.graph, node, source, axis
+    ) == placement.axes.get(result, -1)
     if aligned and not layer and len(gain) == len(before.low):
         if node.kind in ("Add", "Sub", "Sum"):
             return gain

@@ -4,31 +4,33 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from qopt.data.feeds import Data, Progress
 from qopt.data.preprocessing import Preprocessing
 from qopt.errors import QoptError, some_names
 from qopt.graph.core import Graph, Node
-from qopt.graph.metadata import read_metadata, update_metadata
+from qopt.graph.extract import copy_of
+from qopt.graph.info import EqualizationRecord, InputRecord, QuantizationRecord, update_info
+from qopt.qgraph.runner import Tensors
+from qopt.qgraph.writer import write_qdq
 from qopt.quant import quality, refit, sanity, stored
-from qopt.quant.calibration import Statistics, calibrate
+from qopt.quant.assembly import assemble
+from qopt.quant.calibration import calibrate
 from qopt.quant.decoding import decoding_nodes, even_out_channels
 from qopt.quant.equalize import equalize
+from qopt.quant.gains import gains_of
 from qopt.quant.heap import release_freed
 from qopt.quant.inputs import Inputs, Spans
 from qopt.quant.masks import Masks
 from qopt.quant.memory import expected_bytes
 from qopt.quant.noise import noises
-from qopt.quant.opset import copy_for_pairs, copy_of, unflatten_softmaxes
+from qopt.quant.opset import copy_for_pairs, unflatten_softmaxes
+from qopt.quant.placement import Placement
 from qopt.quant.plan import Basis, Plan
-from qopt.quant.qdq import quantized_graph
 from qopt.quant.ranges import Ranges
 from qopt.quant.reports import CurvePoint, OutputQuality, QuantizeReport
 from qopt.quant.search import Asked, Search, best_order, left_out, open_causes
-from qopt.quant.sensitivity import gains_of
-from qopt.quant.sites import Sites
-from qopt.quant.steps import Tensors
+from qopt.quant.statistics import Statistics
 from qopt.quant.widths import EVERY_TENSOR, FLOAT16, INT8, INT16, Widths
 from qopt.reports import RewriteReport
 from qopt.targets.judge import Judge
@@ -78,20 +80,20 @@ class _Built:
     outputs: list[OutputQuality]
 
 
-class Job:
+class Quantizer:
     def __init__(self, graph: Graph, target: Target, request: Request) -> None:
         self._request, self._target, self._effort = request, target, EFFORTS[request.effort]
         self._searches = request.max_16bit is not None or request.min_sqnr is not None
         self._exact = copy_of(graph)
         self._rescues = not self._searches and EVERY_TENSOR not in request.precision
         unflatten_softmaxes(graph)
-        self._sites = Sites(graph, target)
-        if not self._sites.all:
+        self._placement = Placement(graph, target)
+        if not self._placement.groups:
             raise QoptError(
                 "the target takes no float32 layer of this model, so there is nothing to quantize",
                 "`qopt check` says why",
             )
-        self._widths = Widths(self._sites)
+        self._widths = Widths(self._placement)
         # 8 bits are the default, so asking for them everywhere does not bar the search.
         self._precision = {
             n: kind for n, kind in request.precision.items() if (n, kind) != (EVERY_TENSOR, INT8)
@@ -103,37 +105,37 @@ class Job:
         copy_for_pairs(graph, self._searches or INT16 in self._asked.values())
         self._stored, self._steps, self._inputs = None, request.steps, None
         if request.stats:
-            self._stored = stored.read(request.stats, self._sites, request.fingerprint)
+            self._stored = stored.read(request.stats, self._placement, request.fingerprint)
             self._steps = stored.steps_for(self._stored, request.steps)
         if request.data is not None or request.stats is None:
             keeps = refit.MOST_INPUTS if self._effort.refits else quality.MOST_INPUTS
             self._inputs = Inputs(graph, request.data, self._steps, request.spans, keeps)
-        self._yardstick: quality.Yardstick | None = None
+        self._reference: quality.FloatReference | None = None
         self._notes: list[str] = []
         self._measured_by = ""
 
     def run(
         self, rewrite: RewriteReport | None
     ) -> tuple[Graph, stored.Calibration, QuantizeReport]:
-        request, sites, effort = self._request, self._sites, self._effort
-        memory = expected_bytes(sites, self._inputs, effort.refits)
+        request, placement, effort = self._request, self._placement, self._effort
+        memory = expected_bytes(placement, self._inputs, effort.refits)
         request.progress(f"expecting to use about {memory / 1e9:.1f} GB of memory", 0, None)
         release_freed()  # by the rewrite and its verification
         calibration = self._calibration()
         if self._inputs:
             request.progress("running the float model", 0, None)
-            self._yardstick = quality.Yardstick(self._exact, self._inputs)
+            self._reference = quality.FloatReference(self._exact, self._inputs)
         request.progress("choosing scales", 0, None)
         statistics = dict(calibration.statistics)
         host = self._keep_extremes_in_float(statistics)
         self._widths.keep_saturating_softmaxes_narrow(statistics)
-        sites, bits = self._sites, self._widths.bits(self._asked)
-        gains, factors = gains_of(sites, statistics), dict[str, Any]()
+        placement, bits = self._placement, self._widths.bits(self._asked)
+        gains, factors = gains_of(placement, statistics), dict[str, EqualizationRecord]()
         if effort.equalizes:
             care = _LEFT_BY_REFIT if effort.refits else 1
-            statistics, factors = equalize(sites, statistics, gains, bits, care)
-        ranges = Ranges(sites, statistics, gains, request.method)
-        basis = Basis(sites, statistics, ranges, effort.searches_weights, effort.corrects_bias)
+            statistics, factors = equalize(placement, statistics, gains, bits, care)
+        ranges = Ranges(placement, statistics, gains, request.method)
+        basis = Basis(placement, statistics, ranges, effort.searches_weights, effort.corrects_bias)
         asked, built, curve = (
             self._searched(basis, request.min_sqnr)
             if self._searches
@@ -144,8 +146,10 @@ class Job:
             asked, built, curve = self._searched(basis, _RESCUED_DB)
 
         graph, problems = built.graph, _problems(built.outputs, request.min_sqnr)
-        halves = [v.name for site, kind in asked.items() if kind == FLOAT16 for v in site.tensors]
-        self._remember(graph, calibration, factors, halves, host)
+        in_float16 = [
+            v.name for group, kind in asked.items() if kind == FLOAT16 for v in group.tensors
+        ]
+        self._remember(graph, calibration, factors, in_float16, host)
         feeds = self._inputs.feeds if self._inputs else None
         report = QuantizeReport(
             ok=not problems,
@@ -153,12 +157,12 @@ class Job:
             method=request.method,
             inputs=calibration.inputs,
             trial=calibration.trial,
-            tensors=len(built.plan.encodings),
+            tensors=len(built.plan.params),
             layers=len(built.plan.rounded),
             equalized=len(factors),
             refitted=built.refitted,
             wide=self._widths.describe(asked, curve),
-            float16=halves,
+            float16=in_float16,
             float_nodes=[node.label for node in host],
             outputs=built.outputs,
             arithmetic=self._target.scheme.arithmetic,
@@ -179,23 +183,23 @@ class Job:
 
     def _keep_extremes_in_float(self, statistics: Statistics) -> list[Node]:
         """Soften the masks, and find the nodes that the chip takes and integers would ruin."""
-        graph, taken = self._sites.graph, self._sites.on_chip
+        graph, taken = self._placement.graph, self._placement.layer_of
         masked, host = Masks(graph).soften(statistics)
         if self._request.float_decoding:
             host |= decoding_nodes(graph, statistics)
-            host |= even_out_channels(graph, statistics, self._sites.axes)
+            host |= even_out_channels(graph, statistics, self._placement.axes)
         names = frozenset(value.name for node in host for value in node.results)
-        sites = Sites(graph, replace(self._target, on_host=names), masked)
-        if not sites.all:  # the model is all decoding, and there is nothing else to quantize
-            sites, host = Sites(graph, self._target, masked), set()
+        placement = Placement(graph, replace(self._target, on_host=names), masked)
+        if not placement.groups:  # the model is all decoding, and there is nothing else to quantize
+            placement, host = Placement(graph, self._target, masked), set()
         in_float = {n for node in host for n in (node.name, *(v.name for v in node.results))}
         if named := [name for name in self._precision if name and name in in_float]:
             self._notes.append(f"{some_names(named)} stays in float on the host, with the decoding")
-        self._sites, self._widths = sites, Widths(sites)
+        self._placement, self._widths = placement, Widths(placement)
         self._asked = self._widths.asked(
             {n: k for n, k in self._precision.items() if n not in named}
         )
-        return [n for n in sites.nodes if n in host and (n in taken or n.origin)]
+        return [n for n in placement.nodes if n in host and (n in taken or n.origin)]
 
     def _calibration(self) -> stored.Calibration:
         inputs = self._inputs
@@ -205,15 +209,15 @@ class Job:
             recorded = self._preprocessing() | self._stored.preprocessing
             return replace(self._stored, preprocessing=recorded)
         assert inputs is not None
-        statistics = calibrate(self._sites, self._streamed(inputs, "calibrating"))
+        statistics = calibrate(self._placement, self._streamed(inputs, "calibrating"))
         trial = [value.name for value in inputs.spans]
-        warnings = list(sanity.data_warnings(self._sites, statistics, inputs))
+        warnings = list(sanity.data_warnings(self._placement, statistics, inputs))
         return stored.Calibration(statistics, inputs.seen, trial, self._preprocessing(), warnings)
 
-    def _preprocessing(self) -> dict[str, Any]:
+    def _preprocessing(self) -> dict[str, InputRecord]:
         prepared = self._inputs.feeds.prepared if self._inputs and self._inputs.feeds else ()
         return {
-            name: {"folded": False, **step.to_dict(), "resize": str(step.fit)}
+            name: step.record
             for name, step in self._steps.items()
             if name in prepared or step != Preprocessing()
         }
@@ -232,7 +236,7 @@ class Job:
         share, before = request.max_16bit, widths.describe(asked, [])
         if share is not None and (taken := max(before.mac_share, before.tensor_share)) > share:
             self._notes.append(f"--precision alone takes a share of {taken:.1%}, above --max-16bit")
-        found = noises(basis, plan, open_causes(widths, asked), self._yardstick, tick)
+        found = noises(basis, plan, open_causes(widths, asked), self._reference, tick)
         order = best_order(widths, asked, found, 1 if share is None else share)
         self._notes += left_out(widths, found, order)
         request.progress("trying sets of 16-bit tensors", 0, None)
@@ -240,7 +244,7 @@ class Job:
         count = search.worthwhile() if goal is None else search.reaching(goal)
         if not self._effort.refits:
             plan = Plan(basis, widths.bits(search.chosen(count)))
-            built = _Built(plan, quantized_graph(plan), 0, search.outputs(count))
+            built = _Built(plan, write_qdq(assemble(plan)), 0, search.outputs(count))
         elif goal is not None:
             count, built = search.refitted(count, goal)
         else:
@@ -254,49 +258,43 @@ class Job:
             refitted = refit.refit(
                 plan, self._inputs, partial(self._request.progress, "fitting layer")
             )
-        graph = quantized_graph(plan)
-        if whole and self._yardstick:
+        graph = write_qdq(assemble(plan))
+        if whole and self._reference:
             self._request.progress("measuring the result", 0, None)
         outputs: list[OutputQuality] = []
-        if self._yardstick:
-            outputs, self._measured_by = self._yardstick.measure(
+        if self._reference:
+            outputs, self._measured_by = self._reference.measure(
                 graph, self._target.scheme.arithmetic
             )
         return _Built(plan, graph, refitted, outputs)
 
     def _checked_against(self) -> str:
-        if self._yardstick is None:
+        if self._reference is None:
             return "nothing, since there were no data"
-        count = len(self._yardstick.feeds)
+        count = len(self._reference.feeds)
         return f"the float model on {count} of the calibration inputs, in {self._measured_by}"
 
     def _remember(
         self,
         graph: Graph,
         calibration: stored.Calibration,
-        factors: dict[str, Any],
-        halves: Iterable[str],
+        factors: dict[str, EqualizationRecord],
+        in_float16: Iterable[str],
         host: Iterable[Node],
     ) -> None:
-        known = read_metadata(graph.header).get("preprocessing", {})
-        folded = {
-            name: entry
-            for name, entry in known.items()
-            if isinstance(entry, dict) and entry.get("folded")
-        }
-        update_metadata(
-            graph.header,
-            preprocessing=calibration.preprocessing | folded,
-            equalization=factors,
-            quantization={
-                "effort": self._request.effort,
-                "precision": self._request.precision,
-                "max_16bit": self._request.max_16bit,
-                "min_sqnr": self._request.min_sqnr,
-                "trial": calibration.trial,
-                "float16": list(halves),
-                "host": [value.name for node in host for value in node.results],
-            },
+        request = self._request
+        record = QuantizationRecord(
+            effort=request.effort,
+            precision=request.precision,
+            max_16bit=request.max_16bit and float(request.max_16bit),
+            min_sqnr=request.min_sqnr and float(request.min_sqnr),
+            trial=tuple(calibration.trial),
+            float16=tuple(in_float16),
+            host=tuple(value.name for node in host for value in node.results),
+        )
+        preprocessing = calibration.preprocessing | graph.info.folded
+        update_info(
+            graph.header, preprocessing=preprocessing, equalization=factors, quantization=record
         )
 
 

@@ -5,18 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import onnx
 
 from qopt.graph.core import Array, Graph, Node, Value
 from qopt.graph.dims import is_fixed
 from qopt.graph.operands import read
-
-FLOAT = onnx.TensorProto.FLOAT
-CONVOLUTIONS = ("Conv", "ConvTranspose")
+from qopt.graph.splice import set_constant
+from qopt.graph.traits import CONVOLUTIONS, FLOAT, PRODUCTS
 
 
 @dataclass(eq=False)
-class Layer:
+class WeightedLayer:
     node: Node
     operands: dict[str, Any]
     adder: Node | None  # the Add that gives a MatMul its bias
@@ -137,22 +135,9 @@ def _some(count: int, most: int, random: np.random.Generator) -> Array:
     return np.arange(count) if count <= most else np.sort(random.choice(count, most, replace=False))
 
 
-def set_input(graph: Graph, node: Node, index: int, value: Value) -> None:
-    inputs = [*node.inputs, *[None] * (index + 1 - len(node.inputs))]
-    inputs[index] = value
-    graph.assign(node, inputs=tuple(inputs))
-
-
-def set_constant(graph: Graph, node: Node, index: int, array: Array) -> None:
-    """The old constant may have other readers, and its name must not come to mean other values."""
-    old = node.inputs[index] if index < len(node.inputs) else None
-    name = graph.fresh_name(old.name if old else node.label, "scaled" if old else "bias")
-    set_input(graph, node, index, Value.of(name, array))
-
-
-def layer_of(graph: Graph, node: Node) -> Layer | None:
+def weighted_layer(graph: Graph, node: Node) -> WeightedLayer | None:
     """None for anything but a plain product of one variable with constant weights."""
-    operands = read(node, graph.opset) if node.kind in (*CONVOLUTIONS, "Gemm", "MatMul") else None
+    operands = read(node, graph.opset) if node.kind in PRODUCTS else None
     if operands is None:
         return None
     (x, weights, *biases), values = node.reads, operands.values
@@ -161,7 +146,7 @@ def layer_of(graph: Graph, node: Node) -> Layer | None:
     if weights.const is None or not weights.const.size or any(b.const is None for b in biases):
         return None
     if node.kind in CONVOLUTIONS:
-        return Layer(node, values, None)
+        return WeightedLayer(node, values, None)
     plain = values.get("alpha", 1) == values.get("beta", 1) == 1 and not values.get("transA")
     if weights.const.ndim != 2 or not plain or not all(map(_is_row, biases)):
         return None
@@ -169,7 +154,7 @@ def layer_of(graph: Graph, node: Node) -> Layer | None:
     adds = node.kind == "MatMul" and len(readers) == 1 and not node.results[0].is_output
     adds = adds and readers[0].kind == "Add" and any(map(_is_row, readers[0].reads))
     same_shape = adds and readers[0].results[0].shape == node.results[0].shape
-    return Layer(node, values, readers[0] if same_shape else None)
+    return WeightedLayer(node, values, readers[0] if same_shape else None)
 
 
 def _is_row(value: Value) -> bool:

@@ -11,7 +11,7 @@ from qopt.graph.core import DEQUANTIZE, QUANTIZE, Array, Graph, Node, Value
 from qopt.graph.cost import elements
 from qopt.graph.protos import node_proto, write_type
 from qopt.graph.runtime import IR_VERSION, RunError, Session, memory_pool
-from qopt.quant.encoding import Encoding
+from qopt.qgraph.params import QuantParams
 
 Tensors = dict[str, Any]
 STEP_ELEMENTS = 1 << 22
@@ -69,14 +69,14 @@ def _session(model: bytes, pooled: bool) -> Session:
 
 
 class Step:
-    """Tensors with an encoding come and go as codes. `constants` replace those of nodes."""
+    """Tensors with parameters come and go as codes. `constants` replace those of nodes."""
 
     def __init__(
         self,
         graph: Graph,
         nodes: Sequence[Node],
         wanted: Collection[Value],
-        encodings: Mapping[Value, Encoding] = {},
+        params_of: Mapping[Value, QuantParams] = {},
         constants: Mapping[tuple[Node, int], Array] = {},
         pooled: bool = False,
     ) -> None:
@@ -84,7 +84,7 @@ class Step:
         versions = {e.domain: e.version for e in graph.header.opset_import if e.domain != "ai.onnx"}
         for domain, version in (versions | {"": graph.opset, _ANY_OPSET: 1}).items():
             model.opset_import.add(domain=domain, version=version)
-        self._graph, self._encodings = graph, encodings
+        self._graph, self._params_of = graph, params_of
         self._nodes = set(nodes)
         self._present: set[Value] = set()
         self._inputs: dict[str, str] = {}
@@ -111,8 +111,8 @@ class Step:
         self._model.graph.initializer.append(from_array(array, name))
         return name
 
-    def _convert(self, op: str, source: str, result: str, encoding: Encoding) -> None:
-        parameters = [self._constant(array) for array in encoding.parameters]
+    def _convert(self, op: str, source: str, result: str, params: QuantParams) -> None:
+        parameters = [self._constant(array) for array in params.arrays]
         self._model.graph.node.append(
             make_node(op, [source, *parameters], [result], domain=_ANY_OPSET)
         )
@@ -123,13 +123,13 @@ class Step:
         if fixed is not None:
             self._constant(fixed, value.name)
             return
-        encoding = self._encodings.get(value)
-        info = self._model.graph.input.add(name=self._name() if encoding else value.name)
+        params = self._params_of.get(value)
+        info = self._model.graph.input.add(name=self._name() if params else value.name)
         self._inputs[info.name] = value.name
-        dtype = encoding.onnx_type if encoding else value.dtype
+        dtype = onnx.helper.np_dtype_to_tensor_dtype(params.dtype) if params else value.dtype
         write_type(Value("", dtype, other_type=value.other_type), info.type, lambda _: None)
-        if encoding:
-            self._convert(DEQUANTIZE, info.name, value.name, encoding)
+        if params:
+            self._convert(DEQUANTIZE, info.name, value.name, params)
 
     def _add(
         self, node: Node, wanted: Collection[Value], constants: Mapping[tuple[Node, int], Array]
@@ -143,16 +143,16 @@ class Step:
             if value not in self._present and (value.name in proto.input or value in node.captures):
                 self._fetch(value)
         self._present.update(node.results)
-        names = {value: self._name() for value in node.results if value in self._encodings}
+        names = {value: self._name() for value in node.results if value in self._params_of}
         proto.output[:] = [names.get(v, v.name) if v else "" for v in node.outputs]
         self._model.graph.node.append(proto)
         for value in node.results:
             given = value.name
-            if encoding := self._encodings.get(value):
+            if params := self._params_of.get(value):
                 given = self._name()
-                self._convert(QUANTIZE, names[value], given, encoding)
+                self._convert(QUANTIZE, names[value], given, params)
                 if any(reader in self._nodes for reader in self._graph.readers(value)):
-                    self._convert(DEQUANTIZE, given, value.name, encoding)
+                    self._convert(DEQUANTIZE, given, value.name, params)
                 else:
                     self._present.remove(value)
             if value in wanted:

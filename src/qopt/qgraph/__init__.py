@@ -1,0 +1,1 @@
+"""The quantized graph: scales and zero points, the layers of a chip, and the QDQ form."""

@@ -1,0 +1,1 @@
+"""Judge a model by its outputs: by the score on its task, or by their noise."""
