@@ -100,7 +100,7 @@ def test_every_warning_has_a_remedy_and_every_limit_a_source():
     ("sdk", "soc", "expected"),
     [
         (None, None, ("11.0", "AM68A", ["sdk", "soc"])),
-        (None, "am62a", ("11.2", "AM62A", ["sdk"])),
+        (None, "am62a", ("11.1", "AM62A", ["sdk"])),
         ("10_01", "j721e", ("10.1", "TDA4VM", [])),
         ("10.01.00.04", None, ("10.1", "AM68A", ["soc"])),
         ("11", None, ("11.0", "AM68A", ["soc"])),

@@ -134,3 +134,25 @@ def test_a_negative_threshold_becomes_zero():
     original = model("(float[1,64] x) => (y) <float c={-1}> { y = Greater(x, c) }")
     assert qopt.check(original, "hailo").warnings
     assert not rewritten(original, "hailo").report.after.warnings
+
+
+@pytest.mark.parametrize(
+    ("name", "soc"), [(None, "hailo8"), ("Hailo-8L", "hailo8l"), ("15", "hailo15h")]
+)
+def test_a_chip_is_named_as_hw_arch_spells_it(name, soc):
+    target = qopt.check(model("(float[1,4] x) => (y) { y = Relu(x) }"), "hailo", soc=name).target
+    assert target.soc == soc
+    assert ("not public" in target.basis) == (soc == "hailo15h")
+
+
+def test_an_image_transformer_needs_no_cut_and_gets_the_zoos_script_lines():
+    vit = model("""(float[1,4,8] x) => (y) <float[1,1,8] t, float[8] g, float[8,3] w, int64 o={0},
+        int64[4] s={1,5,2,4}, int64[3] b={1,5,8}> {
+        c = Concat<axis=1>(t, x) r = Reshape(c, s) h = Transpose<perm=[0,2,1,3]>(r)
+        k = Transpose<perm=[0,1,3,2]>(h) p = MatMul(h, k) a = Softmax(p) m = MatMul(a, h)
+        u = Transpose<perm=[0,2,1,3]>(m) v = Reshape(u, b) first = Gather<axis=1>(v, o)
+        n = LayerNormalization(first, g, g) y = Gemm(n, w) }""")
+    report = qopt.rewrite(vit, "hailo").report.after
+    assert report.ok
+    (risk,) = (risk for risk in report.warnings if risk.rule == "transformer_script")
+    assert "quantization_param({ew_add*}, precision_mode=a16_w16)" in risk.script

@@ -1,7 +1,9 @@
 """Rewrites reach the forms that TI's importer takes. The forms are read from the saved model."""
 
+import json
 from itertools import product
 
+import numpy as np
 import pytest
 from oracle import model
 
@@ -58,3 +60,29 @@ def test_a_cast_alone_is_not_offloaded():
 def test_a_soc_has_other_names(name, soc):
     relu = model("(float[4] x) => (y) { y = Relu(x) }")
     assert qopt.check(relu, "tidl", soc=name).target.soc == soc
+
+
+@pytest.mark.parametrize("soc", ["AM62A", "AM67A"])
+def test_a_small_soc_gets_its_stock_sdk_and_a_warning_of_a_later_one(soc):
+    relu = model("(float[4] x) => (y) { y = Relu(x) }")
+    stock, patched = (qopt.check(relu, "tidl", soc=soc, sdk=sdk) for sdk in (None, "11.2"))
+    assert (stock.target.sdk, stock.warnings) == ("11.1", [])
+    assert patched.ok
+    assert [risk.rule for risk in patched.warnings] == ["patched_firmware"]
+
+
+@pytest.mark.parametrize(
+    ("sdk", "firmware"), [("11.0", None), ("11.00.00.08", None), ("11.0.8", "11_00_08_00")]
+)
+def test_a_named_firmware_reaches_the_quantizer_the_simulator_and_the_compiler(
+    sdk, firmware, tmp_path
+):
+    softmax = model("(float[1,1000] x) => (y) { y = Softmax(x) }")
+    feeds = [{"x": np.eye(1, 1000, n, np.float32) * 9} for n in range(4)]
+    result = qopt.quantize(softmax, feeds, target="tidl", sdk=sdk, precision="int16").model
+    simulator = qopt.Simulator(result, "tidl")
+    assert simulator.inspect(feeds[0])["y"].data.itemsize == (2 if firmware else 1)
+    assert simulator.run(feeds[0])["y"].max() == pytest.approx(0.89, abs=0.02)
+    qopt.export(result, tmp_path / "out")
+    options = json.loads((tmp_path / "out" / "options.json").read_text())["compile"]
+    assert options.get("advanced_options:c7x_firmware_version") == firmware

@@ -79,7 +79,7 @@ def test_16_bits_escape_the_8_bit_multipliers(tmp_path):
     proto = model(LOPSIDED)
     assert decibels(proto, data(proto, 8), "AM68A", "11.0", "int16")[1] > 65
     for precision, scale_type in (("int16", 0), ({"joined": "int16"}, 4)):
-        result = quantized(proto, "tidl", precision=precision)
+        result = quantized(proto, "tidl", sdk="11.1", precision=precision)
         notes = [note for la in qopt.Simulator(result.model, "tidl").layers for note in la.notes]
         assert ("path B" in notes) == (scale_type == 4)
         qopt.export(result.model, folder := tmp_path / str(scale_type))
@@ -96,5 +96,5 @@ def test_a_16_bit_softmax_is_never_cut_off(length, gain, soc, sdk):
     simulator, exact = qopt.Simulator(result.model, "tidl"), session(proto)
     for feed in feeds:
         np.testing.assert_allclose(simulator.run(feed)["y"], exact.run(None, feed)[0], atol=0.06)
-    would_saturate = (length, gain) == (1000, 4) and (soc == "TDA4VM" or sdk < "11.0")
+    would_saturate = (length, gain) == (1000, 4) and (soc == "TDA4VM" or sdk < "11.1")
     assert activations(result.model)["y"].dtype == ("uint8" if would_saturate else "uint16")

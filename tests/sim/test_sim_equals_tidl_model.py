@@ -44,12 +44,12 @@ EVERYTHING = SINCE_10_1 | {"gate", "gated"}
 CHIPS = [
     (np.uint8, "11.0", "TDA4VM", set(), set()),
     (np.int8, "10.0", "AM68A", PRODUCTS, {"depthwise"}),
-    (np.uint8, "10_01_00_01", "AM69A", PRODUCTS, {"depthwise"}),
-    (np.uint8, "10.1", "AM62A", SINCE_10_1, ASYMMETRIC_10_1),
+    (np.uint8, "10.1", "AM69A", PRODUCTS, {"depthwise"}),
+    (np.uint8, "10_01_04_00", "AM62A", SINCE_10_1, ASYMMETRIC_10_1),
     (np.int8, "11.0", "AM68A", SINCE_10_1, ASYMMETRIC_10_1),
-    (np.uint8, "11.2", "AM67A", EVERYTHING, EVERYTHING - {"head", "scores"}),
-    (np.int16, "10.1", "AM68A", set(), set()),
-    (np.uint16, "11.0", "AM68A", SINCE_10_1, ASYMMETRIC_10_1),
+    (np.uint8, "11.1", "AM67A", EVERYTHING, EVERYTHING - {"head", "scores"}),
+    (np.int16, "11.0", "AM68A", set(), set()),
+    (np.uint16, "11_00_08_00", "AM68A", SINCE_10_1, ASYMMETRIC_10_1),
 ]
 
 
@@ -92,7 +92,7 @@ TWO_LAYERS = """(float[1,4,6,6] x) => (float y)
       y = Conv(a, v, c) }"""
 
 
-@pytest.mark.parametrize(("sdk", "on_b"), [("10.1", set()), ("11.0", {"a", "y"})])
+@pytest.mark.parametrize(("sdk", "on_b"), [("11.0", set()), ("11.1", {"a", "y"})])
 def test_from_8_bits_to_16_and_back(sdk, on_b):
     q = quantize(TWO_LAYERS, types={"a": np.int16})
     assert_equals_model(q, Model(q, on_b, on_b), sdk=sdk)

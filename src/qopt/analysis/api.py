@@ -72,11 +72,10 @@ def analyze(
     chosen = request.resolve(graph) if quantized is None else _target_of(quantized, request)
     if arithmetic is None:
         arithmetic = chosen.scheme.arithmetic if chosen else Onnx.name
-    # The user's own spelling of an SDK may name the firmware.
     chip = sdk, soc
     if chosen:
         knows_chips = str(arithmetic).strip().lower() == Tidl.name == chosen.scheme.arithmetic
-        chip = (sdk or chosen.sdk, chosen.soc) if knows_chips else (None, None)
+        chip = (chosen.patch or chosen.sdk, chosen.soc) if knows_chips else (None, None)
 
     def survey_of(
         given: ModelLike,
@@ -203,6 +202,6 @@ def _options(request: TargetRequest, chosen: Target | None) -> list[str]:
     if chosen is None:
         return ["--target", "TARGET"]
     words = ["--target", os.fspath(request.name or chosen.name)]
-    for option, value in (("sdk", chosen.sdk), ("soc", chosen.soc)):
+    for option, value in (("sdk", chosen.patch or chosen.sdk), ("soc", chosen.soc)):
         words += [f"--{option}", value] if value and option not in chosen.assumed else []
     return words

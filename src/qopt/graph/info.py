@@ -19,6 +19,7 @@ class TargetRecord(Struct, frozen=True):
     sdk: str = ""
     soc: str = ""
     arithmetic: str = ""
+    firmware: str | UnsetType = UNSET  # only if it is later than the SDK's stock one
 
     @property
     def chip(self) -> str:

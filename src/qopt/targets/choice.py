@@ -3,6 +3,8 @@
 import os
 from typing import NamedTuple
 
+from msgspec import UNSET
+
 from qopt.errors import QoptError
 from qopt.graph.core import Graph
 from qopt.graph.info import TargetRecord, update_info
@@ -23,7 +25,9 @@ class TargetRequest(NamedTuple):
                 "no target is given", f"add --target with {choices}, or a target folder"
             )
         if remembered and (_spelled(name), self.sdk, self.soc) == (remembered.name, None, None):
-            return load_target(name, remembered.sdk or None, remembered.soc or None)
+            return load_target(
+                name, remembered.firmware or remembered.sdk or None, remembered.soc or None
+            )
         return load_target(name, self.sdk, self.soc)
 
 
@@ -35,5 +39,6 @@ def _spelled(name: str | os.PathLike[str]) -> str:
 def remember_target(graph: Graph, target: Target, request: TargetRequest) -> None:
     remembered = graph.info.target
     name = remembered.name if request.name is None and remembered else _spelled(request.name or "")
-    record = TargetRecord(name, target.sdk, target.soc, target.scheme.arithmetic)
+    firmware = target.patch or UNSET
+    record = TargetRecord(name, target.sdk, target.soc, target.scheme.arithmetic, firmware)
     update_info(graph.header, target=record)

@@ -142,6 +142,13 @@ def _whole_model_risks(graph: Graph, target: Target, partition: Partition) -> It
     def risk(rule: str, message: str, remedy: str) -> Risk:
         return Risk(rule=rule, message=message, remedy=remedy, nodes=[])
 
+    if target.needs_patch:
+        yield risk(
+            "patched_firmware",
+            f"SDK {target.sdk} needs patched firmware and libraries on the {target.soc}; a stock "
+            "board cannot run what it compiles.",
+            f"Update the board, or give --soc {target.soc} without --sdk for its newest stock SDK.",
+        )
     count = len(partition.subgraphs)
     if 0 < target.most_subgraphs < count:
         yield risk(

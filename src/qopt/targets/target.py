@@ -36,18 +36,21 @@ _LIMITS: dict[str, Any] = {
     "explicit_attributes": False,
     "unlisted": "",
     "vendor": "",
+    "basis": "the target's own rules",
+    "tools": "",
+    "stock_firmware": "",
 }
 _QUANTIZATION = "quantization"
 _GENERAL: dict[str, Any] = {
     "format": FORMAT,
     "description": "",
-    "basis": "the target's own rules",
     "default_sdk": "",
     "default_soc": "",
     "sdk": {},
     "soc": {},
+    "firmware": {},
 }
-_SOC_ONLY: dict[str, Any] = {"aliases": [], "sdks": []}
+_SOC_ONLY: dict[str, Any] = {"aliases": [], "sdks": [], "patched_sdks": []}
 _CUSTOM_OPERATOR = re.compile(r"[a-z][\w.-]*\.\w+")  # as in com.microsoft.Gelu
 
 
@@ -56,7 +59,6 @@ class Target:
     name: str
     folder: Path
     description: str
-    basis: str  # what its verdicts rest on
     sdk: str
     soc: str
     assumed: tuple[str, ...]  # which of "sdk" and "soc" the user left open
@@ -77,7 +79,12 @@ class Target:
     explicit_attributes: bool
     unlisted: str  # the evidence against an operator that no rule names
     vendor: str  # the package of qopt.vendors that reads its files or asks its compiler
+    basis: str  # what its verdicts rest on
+    tools: str  # the versions of the vendor's tools that serve this SoC
+    stock_firmware: str
     scheme: scheme.Scheme
+    patch: str = ""  # a later firmware than the stock one, if the user named it
+    needs_patch: bool = False  # whether no stock board with this SoC has this SDK
     on_host: frozenset[str] = frozenset()  # tensors whose nodes the chip must not run
 
     @property
@@ -87,7 +94,7 @@ class Target:
 
 def no_target() -> Target:
     """Takes nothing and fuses nothing, for trying a rule by itself."""
-    return Target("", Path(), "", "", "", "", (), (), (), (), **_LIMITS, scheme=scheme.Scheme())
+    return Target("", Path(), "", "", "", (), (), (), (), **_LIMITS, scheme=scheme.Scheme())
 
 
 def shipped_targets() -> list[str]:
@@ -103,14 +110,18 @@ def load_target(
     _check_names(folder / SETTINGS_FILE, settings, rules)
     chosen_soc = _choose_soc(settings, soc)
     chosen_sdk = _choose_sdk(settings, sdk, chosen_soc, newest=soc is not None)
-    tables = settings, settings["sdk"].get(chosen_sdk, {}), settings["soc"].get(chosen_soc, {})
+    of_sdk, of_soc = settings["sdk"].get(chosen_sdk, {}), settings["soc"].get(chosen_soc, {})
+    stock = ChainMap(of_soc, of_sdk, settings)["stock_firmware"]
+    patch = _patch(sdk, stock)
+    reached = [name for name in settings["firmware"] if Version(name) <= (patch or stock)]
+    of_firmware = [settings["firmware"][name] for name in sorted(reached, key=Version.key)]
+    tables = settings, of_sdk, *of_firmware, of_soc
     limits = dict(ChainMap(*reversed(tables)))
     quantization = ChainMap(*(table.get(_QUANTIZATION, {}) for table in reversed(tables)))
     return Target(
         name=folder.name,
         folder=folder,
         description=settings["description"],
-        basis=settings["basis"],
         sdk=chosen_sdk,
         soc=chosen_soc,
         assumed=tuple(k for k, v in (("sdk", sdk), ("soc", soc)) if v is None and settings[k]),
@@ -119,7 +130,16 @@ def load_target(
         rules=rules,
         **{key: limits[key] for key in _LIMITS},
         scheme=scheme.Scheme(**quantization),
+        patch=patch,
+        needs_patch=chosen_sdk in of_soc.get("patched_sdks", ()),
     )
+
+
+def _patch(sdk: str | None, stock: str) -> str:
+    """The firmware that an SDK such as 11.0.8 spells out, if it is later than the stock one."""
+    numbers = [*Version.key(str(sdk or "")), 0, 0, 0, 0][:4]
+    later = bool(stock) and numbers[:3] > Version.key(stock)[:3]
+    return "_".join(f"{number:02}" for number in numbers) if later else ""
 
 
 def _folder(given: str | os.PathLike[str]) -> tuple[Path, bool]:
@@ -155,10 +175,10 @@ def _settings(path: Path) -> dict[str, Any]:
         raise QoptError(f"{path}: this qopt reads format {FORMAT} only", "upgrade qopt")
     _check_table(path, "", settings, _GENERAL | _LIMITS)
     settings = _GENERAL | _LIMITS | settings
-    for group, extra in (("sdk", {}), ("soc", _SOC_ONLY)):
+    for group, extra in (("sdk", {}), ("soc", _SOC_ONLY), ("firmware", {})):
         for name, table in settings[group].items():
             _check_table(path, f"{group}.{name}.", table, _LIMITS | extra)
-        default = settings[f"default_{group}"]
+        default = settings.get(f"default_{group}")
         if default and default not in settings[group]:
             raise QoptError(f"{path}: no table for default_{group}", f'add [{group}."{default}"]')
     return settings
@@ -189,7 +209,7 @@ def _check_names(path: Path, settings: dict[str, Any], rules: tuple[Rule, ...]) 
     patterns = {rule.name for rule in rules if rule.kind == "accept" and rule.spans_nodes}
     layers = {*operators, *patterns, *scheme.SPECIAL_LAYERS}
     tables = {"": settings}
-    for group in ("sdk", "soc"):
+    for group in ("sdk", "soc", "firmware"):
         tables |= {f"{group}.{name}.": table for name, table in settings[group].items()}
     for prefix, table in tables.items():
         key = "never_alone"
@@ -230,7 +250,7 @@ def _choose_sdk(settings: dict[str, Any], given: str | None, soc: str, newest: b
     if sdk is None:
         choices = "choose from " + ", ".join(known) if known else "this target has no SDK versions"
         raise QoptError(f"unknown SDK {given!r}", choices)
-    if sdk not in released:
+    if sdk not in (*released, *settings["soc"].get(soc, {}).get("patched_sdks", ())):
         raise QoptError(
             f"SDK {sdk} was not released for {soc}", "choose from " + ", ".join(released)
         )

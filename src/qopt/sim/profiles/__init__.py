@@ -1,6 +1,5 @@
 """The arithmetic profiles, and the choice of one."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -9,6 +8,7 @@ from onnx import ModelProto
 
 from qopt.errors import QoptError, unknown_name
 from qopt.graph.info import TargetRecord, read_info
+from qopt.rulelang.values import Version
 from qopt.sim.network import Network
 from qopt.sim.profiles.base import Profile
 from qopt.sim.profiles.onnx import Onnx
@@ -18,7 +18,6 @@ from qopt.sim.profiles.tidl_paths import Chip
 from qopt.targets.target import load_target
 
 _PROFILES: dict[str, type[Profile]] = {p.name: p for p in (Onnx, Tflite, Tidl)}
-_NEWEST_PATCH = 99
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ def choose_arithmetic(
         raise unknown_name("arithmetic", str(name or own), _PROFILES)
     if kind is Tidl:
         if own == Tidl.name and sdk is None and soc is None:
-            sdk, soc = target.sdk or None, target.soc or None
+            sdk, soc = target.firmware or target.sdk or None, target.soc or None
         chip = _chip(sdk, soc)
         return Arithmetic(kind, partial(Tidl, chip=chip), chip)
     if sdk is not None or soc is not None:
@@ -60,9 +59,7 @@ def choose_arithmetic(
 
 
 def _chip(sdk: str | None, soc: str | None) -> Chip:
-    """An SDK stands for its newest firmware, unless it is spelled out, as in 11_00_06_00."""
+    """An SDK stands for its stock firmware, unless it names a later one, as in 11_00_08_00."""
     target = load_target(Tidl.name, sdk, soc)
-    numbers = [int(part) for part in re.findall(r"\d+", str(sdk or ""))]
-    if len(numbers) < 3:
-        return Chip(target.sdk, target.soc, (*map(int, target.sdk.split(".")), _NEWEST_PATCH))
-    return Chip(f"{target.sdk}.{numbers[2]}", target.soc, tuple(numbers[:3]))
+    firmware = tuple(Version.key(target.patch or target.stock_firmware)[:3])
+    return Chip(f"{target.sdk}.{firmware[2]}" if target.patch else target.sdk, target.soc, firmware)

@@ -62,6 +62,8 @@ def write(handover: Handover, draft: Draft) -> Written:
         "deny_list:layer_name": [n.name for n in (*handover.denied.get("", ()), *handover.host)],
     }
     options |= {key: ",".join(dict.fromkeys(names)) for key, names in lists.items() if names}
+    if target.patch:
+        options[f"{_ADVANCED}c7x_firmware_version"] = target.patch
     if frames:
         options[f"{_ADVANCED}calibration_frames"] = frames
     if as_qdq:
