@@ -12,11 +12,14 @@ from qopt.graph.core import Array, Graph, Value
 from qopt.graph.dims import show_shape
 from qopt.graph.load import Shapes, load
 from qopt.graph.protos import dtype_name, is_plain, numpy_dtype
+from qopt.graph.save import to_model
 from qopt.graph.source import ModelLike, Source, open_model
+from qopt.qgraph.graph import QuantizedGraph
+from qopt.qgraph.writer import write_qdq
 from qopt.sim.build import Build
 from qopt.sim.constants import DEQUANTIZERS
 from qopt.sim.network import Tensor, fixed_shape
-from qopt.sim.profiles import choose_arithmetic
+from qopt.sim.profiles import Arithmetic, choose_arithmetic
 from qopt.sim.reports import SimulatedLayer, SimulatedTensor
 
 _BUILDS_KEPT = 4
@@ -91,6 +94,19 @@ class Engine:
                 f"the model cannot run on {given}: {error.message}",
                 "give data of a size that it takes; images keep their own unless --shape sets one",
             ) from None
+
+
+class GraphSimulator(Engine):
+    """Runs a quantized graph, which it leaves as it is. Not for two threads at once."""
+
+    def __init__(self, quantized: QuantizedGraph, arithmetic: Arithmetic, threads: int = 1) -> None:
+        sdk, soc, _ = arithmetic.chip or (None, None, None)
+        model = to_model(write_qdq(quantized))
+        super().__init__(model, arithmetic.kind.name, threads, sdk, soc, None, any_model=True)
+
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        build, arrays = self.prepare(feeds)
+        return build.run(arrays)
 
 
 class Simulator:

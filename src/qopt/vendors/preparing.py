@@ -48,7 +48,8 @@ class Prepared:
         made_for = graph.info.target
         retyped = to_float32(graph) if has_other_floats(graph) else []
         strip_port_casts(graph)
-        choices, notes = unquantize(graph)
+        under, notes = unquantize(graph)
+        choices = Choices(under.params, under.constants)
         notes += [f"{edit}, since the vendor's tool reads only that" for edit in retyped]
         self.was_quantized = choices.is_quantized
         self.codings = dict(choices.codings)
@@ -137,7 +138,7 @@ class Prepared:
 def _with_weights(quantized: Graph, choices: Choices, plain: Graph) -> tuple[Graph, Choices]:
     """The float graph, with the widths that the quantized one has for its tensors."""
     fix = "give the float model that `qopt rewrite` wrote and `qopt quantize` then read"
-    if unquantize(plain)[0].is_quantized or not choices.is_quantized:
+    if unquantize(plain)[0].params or not choices.is_quantized:
         raise QoptError("--weights takes a float model, to go with a quantized MODEL", fix)
     ports = [[(v.name, v.shape) for v in (*g.inputs, *g.outputs)] for g in (quantized, plain)]
     values, wide = plain.values(), [value for value in choices.codings if choices.is_wide(value)]

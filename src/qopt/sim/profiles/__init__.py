@@ -15,7 +15,7 @@ from qopt.sim.profiles.onnx import Onnx
 from qopt.sim.profiles.tflite import Tflite
 from qopt.sim.profiles.tidl import Tidl
 from qopt.sim.profiles.tidl_paths import Chip
-from qopt.targets.target import load_target
+from qopt.targets.target import Target, load_target
 
 _PROFILES: dict[str, type[Profile]] = {p.name: p for p in (Onnx, Tflite, Tidl)}
 
@@ -56,6 +56,12 @@ def choose_arithmetic(
     if made_for := target.name:
         caveat = f"the model is for {made_for}, whose arithmetic {kind.name} only approximates"
     return Arithmetic(kind, kind, caveat=caveat)
+
+
+def arithmetic_of(target: Target) -> Arithmetic:
+    if target.scheme.arithmetic != Tidl.name:
+        return choose_arithmetic(target.scheme.arithmetic, None, None, ModelProto())
+    return choose_arithmetic(Tidl.name, target.firmware or target.sdk, target.soc, ModelProto())
 
 
 def _chip(sdk: str | None, soc: str | None) -> Chip:

@@ -12,6 +12,7 @@ from qopt.graph.origin import Origin
 from qopt.graph.protos import dtype_name
 from qopt.graph.splice import redirect, remove_dead, splice
 from qopt.graph.traits import moves_data
+from qopt.qgraph.graph import QuantizedGraph
 from qopt.qgraph.params import QuantParams
 from qopt.sim.constants import DEQUANTIZERS, QUANTIZERS, Constants
 from qopt.vendors.common.choices import Choices, is_activation
@@ -31,7 +32,7 @@ _BOUNDED = ("Clip", "Cos", "HardSigmoid", "Sigmoid", "Sin", "Softmax", "Tanh")
 _AS_QDQ = "quantize the float model with `qopt quantize`, or statically in the QDQ format"
 
 
-def unquantize(graph: Graph) -> tuple[Choices, list[str]]:
+def unquantize(graph: Graph) -> tuple[QuantizedGraph, list[str]]:
     """In place. Also folds all that follows from constants and shapes."""
     for node in graph.ordered():
         if _INTEGER_OPERATORS.match(node.op):
@@ -54,7 +55,7 @@ def unquantize(graph: Graph) -> tuple[Choices, list[str]]:
         elif node in graph:
             _spell_out(graph, node, codings[node], choices)
     graph.journal.clear()
-    return choices, notes
+    return QuantizedGraph(graph, choices.codings, choices.constants), notes
 
 
 def _origin(node: Node) -> Origin:
