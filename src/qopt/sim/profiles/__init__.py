@@ -61,7 +61,7 @@ def choose_arithmetic(
 def arithmetic_of(target: Target) -> Arithmetic:
     if target.scheme.arithmetic != Tidl.name:
         return choose_arithmetic(target.scheme.arithmetic, None, None, ModelProto())
-    return choose_arithmetic(Tidl.name, target.firmware or target.sdk, target.soc, ModelProto())
+    return choose_arithmetic(Tidl.name, target.patch or target.sdk, target.soc, ModelProto())
 
 
 def _chip(sdk: str | None, soc: str | None) -> Chip:
