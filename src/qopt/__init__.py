@@ -11,17 +11,12 @@ from qopt.errors import QoptError
 
 if TYPE_CHECKING:
     from qopt.analysis.api import AnalyzeReport, TracesReport, analyze, traces
-    from qopt.api import (
-        RewriteResult,
-        check,
-        check_rules,
-        list_rules,
-        list_targets,
-        rewrite,
-        verify,
-    )
+    from qopt.api.catalog import check_rules, list_rules, list_targets
+    from qopt.api.check import check
+    from qopt.api.quantize import QuantizeResult, quantize
+    from qopt.api.rewrite import RewriteResult, rewrite, verify
     from qopt.conversion.api import ConvertReport, convert
-    from qopt.quant.api import QuantizeReport, QuantizeResult, quantize
+    from qopt.quant.reports import QuantizeReport
     from qopt.reports import CheckReport, RewriteReport, VerifyReport
     from qopt.sim.api import SimulateReport, Simulator, simulate
     from qopt.vendors.api import (
@@ -69,20 +64,31 @@ __all__ = [
 ]
 
 
+_MODULES = {
+    "analysis.api": ("AnalyzeReport", "TracesReport", "analyze", "traces"),
+    "api.catalog": ("check_rules", "list_rules", "list_targets"),
+    "api.check": ("check",),
+    "api.quantize": ("QuantizeReport", "QuantizeResult", "quantize"),
+    "api.rewrite": ("RewriteResult", "rewrite", "verify"),
+    "conversion.api": ("ConvertReport", "convert"),
+    "reports": ("CheckReport", "RewriteReport", "VerifyReport"),
+    "sim.api": ("SimulateReport", "Simulator", "simulate"),
+    "vendors.api": (
+        "ExportReport",
+        "FinishReport",
+        "ScriptReport",
+        "check_alls",
+        "export",
+        "finish",
+    ),
+}
+
+
 def __getattr__(name: str) -> Any:
-    # Loading onnx takes longer than all of `qopt --help`.
-    if name in ("SimulateReport", "Simulator", "simulate"):  # only these load the kernels
-        return getattr(importlib.import_module("qopt.sim.api"), name)
-    if name in ("QuantizeReport", "QuantizeResult", "quantize"):
-        return getattr(importlib.import_module("qopt.quant.api"), name)
-    if name in ("AnalyzeReport", "TracesReport", "analyze", "traces"):
-        return getattr(importlib.import_module("qopt.analysis.api"), name)
-    if name in ("ExportReport", "FinishReport", "ScriptReport", "check_alls", "export", "finish"):
-        return getattr(importlib.import_module("qopt.vendors.api"), name)
-    if name in ("ConvertReport", "convert"):
-        return getattr(importlib.import_module("qopt.conversion.api"), name)
-    if name in __all__:
-        return getattr(importlib.import_module("qopt.api"), name)
+    # Loading onnx takes longer than all of `qopt --help`, and `rewrite` needs no kernels.
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"qopt.{module}"), name)
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("qopt-npu")
     raise AttributeError(f"module 'qopt' has no attribute {name!r}")

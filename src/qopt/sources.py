@@ -1,4 +1,4 @@
-"""List the files that a call reads, so that no result is written over one of them.
+"""The model that a call is given, and the files that it reads, which no result may replace.
 
 What cannot be listed is left out: the step that reads it explains what is wrong with it.
 """
@@ -11,10 +11,30 @@ from pathlib import Path
 from qopt.data.listing import find_files
 from qopt.errors import QoptError
 from qopt.files import check_writable, refuse_to_replace
-from qopt.graph.source import open_model
+from qopt.graph.load import Shapes, load
+from qopt.graph.protos import declared_value
+from qopt.graph.source import ModelLike, open_model
+from qopt.options import PathLike
 from qopt.rulelang.parser import rule_files_in
+from qopt.targets.choice import TargetRequest
 
-PathLike = str | os.PathLike[str]
+
+class GivenModel:
+    """The caller's model, loaded, and the target that the call means."""
+
+    def __init__(self, model: ModelLike, request: TargetRequest, shapes: Shapes | None) -> None:
+        self.model, self.request, self.shapes = model, request, shapes
+        source = open_model(model)
+        self.graph = load(source, shapes)
+        self.target = request.resolve(self.graph)
+        self.files = source.files()  # the model's own comes first
+        self._inputs = [value.name for value in self.graph.inputs]
+        free = {v.name for v in map(declared_value, source.model.graph.input) if not v.is_fixed}
+        free -= self.graph.defaults.keys()
+        self.is_pinned = any(value.is_fixed and value.name in free for value in self.graph.inputs)
+
+    def files_read(self, data: object, rules: Iterable[PathLike] = ()) -> list[Path]:
+        return self.files + data_files(data, self._inputs) + rule_files(rules, self.target.folder)
 
 
 def data_files(data: object, inputs: Iterable[str]) -> list[Path]:

@@ -6,10 +6,11 @@ import pytest
 from PIL import Image
 
 import qopt
-from qopt.data.feeds import Feeds
+from qopt.data.dataset import Dataset
 from qopt.data.preprocessing import preprocessing_for
 from qopt.graph.load import load
 from qopt.graph.source import Source
+from qopt.options import DataOptions
 
 TURN = "t = Transpose<perm=[0,3,1,2]>"
 POOL = "y = GlobalAveragePool"
@@ -44,7 +45,9 @@ def test_a_grey_image_needs_no_axis_for_its_channel(shape):
     inputs = inputs_of(f"""(float[{shape}] x) => (y) <int64[4] s={{-1,1,4,6}}> {{
         t = Reshape(x, s) {POOL}(t) }}""")
     pixels = np.arange(24, dtype=np.uint8).reshape(4, 6)
-    (feed,) = Feeds(Image.fromarray(pixels), inputs, (), preprocessing_for(inputs, None, 2, False))
+    (feed,) = Dataset(
+        Image.fromarray(pixels), inputs, preprocessing_for(inputs, DataOptions(std=2))
+    )
     np.testing.assert_array_equal(feed["x"], (pixels if shape == "4,6" else pixels[None]) / 2)
     assert feed["x"].ndim == len(shape.split(","))
 
@@ -55,14 +58,16 @@ def beside(image, other):
 
 
 def test_a_state_beside_an_image_is_left_alone():
-    assert list(preprocessing_for(beside("1,3,32,32", "1,16,4,4"), None, 255, True)) == ["x"]
+    assert list(
+        preprocessing_for(beside("1,3,32,32", "1,16,4,4"), DataOptions(std=255, swap_rb=True))
+    ) == ["x"]
 
 
 @pytest.mark.parametrize("shapes", [("1,3,32,32", "1,4,8,8"), ("1,13,32,32", "1,1,32,32")])
 def test_an_input_that_may_be_no_image_needs_a_name(shapes):
     with pytest.raises(qopt.QoptError, match=r"not clear.*'state'"):
-        preprocessing_for(beside(*shapes), None, 255, False)
-    assert list(preprocessing_for(beside(*shapes), None, {"x": 255}, False)) == ["x"]
+        preprocessing_for(beside(*shapes), DataOptions(std=255))
+    assert list(preprocessing_for(beside(*shapes), DataOptions(std={"x": 255}))) == ["x"]
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 8, 3), (1, 5, 4, 3), (1, 3, 2, 4, 4), (1, 6, 9)])

@@ -14,10 +14,10 @@ import tifffile
 from PIL import Image
 
 from qopt import QoptError
-from qopt.data.feeds import Feeds
-from qopt.data.preprocessing import feeding_steps
+from qopt.data.dataset import Dataset
 from qopt.graph.load import load
 from qopt.graph.source import Source
+from qopt.options import DataOptions
 
 PHOTO = "float[1,3,4,6] x"
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8)
@@ -33,8 +33,8 @@ def feeds(inputs, data, mean=None, std=None, swap_rb=False, resize=None, metadat
     if metadata:
         model.metadata_props.add(key="qopt", value=metadata)
     graph = load(Source(model))
-    steps = feeding_steps(graph, mean, std, swap_rb, resize)
-    return Feeds(data, graph.inputs, (), steps, one_by_one=True)
+    options = DataOptions(mean=mean, std=std, swap_rb=swap_rb, resize=resize)
+    return Dataset.for_model(graph, data, options)
 
 
 def only(*arguments, **options):
@@ -141,7 +141,7 @@ def test_crop_and_letterbox():
 
 def test_folded_preprocessing_is_not_applied_twice():
     grey("a.png", 9)
-    metadata = '{"version": 1, "preprocessing": {"x": {"folded": true}}}'
+    metadata = '{"version": 1, "preprocessing": {"x": {"folded": true, "mean": [0], "std": [1], "swap_rb": false}}}'
     assert only(PHOTO, "a.png", resize="crop", metadata=metadata).max() == 9
     with pytest.raises(QoptError, match="twice"):
         feeds(PHOTO, "a.png", mean=1, metadata=metadata)

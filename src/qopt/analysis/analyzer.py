@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 
 from qopt.analysis.api import analyze
 from qopt.analysis.reports import AnalyzeReport
-from qopt.data.feeds import Progress
 from qopt.data.preprocessing import Preprocessing
 from qopt.graph.core import Array, Graph
 from qopt.graph.save import to_model
+from qopt.options import Progress
 from qopt.qgraph.graph import QuantizedGraph
 from qopt.qgraph.writer import write_qdq
 from qopt.targets.target import Target

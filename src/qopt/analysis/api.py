@@ -2,10 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 
@@ -15,16 +12,17 @@ from qopt.analysis.job import Analysis, start
 from qopt.analysis.original import load_float
 from qopt.analysis.outputs import cost_of
 from qopt.analysis.reports import AnalyzeReport, TracesReport
-from qopt.analysis.spool import Spool
 from qopt.analysis.survey import Survey
 from qopt.analysis.trace_comparison import traces
-from qopt.data.feeds import Data, Feeds, PathLike, Progress
-from qopt.data.preprocessing import PerInput, Resize, feeding_steps
+from qopt.api.quantize import quantize
+from qopt.data.dataset import Dataset
+from qopt.data.feeds import Data
+from qopt.data.preprocessing import feeding_steps
 from qopt.errors import QoptError
 from qopt.graph.info import read_info
 from qopt.graph.load import Shapes, load
 from qopt.graph.source import ModelLike, open_model
-from qopt.quant.api import quantize
+from qopt.options import DataOptions, PathLike, PerInput, Progress, Resize
 from qopt.reports import TargetChoice
 from qopt.sim.profiles.onnx import Onnx
 from qopt.sim.profiles.tidl import Tidl
@@ -67,6 +65,7 @@ def analyze(
         isinstance(sensitivity, int | np.integer) and sensitivity >= 0
     ):
         raise QoptError(f"--sensitivity cannot be {sensitivity!r}", "give 0 or more")
+    pixels = DataOptions(mean=mean, std=std, swap_rb=swap_rb, resize=resize)
     tell = progress or (lambda *_: None)
     graph, request = load_float(model), TargetRequest(target, sdk, soc)
     chosen = request.resolve(graph) if quantized is None else _target_of(quantized, request)
@@ -79,10 +78,10 @@ def analyze(
 
     def survey_of(
         given: ModelLike,
-    ) -> tuple[Engine, Feeds, Survey, Iterator[dict[str, np.ndarray]]]:
+    ) -> tuple[Engine, Dataset, Survey, Iterator[dict[str, np.ndarray]]]:
         engine = Engine(given, arithmetic, 1, *chip, shapes)
-        steps = feeding_steps(engine.graph, mean, std, swap_rb, resize)
-        feeds = Feeds(data, engine.inputs, (), steps, one_by_one=True)
+        steps = feeding_steps(engine.graph, pixels)
+        feeds = Dataset(data, engine.inputs, steps, one_by_one=True, once=True)
         return engine, feeds, *start(model, graph, engine, feeds)
 
     def plainly(precision: str) -> ModelLike:
@@ -112,14 +111,13 @@ def analyze(
             tell("ran at 16 bits", done, feeds.count)
         return survey
 
-    with ExitStack() as stack, np.errstate(all="ignore"):
+    with np.errstate(all="ignore"):
         wide, narrow = None, quantized
         if narrow is None:
             if isinstance(data, Iterator):
                 fed = load(open_model(model), shapes).inputs
-                steps = feeding_steps(graph, mean, std, swap_rb, resize)
-                folder = Path(stack.enter_context(TemporaryDirectory(prefix="qopt-")))
-                data = Spool(Feeds(data, fed, graph.defaults, steps), folder)
+                steps = feeding_steps(graph, pixels)
+                data = Dataset(data, fed, steps, optional=list(graph.defaults))
             narrow = plainly("int8")
             wide = surveyed(plainly("int16"))
         engine, feeds, survey, inputs = survey_of(narrow)
@@ -134,7 +132,7 @@ def analyze(
         Cure.shell_line,
         model=None if edited else _path(model),
         target=_options(request, chosen) + ([] if edited else _pinned(survey)),
-        feeding=feeding_options(feeding_steps(engine.graph, mean, std, swap_rb, resize)),
+        feeding=feeding_options(feeding_steps(engine.graph, pixels)),
         earlier=earlier_options(engine.graph),
     )
     findings = Writer(survey, analysis.costs, bool(probed), command).findings(analysis.cases, wide)

@@ -13,11 +13,11 @@ from qopt.analysis.reports import Effect, Histogram, TensorFigures
 from qopt.analysis.sensitivity import FLOAT_NOISE, Sensitivity, Source, affordable_inputs
 from qopt.analysis.stepper import Stepper
 from qopt.analysis.survey import Survey
-from qopt.data.feeds import Progress
 from qopt.errors import QoptError
 from qopt.graph.core import Array, Graph
 from qopt.graph.protos import dtype_name
 from qopt.graph.source import ModelLike
+from qopt.options import Progress
 from qopt.sim.network import Tensor
 from qopt.sim.simulator import Engine
 from qopt.tasks.sqnr import decibels

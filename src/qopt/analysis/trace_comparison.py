@@ -15,9 +15,9 @@ from qopt.analysis.findings import POOR_DB
 from qopt.analysis.measures import Distribution, Points
 from qopt.analysis.reports import Finding, Histogram, TracedLayer, TracesReport
 from qopt.analysis.trace_files import Dump, Folder, read_folder
-from qopt.data.feeds import PathLike
 from qopt.errors import QoptError
 from qopt.graph.core import Array
+from qopt.options import PathLike
 from qopt.tasks.sqnr import MOST_DB, ErrorSum
 
 Pair = tuple[Dump | None, Dump | None]

@@ -11,16 +11,19 @@ from typing import Any
 import onnx
 
 from qopt.analysis.api import AnalyzeReport, analyze
-from qopt.api import rewrite
+from qopt.api.quantize import quantize
+from qopt.api.rewrite import rewrite
 from qopt.conversion.feeding import Feeding
-from qopt.data.feeds import Data, Feeds, PathLike, Progress
-from qopt.data.preprocessing import PerInput, Resize, feeding_steps
+from qopt.data.dataset import Dataset
+from qopt.data.feeds import Data
+from qopt.data.preprocessing import feeding_steps
 from qopt.errors import QoptError
 from qopt.graph.float_ports import has_other_floats
 from qopt.graph.load import Shapes, load
 from qopt.graph.source import ModelLike, open_model
+from qopt.options import NO_PREPROCESSING, DataOptions, PathLike, PerInput, Progress, Resize
 from qopt.quant import widths
-from qopt.quant.api import QuantizeReport, quantize
+from qopt.quant.reports import QuantizeReport
 from qopt.quant.widths import FLOAT16
 from qopt.reports import RewriteReport, _Report
 from qopt.sources import data_files
@@ -116,7 +119,7 @@ def convert(
     check_destination(
         request.folder, source.files() + data_files(data, (v.name for v in original.inputs))
     )
-    steps = feeding_steps(original, mean, std, swap_rb, resize)
+    steps = feeding_steps(original, DataOptions(mean=mean, std=std, swap_rb=swap_rb, resize=resize))
 
     tell("rewriting" + " and verifying" * verify, 0, None)
     rewritten = rewrite(
@@ -203,9 +206,7 @@ def _analyzed(
     assert request.data is not None
     request.progress("analyzing", 0, None)
     graph = load(open_model(quantized))
-    feeds = Feeds(
-        request.data, graph.inputs, graph.defaults, feeding_steps(graph, None, None, False, None)
-    )
+    feeds = Dataset.for_model(graph, request.data, NO_PREPROCESSING)
     stride = max((feeds.count or 0) // _ANALYZED, 1)
     some = list(islice(feeds, 0, stride * _ANALYZED, stride))
     report = analyze(

@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from qopt.analysis.spool import Spool
-from qopt.data.feeds import Data, Feeds
+from qopt.data.dataset import Dataset
+from qopt.data.feeds import Data
 from qopt.data.preprocessing import Preprocessing
 from qopt.data.stacks import Stack
 from qopt.errors import QoptError
@@ -65,7 +65,7 @@ class Feeding:
         if self._halved or self._inner:
             return self._computed(given, scratch)
         if isinstance(given, Iterator):
-            return Spool(Feeds(given, list(self._now.values()), (), self._steps), scratch)
+            return Dataset(given, list(self._now.values()), self._steps)
         return given
 
     def _computed(self, given: Data, scratch: Path) -> Data:
@@ -85,14 +85,14 @@ class Feeding:
             n: scratch / f"{number}.npy" for number, n in enumerate(self._now) if n not in kept
         }
         stacks = {name: Stack(file) for name, file in files.items()}
-        for sample in self._with_inner(Feeds(given, read, (), self._steps)):
+        for sample in self._with_inner(Dataset(given, read, self._steps)):
             for name, stack in stacks.items():
                 value = self._now[name]
                 array = _as_bytes(sample[name], value) if name in self._halved else sample[name]
                 stack.append(array.astype(numpy_dtype(value.dtype))[None])
         return kept | files
 
-    def _with_inner(self, feeds: Feeds) -> Iterator[dict[str, Array]]:
+    def _with_inner(self, feeds: Dataset) -> Iterator[dict[str, Array]]:
         if not self._inner:
             yield from feeds
             return

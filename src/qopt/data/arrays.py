@@ -77,17 +77,17 @@ class StoredArray:
                 )
             yield member, shape, by_columns, dtype
 
-    def pieces(self, count: int, piece: Sizes) -> Iterator[Array]:
-        """The array cut into `count` pieces along its first axis."""
+    def pieces(self, piece: Sizes, numbers: Sequence[int]) -> Iterator[Array]:
+        """Of the pieces that lie along its first axis, those with these numbers."""
         with self._opened() as (file, shape, by_columns, dtype):
             if by_columns:  # no row of it is contiguous
                 whole = np.frombuffer(file.read(), dtype).reshape(shape, order="F")
-                yield from whole.reshape(count, *piece)
+                yield from whole.reshape(-1, *piece)[list(numbers)]
                 return
-            for _ in range(count):
-                yield np.frombuffer(file.read(math.prod(piece) * dtype.itemsize), dtype).reshape(
-                    piece
-                )
+            start, size = file.tell(), math.prod(piece) * dtype.itemsize
+            for number in numbers:
+                file.seek(start + number * size)
+                yield np.frombuffer(file.read(size), dtype).reshape(piece)
 
 
 def cut(sizes: Sizes, value: Value, where: str, splits: bool) -> tuple[int, Sizes, bool]:

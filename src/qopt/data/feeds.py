@@ -6,6 +6,7 @@ Every header is read at the start, so that a wrong shape or count stops a run be
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -24,13 +25,22 @@ from qopt.errors import QoptError, unknown_name
 from qopt.graph.core import Array, Value
 from qopt.graph.dims import Free
 from qopt.graph.protos import dtype_name, is_plain, numpy_dtype
+from qopt.options import PathLike
 
-PathLike = str | os.PathLike[str]
 Data = PathLike | Mapping[str, Any] | Iterable[Any] | ArrayLike
-# Is told what is being done, how much of it is done, and the total if that is known.
-Progress = Callable[[str, int, int | None], None]
+Feed = dict[str, Array]
+Wanted = Callable[[int], bool]
 
 _BATCH_NAME = re.compile(r".*batch.*|n|b|bs", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Example:
+    """What one run of a model takes."""
+
+    index: int
+    feed: Feed
+    files: dict[str, list[Path]]  # by input, the file of each row that came from one
 
 
 class _Part(NamedTuple):
@@ -39,20 +49,54 @@ class _Part(NamedTuple):
     where: str
     size: int
     rows: bool
-    read: Callable[[], Iterable[Any]]
+    read: Callable[[Sequence[int]], Iterable[Any]]  # gives the pieces with these numbers
+    file: Path | None = None
 
 
 class _Stream:
     """All the data of one input."""
 
-    def __init__(self, value: Value, parts: list[_Part]) -> None:
-        self._value, self._parts = value, parts
-        batch = _batch_size(value)
-        rows = sum(part.size * (1 if part.rows else batch) for part in parts)
-        self.count, self.repeats = -(-rows // batch), -rows % batch
+    def __init__(self, value: Value, parts: Iterable[_Part]) -> None:
+        self.value, self.parts, self.end = value, parts, 0
 
-    def __iter__(self) -> Iterator[Any]:
-        return _batches(self._value, self._parts)
+    def measure(self) -> tuple[int, int]:
+        """How many batches it holds, and how many rows the last one lacks."""
+        batch = _batch_size(self.value)
+        rows = sum(part.size * (1 if part.rows else batch) for part in self.parts)
+        return -(-rows // batch), -rows % batch
+
+    def read(self, wanted: Wanted, first: int) -> Iterator[Example]:
+        """The wanted batches, numbered from `first`. Afterwards `end` is the next number."""
+        value, size = self.value, _batch_size(self.value)
+        at, rows, files = first * size, list[Array](), list[Path | None]()
+
+        def example(row: int, array: Any, files: Iterable[Path | None]) -> Example:
+            return Example(row // size, {value.name: array}, {value.name: [*filter(None, files)]})
+
+        for part in self.parts:
+            width = 1 if part.rows else size
+            starts = range(at, at + part.size * width, width)
+            at = starts.stop
+            numbers = [
+                number
+                for number, start in enumerate(starts)
+                if wanted(start // size) or wanted((start + width - 1) // size)
+            ]
+            for number, piece in zip(numbers, part.read(numbers) if numbers else (), strict=True):
+                array = _typed(piece[None] if part.rows else piece, value, part.where)
+                if width == size and starts[number] % size == 0:
+                    yield example(starts[number], array, [part.file])
+                    continue
+                for row, values in enumerate(array, starts[number]):
+                    if wanted(row // size):
+                        rows.append(values)
+                        files.append(part.file)
+                    if len(rows) == size:
+                        yield example(row, _stacked(rows, value), files)
+                        rows, files = [], []
+        if rows:
+            yield example(at, _stacked(rows + rows[-1:] * (size - len(rows)), value), files)
+        self.end = -(-at // size)
 
 
 def _batch_size(value: Value) -> int:
@@ -60,32 +104,17 @@ def _batch_size(value: Value) -> int:
     return first if isinstance(first, int) and first else 1
 
 
-def _batches(value: Value, parts: Iterable[_Part]) -> Iterator[Any]:
-    size, rows = _batch_size(value), list[Array]()
-    for part in parts:
-        for piece in part.read():
-            array = _typed(piece[None] if part.rows else piece, value, part.where)
-            if size == 1 or not (part.rows or rows):
-                yield array
-                continue
-            rows.extend(array)
-            if len({row.shape for row in rows}) > 1:
-                raise QoptError(
-                    f"the data for {value.name!r} differ in size, and cannot share a batch",
-                    "pin the size with --shape",
-                )
-            if len(rows) >= size:
-                yield np.stack(rows[:size])
-                del rows[:size]
-    if rows:
-        yield np.stack(rows + rows[-1:] * (size - len(rows)))
+def _stacked(rows: list[Array], value: Value) -> Array:
+    if len({row.shape for row in rows}) > 1:
+        raise QoptError(
+            f"the data for {value.name!r} differ in size, and cannot share a batch",
+            "pin the size with --shape",
+        )
+    return np.stack(rows)
 
 
-class Feeds:
-    """An iterable of {input name: array}, checked against the model's inputs.
-
-    With `one_by_one`, a stack for a model of any batch is fed a row at a time, in flat memory.
-    """
+class Reader:
+    """Reads what a `Dataset` holds, from any of the forms in which a caller gives data."""
 
     def __init__(
         self,
@@ -93,27 +122,28 @@ class Feeds:
         inputs: Sequence[Value],
         optional: Iterable[str],
         steps: Mapping[str, Preprocessing],
-        *,
-        one_by_one: bool = False,
+        one_by_one: bool,
     ) -> None:
         self._inputs = {value.name: value for value in inputs}
         self._needed = [name for name in self._inputs if name not in set(optional)]
         self._steps = steps
         self._splits = one_by_one and _takes_any_batch([self._inputs[n] for n in self._needed])
         self._notes: list[str] = []
-        self._readers: dict[str, ImageReader] = {}
         self._items: Iterable[Any] = ()
         self._streams: dict[str, _Stream] = {}
+        self.images: dict[str, ImageReader] = {}
         self.files: dict[str, list[Path]] = {}
         self.count: int | None = None  # unknown for an iterable
         given: Any = {None: data} if is_single(data) else data
+        # What has no index may give other items, or another order, the next time.
+        self.is_repeatable = hasattr(given, "__getitem__") and not isinstance(given, Iterator)
         if isinstance(given, list | tuple) and given and not isinstance(given[0], Mapping):
             value = self._sole_input("the data")
             parts = list(self._parts_of_items(enumerate(given, 1), value))
             self._streams = self._streams_of({value.name: parts})
         elif isinstance(given, Mapping):
             self._streams = self._open(given, "the data", self._splits)
-        elif isinstance(given, Iterable) or hasattr(given, "__getitem__"):
+        elif isinstance(given, Iterable) or self.is_repeatable:
             self._items = given
             return
         else:
@@ -121,35 +151,33 @@ class Feeds:
                 f"the data cannot be a {type(data).__name__}",
                 "give a path, an array, {input name: path or array}, or an iterable of those",
             )
-        self.count = next(iter(self._streams.values())).count if self._streams else 0
+        self.count = next(iter(self._streams.values())).measure()[0] if self._streams else 0
 
-    def __iter__(self) -> Iterator[dict[str, Array]]:
-        yield from _together(self._streams)
+    def read(self, wanted: Wanted) -> Iterator[Example]:
+        first = 0
+        for streams in self._stretches():
+            for parts in zip(*(stream.read(wanted, first) for stream in streams), strict=True):
+                feed = {name: array for part in parts for name, array in part.feed.items()}
+                files = {name: found for part in parts for name, found in part.files.items()}
+                yield Example(parts[0].index, feed, files)
+            first = streams[0].end if streams else first
+
+    def _stretches(self) -> Iterator[list[_Stream]]:
+        """The streams of all inputs, for one stretch of the data after the other."""
+        yield list(self._streams.values())
         numbered = enumerate(self._items, 1)
         for named, items in groupby(numbered, lambda pair: isinstance(pair[1], Mapping)):
             if named:
                 for number, item in items:
-                    yield from _together(self._open(item, f"item {number} of the data", False))
+                    yield list(self._open(item, f"item {number} of the data", False).values())
             else:
                 value = self._sole_input("an item of the data")
-                for array in _batches(value, self._parts_of_items(items, value)):
-                    yield {value.name: array}
+                yield [_Stream(value, self._parts_of_items(items, value))]
 
     @property
     def notes(self) -> list[str]:
-        """What a user should know of the data read so far."""
-        of_images = [note for reader in self._readers.values() for note in reader.notes.values()]
+        of_images = [note for reader in self.images.values() for note in reader.notes.values()]
         return list(dict.fromkeys(self._notes + of_images))
-
-    @property
-    def deep(self) -> list[str]:
-        """The inputs that have been given images of more than 8 bits."""
-        return [name for name, reader in self._readers.items() if reader.is_deep]
-
-    @property
-    def prepared(self) -> list[str]:
-        """The inputs that have been given images."""
-        return list(self._readers)
 
     def _note(self, text: str) -> None:
         if text not in self._notes:
@@ -210,18 +238,18 @@ class Feeds:
             if name not in parts:
                 raise QoptError(f"there is no data for input {name!r}", f"add --data {name}=PATH")
         streams = {name: _Stream(self._inputs[name], found) for name, found in parts.items()}
-        if len({(stream.count, stream.repeats) for stream in streams.values()}) > 1:
+        if len({stream.measure() for stream in streams.values()}) > 1:
             counts = (f"{sum(p.size for p in found):,} for {n!r}" for n, found in parts.items())
             raise QoptError(
                 f"the inputs have different amounts of data: {', '.join(counts)}",
                 "give as many of each",
             )
         for name, stream in streams.items():
-            if stream.repeats:
-                self._note(f"the last batch is filled with {stream.repeats} more of its last row")
+            if repeats := stream.measure()[1]:
+                self._note(f"the last batch is filled with {repeats} more of its last row")
             if (
                 self._steps.get(name, Preprocessing()) != Preprocessing()
-                and name not in self._readers
+                and name not in self.images
             ):
                 self._note(f"the arrays for {name!r} are fed as they are: only images are prepared")
         return streams
@@ -237,10 +265,11 @@ class Feeds:
         return [(self._input(n), files) for n in (stored if name is None and stored else [name])]
 
     def _in_image(self, source: Any, value: Value, where: str) -> _Part:
-        if value.name not in self._readers:
-            self._readers[value.name] = ImageReader(value, self._steps.get(value.name))
-        reader = self._readers[value.name]
-        return _Part(where, 1, reader.has_batch, lambda: [reader.read(source, where)])
+        if value.name not in self.images:
+            self.images[value.name] = ImageReader(value, self._steps)
+        reader = self.images[value.name]
+        file = source if isinstance(source, Path) else None
+        return _Part(where, 1, reader.has_batch, lambda _: [reader.read(source, where)], file)
 
     def _in_files(self, files: list[Path], value: Value, splits: bool) -> list[_Part]:
         self.files.setdefault(value.name, []).extend(files)
@@ -251,12 +280,7 @@ class Feeds:
             return self._in_image(path, value, str(path))
         stored = StoredArray(path, value)
         count, piece, rows = cut(stored.shape, value, str(path), splits)
-        return _Part(str(path), count, rows, partial(stored.pieces, count, piece))
-
-
-def _together(streams: dict[str, _Stream]) -> Iterator[dict[str, Array]]:
-    for arrays in zip(*streams.values(), strict=True):
-        yield dict(zip(streams, arrays, strict=True))
+        return _Part(str(path), count, rows, partial(stored.pieces, piece), path)
 
 
 def _is_path(source: object, value: Value) -> bool:
@@ -273,11 +297,11 @@ def _takes_any_batch(inputs: Sequence[Value]) -> bool:
 
 def _in_memory(given: Any, value: Value, where: str, splits: bool) -> _Part:
     if not is_plain(value.dtype):
-        return _Part(where, 1, False, lambda: [given])
+        return _Part(where, 1, False, lambda _: [given])
     array = as_array(given, value, where)
     count, piece, rows = cut(array.shape, value, where, splits)
     stack = array.reshape(count, *piece)
-    return _Part(where, count, rows, lambda: (stack[index, ...] for index in range(count)))
+    return _Part(where, count, rows, lambda numbers: (stack[at, ...] for at in numbers))
 
 
 def _typed(array: Any, value: Value, where: str) -> Any:

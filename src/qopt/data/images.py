@@ -1,5 +1,6 @@
 """Read an image file as one row of a model's input."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,7 +27,7 @@ _LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)  # ITU-R BT.601
 
 
 class ImageReader:
-    def __init__(self, value: Value, step: Preprocessing | None) -> None:
+    def __init__(self, value: Value, steps: Mapping[str, Preprocessing]) -> None:
         layout, shape = _flat_layout(value), value.shape or ()
         channels = channel_count(value, layout)
         assert isinstance(channels, int)
@@ -38,11 +39,15 @@ class ImageReader:
         self._has_channels = layout.channels is not None
         self._order += [] if self._has_channels else [2]
         self._spare_axes = [i - 1 for i in range(1, len(shape)) if i not in axes and self.has_batch]
-        self._step = step or Preprocessing()
+        self._steps = steps
         self._step.per_channel(value.name, channels)
-        self._wants_8_bits = self._step.is_for_8_bits or dtype_name(value.dtype) == "uint8"
+        self._takes_bytes = dtype_name(value.dtype) == "uint8"
         self._first_by_depth: dict[bool, str] = {}  # by whether it kept more than 8 bits
         self.notes: dict[str, str] = {}  # one of each kind
+
+    @property
+    def _step(self) -> Preprocessing:
+        return self._steps.get(self._name, Preprocessing())
 
     @property
     def is_deep(self) -> bool:
@@ -83,7 +88,8 @@ class ImageReader:
             return raster
         assert raster.top is not None
         is_grey = raster.values.shape[2] < 3
-        scales = self._wants_8_bits or (is_grey and not self._step.is_for_more_bits)
+        wants_8_bits = self._takes_bytes or self._step.is_for_8_bits
+        scales = wants_8_bits or (is_grey and not self._step.is_for_more_bits)
         if scales or not self._step.is_for_more_bits:
             self.notes.setdefault(
                 "units",

@@ -11,10 +11,7 @@ from qopt.errors import QoptError, unknown_name
 from qopt.graph.core import Array, Graph, Value
 from qopt.graph.dims import Dim, show_shape
 from qopt.graph.info import InputRecord
-
-Numbers = float | Sequence[float] | str
-PerInput = Numbers | Mapping[str, Numbers] | None
-Resize = str | Mapping[str, str] | None
+from qopt.options import DataOptions, Numbers, Resize
 
 _IMAGENET = {"mean": (123.675, 116.28, 103.53), "std": (58.395, 57.12, 57.375)}
 _FITS = {"stretch": 0.0, "crop": 1.0, "letterbox": 114.0}
@@ -103,13 +100,13 @@ class Preprocessing:
         return prepared
 
 
-def preprocessing_for(
-    inputs: Sequence[Value], mean: PerInput, std: PerInput, swap_rb: bool
-) -> dict[str, Preprocessing]:
+def preprocessing_for(inputs: Sequence[Value], options: DataOptions) -> dict[str, Preprocessing]:
     """By input. Values without a name go to every image, and the swap to those in colour."""
     names = [value.name for value in inputs]
     images, doubtful = image_inputs(inputs)
-    given = {option: v for option, v in (("mean", mean), ("std", std)) if v is not None}
+    given = {
+        option: v for option, v in (("mean", options.mean), ("std", options.std)) if v is not None
+    }
     unnamed = {o: _numbers(o, v) for o, v in given.items() if not isinstance(v, Mapping)}
     chosen = {v.name: dict[str, Any](unnamed) for v in _meant_by(unnamed, images, doubtful)}
     for option, by_name in given.items():
@@ -119,13 +116,14 @@ def preprocessing_for(
             if numbers is not None:
                 chosen.setdefault(name, {})[option] = _numbers(option, numbers)
     chosen = chosen or {value.name: {} for value in images}
-    if swap_rb:
+    if options.swap_rb:
         meant = images + [value for value in inputs if value in doubtful and value.name in chosen]
         if not meant:
             raise QoptError("--swap-rb is for images, and no input is known as one", "leave it out")
         for value in [value for value in meant if channels_of(value) in (3, 4)] or meant:
             chosen.setdefault(value.name, {})["swap_rb"] = True
-    return {name: Preprocessing(**settings) for name, settings in chosen.items()}
+    steps = {name: Preprocessing(**settings) for name, settings in chosen.items()}
+    return _resized(steps, names, options.resize)
 
 
 def _meant_by(
@@ -147,14 +145,11 @@ def _meant_by(
     return fitting or images
 
 
-def feeding_steps(
-    graph: Graph, mean: PerInput, std: PerInput, swap_rb: bool, resize: Resize
-) -> dict[str, Preprocessing]:
+def feeding_steps(graph: Graph, options: DataOptions) -> dict[str, Preprocessing]:
     """As `preprocessing_for`, for running a model that may have its preprocessing folded in."""
     inputs = [value for value in graph.inputs if value.name not in graph.defaults]
-    steps = preprocessing_for(inputs, None, None, swap_rb)
-    told = preprocessing_for(inputs, mean, std, swap_rb)
-    steps |= told
+    told = preprocessing_for(inputs, replace(options, resize=None))
+    steps = preprocessing_for(inputs, DataOptions(swap_rb=options.swap_rb)) | told
     names = [value.name for value in inputs]
     for name, record in graph.info.preprocessing.items():
         if record.folded and steps.get(name, Preprocessing()) != Preprocessing():
@@ -165,9 +160,15 @@ def feeding_steps(
         if record.folded and name in steps:
             steps[name] = replace(steps[name], folded_std=record.std)
         if not record.folded and name in names:
-            is_told = name in told and (mean is not None or std is not None or swap_rb)
+            is_told = name in told and options.normalizes
             remembered = Preprocessing.of(record)
             steps[name] = replace(told[name], fit=remembered.fit) if is_told else remembered
+    return _resized(steps, names, options.resize)
+
+
+def _resized(
+    steps: dict[str, Preprocessing], names: list[str], resize: Resize
+) -> dict[str, Preprocessing]:
     if resize is not None:
         everywhere = dict.fromkeys(steps or names, resize)
         for name, text in (resize if isinstance(resize, Mapping) else everywhere).items():

@@ -60,6 +60,7 @@ class QuantizationRecord(Struct, frozen=True):
 
 class ModelInfo(Struct, frozen=True, omit_defaults=True):
     target: TargetRecord | None = None
+    disabled: tuple[str, ...] = ()  # the rules that the user has switched off
     preprocessing: dict[str, InputRecord] = {}
     two_bytes: dict[str, TwoBytesRecord] = {}
     equalization: dict[str, EqualizationRecord] = {}

@@ -5,13 +5,13 @@ from copy import deepcopy
 
 import numpy as np
 
+from qopt.data.dataset import Dataset
 from qopt.graph.core import Array, Graph
 from qopt.graph.extract import copy_of
 from qopt.graph.parts import comparable_tensors, output_parts
 from qopt.graph.protos import FLOATS, is_plain
 from qopt.graph.save import to_model
 from qopt.qgraph.runner import Chain, Tensors, size_of, split_by_size
-from qopt.quant.inputs import Inputs
 from qopt.quant.reports import OutputQuality
 from qopt.sim.simulator import Engine
 from qopt.tasks.sqnr import decibels
@@ -31,12 +31,12 @@ def _with_comparable_outputs(source: Graph) -> Graph:
     return graph
 
 
-def _float_runs(graph: Graph, inputs: Inputs) -> tuple[list[Tensors], list[Tensors]]:
+def _float_runs(graph: Graph, inputs: Dataset) -> tuple[list[Tensors], list[Tensors]]:
     size = 4 * sum(map(size_of, (*graph.inputs, *graph.outputs)))
     chain, room = Chain(graph, split_by_size(graph.ordered())), MOST_BYTES
     feeds: list[Tensors] = []
     results: list[Tensors] = []
-    for feed in inputs.sample(0, min(max(room // size, _FEWEST_INPUTS), MOST_INPUTS)):
+    for feed in inputs.sample(min(max(room // size, _FEWEST_INPUTS), MOST_INPUTS)):
         feeds.append(feed)
         results.append(deepcopy(chain.run(feed)))  # one array would keep the whole pool alive
         # With free dimensions, only the data tell the size.
@@ -49,7 +49,7 @@ def _float_runs(graph: Graph, inputs: Inputs) -> tuple[list[Tensors], list[Tenso
 class FloatReference:
     """Each part of a concatenated output is judged on its own scale."""
 
-    def __init__(self, source: Graph, inputs: Inputs) -> None:
+    def __init__(self, source: Graph, inputs: Dataset) -> None:
         graph = _with_comparable_outputs(source)
         self.feeds, self._expected = _float_runs(graph, inputs)
         self.comparable = [value.name for value in comparable_tensors(source)]

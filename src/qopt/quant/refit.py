@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from qopt.data.dataset import Dataset
 from qopt.graph.core import Array, Node, Value
 from qopt.qgraph.runner import Step, Tensors, needed_after, split
 from qopt.qgraph.weighted import WeightedLayer
 from qopt.quant.heap import release_freed
-from qopt.quant.inputs import Inputs
 from qopt.quant.plan import Plan
 from qopt.quant.rounding import Moments, fitted_codes
 from qopt.quant.weights import Rounded
@@ -43,7 +43,7 @@ class _Stage:
         pair.exact, pair.coded = ({n: t[n] for n in self.kept if n in t} for t in (exact, coded))
 
 
-def refit(plan: Plan, inputs: Inputs, tick: Callable[[int, int], None]) -> int:
+def refit(plan: Plan, inputs: Dataset, tick: Callable[[int, int], None]) -> int:
     """Improves `plan.rounded`, and counts the layers whose new weights were better."""
     graph, layers = plan.placement.graph, {layer.node: layer for layer in plan.rounded}
     runs = split(plan.placement.nodes, layers.__contains__)
@@ -62,15 +62,15 @@ def refit(plan: Plan, inputs: Inputs, tick: Callable[[int, int], None]) -> int:
     for run, later, capacity in zip(runs, after, room.tolist(), strict=True):
         release_freed()
         # Each pass over the data has a cost of its own, so the set grows in large steps.
-        if capacity >= min(1.5 * offered, inputs.count) and offered < inputs.count:
-            pairs += _caught_up(plan, inputs.sample(offered, capacity), stages)
+        if capacity >= min(1.5 * offered, inputs.size()) and offered < inputs.size():
+            pairs += _caught_up(plan, inputs.sample(capacity - offered, skip=offered), stages)
             offered = capacity
         if layer := layers.get(run[0]):
             improved, done = improved + _fit(plan, layer, pairs), done + 1
             tick(done, len(layers))
         if later:
             stage = _stage(plan, run, later)
-            stages += [stage] if offered < min(inputs.count, room[-1]) else []
+            stages += [stage] if offered < min(inputs.size(), room[-1]) else []
             for pair in pairs:
                 stage.advance(pair)
     return improved
@@ -82,7 +82,7 @@ def _stage(plan: Plan, run: list[Node], later: set[Value]) -> _Stage:
     return _Stage(Step(graph, run, later), coded, sorted(value.name for value in later))
 
 
-def _caught_up(plan: Plan, feeds: Iterator[Tensors], stages: list[_Stage]) -> Iterator[_Pair]:
+def _caught_up(plan: Plan, feeds: Dataset, stages: list[_Stage]) -> Iterator[_Pair]:
     params_of = {value.name: params for value, params in plan.params.items()}
     for feed in feeds:
         pair = _Pair(

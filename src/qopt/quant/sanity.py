@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from qopt.data.dataset import Dataset
 from qopt.errors import QoptError
 from qopt.graph.core import DEQUANTIZE, QUANTIZE, Graph, Value
 from qopt.graph.cost import macs
 from qopt.graph.protos import FLOATS
 from qopt.qgraph.weighted import WeightedLayer
-from qopt.quant.inputs import Inputs
 from qopt.quant.placement import Placement
 from qopt.quant.reports import DataWarning
 from qopt.quant.statistics import Statistics
@@ -39,27 +39,27 @@ def refuse_unfit(graph: Graph) -> None:
 
 
 def data_warnings(
-    placement: Placement, statistics: Statistics, inputs: Inputs
+    placement: Placement, statistics: Statistics, inputs: Dataset
 ) -> Iterator[DataWarning]:
-    for value in inputs.spans:
+    for value in inputs.ranges:
         yield DataWarning(
             kind="trial",
             message=f"{value.name!r} was calibrated on noise within its --range, so this model is "
             "only a trial: use it to test compilation and speed, not accuracy",
         )
-    if inputs.feeds is None:
+    if not inputs.has_data:
         return
-    if inputs.seen < FEWEST_INPUTS:
+    if (count := inputs.size()) < FEWEST_INPUTS:
         yield DataWarning(
             kind="few",
-            message=f"ranges from so few inputs ({inputs.seen}) will clip others: give 100 or more",
+            message=f"ranges from so few inputs ({count}) will clip others: give 100 or more",
         )
-    fed = [v for v in placement.graph.inputs if v in statistics and v not in inputs.spans]
+    fed = [v for v in placement.graph.inputs if v in statistics and v not in inputs.ranges]
     for value in fed:
         low, high = float(statistics[value].low.min()), float(statistics[value].high.max())
         if statistics[value].masked:
             continue  # a mask may well be the same for every input
-        if low == high or (inputs.seen > 1 and not inputs.varies[value.name]):
+        if low == high or (count > 1 and not _varies(inputs, value.name)):
             what = f"{low:g} everywhere" if low == high else "the same in every input"
             yield DataWarning(
                 kind="constant", message=f"{value.name!r} is {what}: give real, varied data"
@@ -75,6 +75,12 @@ def data_warnings(
             message=f"the float model gives NaN or infinity at {broken.name!r}, which integers "
             "cannot hold: check the data, --mean and --std",
         )
+
+
+def _varies(inputs: Dataset, name: str) -> bool:
+    arrays = (feed[name] for feed in inputs)
+    first = next(arrays)
+    return any(not np.array_equal(first, array) for array in arrays)
 
 
 def _first_layer(placement: Placement, start: Value) -> WeightedLayer | None:

@@ -7,12 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from qopt.data.feeds import Data, Feeds, PathLike
-from qopt.data.preprocessing import PerInput, Resize, feeding_steps
+from qopt.data.dataset import Dataset
+from qopt.data.feeds import Data
+from qopt.data.preprocessing import feeding_steps
 from qopt.errors import QoptError, unknown_name
 from qopt.files import Staging, check_writable, is_among, staging
 from qopt.graph.load import Shapes
 from qopt.graph.source import ModelLike
+from qopt.options import DataOptions, PathLike, PerInput, Resize
 from qopt.sim.archive import Archive
 from qopt.sim.input_ranges import InputRanges
 from qopt.sim.network import Tensor
@@ -60,9 +62,8 @@ def simulate(
             "add --trace DIR and --arithmetic tidl",
         )
     graph = engine.graph
-    feeds = Feeds(
-        data, engine.inputs, (), feeding_steps(graph, mean, std, swap_rb, resize), one_by_one=True
-    )
+    steps = feeding_steps(graph, DataOptions(mean=mean, std=std, swap_rb=swap_rb, resize=resize))
+    feeds = Dataset(data, engine.inputs, steps, one_by_one=True, once=True)
     read = engine.files + data_files(data, (value.name for value in engine.inputs))
     if output is not None and is_among(Path(output), read):
         raise QoptError(
@@ -144,7 +145,7 @@ class _Run:
         )
 
     def finish(
-        self, feeds: Feeds, stage: Staging, output: PathLike | None, trace: PathLike | None
+        self, feeds: Dataset, stage: Staging, output: PathLike | None, trace: PathLike | None
     ) -> SimulateReport:
         arithmetic, build = self._engine.arithmetic, self._engine.latest
         if not self.count or build is None:

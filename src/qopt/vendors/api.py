@@ -5,12 +5,12 @@ import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from qopt.data.feeds import Data, PathLike, Progress
-from qopt.data.preprocessing import PerInput, Resize
+from qopt.data.feeds import Data
 from qopt.errors import QoptError
 from qopt.files import check_takes_files
 from qopt.graph.load import Shapes, load
 from qopt.graph.source import ModelLike, open_model
+from qopt.options import PathLike, PerInput, Progress, Resize
 from qopt.targets.choice import TargetRequest
 from qopt.targets.target import load_target
 from qopt.vendors import VENDORS, vendor_of

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
-from qopt.data.feeds import Data, Progress
-from qopt.data.preprocessing import PerInput, Resize
+from qopt.data.feeds import Data
 from qopt.errors import QoptError
 from qopt.graph.core import Graph
 from qopt.graph.dims import show_shape
 from qopt.graph.load import Shapes
 from qopt.graph.source import ModelLike
+from qopt.options import PerInput, Progress, Resize
 from qopt.targets.choice import TargetRequest
 from qopt.targets.target import Target
 from qopt.vendors import VENDORS, vendor_of

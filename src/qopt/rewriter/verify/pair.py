@@ -2,14 +2,16 @@
 
 from dataclasses import replace
 
-from qopt.data.feeds import Data, Feeds
-from qopt.data.preprocessing import PerInput, preprocessing_for
+from qopt.data.dataset import Dataset
+from qopt.data.feeds import Data
+from qopt.data.preprocessing import Preprocessing, preprocessing_for
 from qopt.errors import QoptError
 from qopt.graph.core import Graph
 from qopt.graph.info import ModelInfo
 from qopt.graph.load import Shapes, load
 from qopt.graph.protos import dtype_name
 from qopt.graph.source import ModelLike, open_model
+from qopt.options import DataOptions
 from qopt.reports import Difference, VerifyReport
 from qopt.rewriter.edits.preprocessing import recorded_bridges
 from qopt.rewriter.edits.two_bytes import with_recorded_bytes
@@ -18,13 +20,7 @@ from qopt.rewriter.verify.verifier import Verifier
 
 
 def verify_pair(
-    a: ModelLike,
-    b: ModelLike,
-    shapes: Shapes | None,
-    data: Data | None,
-    mean: PerInput,
-    std: PerInput,
-    swap_rb: bool,
+    a: ModelLike, b: ModelLike, shapes: Shapes | None, data: Data | None, pixels: DataOptions
 ) -> VerifyReport:
     first_source, second_source = open_model(a, runnable=True), open_model(b, runnable=True)
     first, second = load(first_source, shapes), load(second_source)
@@ -48,8 +44,9 @@ def verify_pair(
     if data is not None:
         raw = {value.name: value for value in second.inputs if value.name in bridges}
         fed = [raw.get(value.name, value) for value in first.inputs]
-        steps = preprocessing_for(first.inputs, mean, std, swap_rb)
-        feeds = Feeds(data, fed, first.defaults, {k: v for k, v in steps.items() if k not in raw})
+        steps = preprocessing_for(first.inputs, pixels)
+        steps |= {name: Preprocessing(fit=steps[name].fit) for name in raw if name in steps}
+        feeds = Dataset(data, fed, steps, optional=list(first.defaults))
     reference = Reference(first, lambda: first_source, second)
     # Other tools reuse a name for a tensor that means something else; qopt never does.
     trusts_names = second.info != ModelInfo()

@@ -1,19 +1,21 @@
 """What each input is fed with, and the preprocessing that is still to be applied to it."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
 
-from qopt.data.feeds import Data, Feeds, Progress
+from qopt.data.dataset import Dataset
+from qopt.data.feeds import Data
 from qopt.data.image_inputs import image_layout
-from qopt.data.preprocessing import PerInput, Preprocessing, Resize, feeding_steps
+from qopt.data.preprocessing import Preprocessing, feeding_steps
 from qopt.errors import QoptError
 from qopt.graph.core import Array, Graph, Value
 from qopt.graph.layout import channel_count, layout_of, traced_layout
 from qopt.graph.protos import FLOATS
+from qopt.options import DataOptions, PerInput, Progress, Resize
 
 Sample = dict[str, Array]
 _KEPT = 2
@@ -74,8 +76,8 @@ class Picture:
 def preprocessing_steps(
     graph: Graph, mean: PerInput, std: PerInput, swap_rb: bool, resize: Resize
 ) -> dict[str, Preprocessing]:
-    steps = feeding_steps(graph, mean, std, swap_rb, resize)
-    remembered = feeding_steps(graph, None, None, False, resize)
+    steps = feeding_steps(graph, DataOptions(mean=mean, std=std, swap_rb=swap_rb, resize=resize))
+    remembered = feeding_steps(graph, DataOptions(resize=resize))
     for name in steps.keys() & graph.info.preprocessing.keys():
         if not _is_alike(steps[name], remembered[name]):
             raise QoptError(
@@ -100,7 +102,7 @@ class Samples:
     ) -> None:
         self._given = {value.name: value for value in graph.inputs}
         # Copies, since the graph's own may get other names.
-        self.feeds = Feeds(data, [replace(value) for value in graph.inputs], (), steps)
+        self.feeds = Dataset(data, graph.inputs, steps, once=True)
         self._progress, self._rest = progress, iter(self.feeds)
         self.first = list(islice(self._rest, _KEPT))
         self.written = self.seen = 0

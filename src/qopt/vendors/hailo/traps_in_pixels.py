@@ -6,6 +6,7 @@ import numpy as np
 
 from qopt.data.preprocessing import feeding_steps
 from qopt.graph.core import Graph
+from qopt.options import NO_PREPROCESSING
 from qopt.vendors.hailo.alls import Command
 from qopt.vendors.reports import ERROR, NOTE, WARNING, ScriptFinding
 
@@ -45,7 +46,7 @@ def normalization_traps(commands: list[Command], graph: Graph | None) -> Iterato
         if graph is not None and (not layer or len(graph.inputs) == 1):
             yield from _against_model(command.line, mean, std, graph)
     if graph is not None and not found:
-        for name, step in feeding_steps(graph, None, None, False, None).items():
+        for name, step in feeding_steps(graph, NO_PREPROCESSING).items():
             if any(step.mean) or set(step.std) != {1}:
                 yield ScriptFinding(
                     "no_normalization",
@@ -70,7 +71,7 @@ def _against_model(
 ) -> Iterator[ScriptFinding]:
     recorded = graph.info.preprocessing
     steps, fix = (
-        feeding_steps(graph, None, None, False, None),
+        feeding_steps(graph, NO_PREPROCESSING),
         "delete this line, and feed pixels of 0 to 255",
     )
     for value in graph.inputs:

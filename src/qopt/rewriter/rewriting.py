@@ -5,16 +5,18 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
-from qopt.data.feeds import Data, Feeds
-from qopt.data.preprocessing import PerInput, Preprocessing, preprocessing_for
+from qopt.data.dataset import Dataset
+from qopt.data.feeds import Data
+from qopt.data.preprocessing import Preprocessing, preprocessing_for
 from qopt.errors import QoptError
 from qopt.graph import tails
 from qopt.graph.core import Graph
 from qopt.graph.cost import macs
-from qopt.graph.load import Shapes, load
-from qopt.graph.protos import declared_value
+from qopt.graph.info import update_info
+from qopt.graph.load import load
 from qopt.graph.save import to_model
-from qopt.graph.source import ModelLike, Source, open_model
+from qopt.graph.source import Source, open_model
+from qopt.options import NO_PREPROCESSING, DataOptions, RewriteOptions
 from qopt.reports import Change, DroppedRule, RewriteReport, RuleUse, VerifyReport
 from qopt.rewriter.edits import cuts, parsers, retype
 from qopt.rewriter.edits.chip_part import needed_cut
@@ -28,36 +30,31 @@ from qopt.rewriter.verify.reference import Bridge, Reference
 from qopt.rewriter.verify.verifier import MOST_PROBED_ELEMENTS, Verifier, unverified
 from qopt.rewriter.versions import lower_ir_version
 from qopt.rewriter.workspace import Step
-from qopt.rulelang.rule import Rule
-from qopt.targets.choice import TargetRequest, remember_target
+from qopt.rulelang.library import user_rules
+from qopt.sources import GivenModel
+from qopt.targets.choice import remember_target
 from qopt.targets.judge import Judge
 from qopt.targets.survey import survey
 
 
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    model: ModelLike
-    target: TargetRequest
-    shapes: Shapes | None = None
-    rules: Sequence[Rule] = ()
-    enable: Sequence[str] = ()
-    disable: Sequence[str] = ()
-    unshare: Sequence[str] = ()
-    verify: bool
-    data: Data | None = None
-    mean: PerInput = None
-    std: PerInput = None
-    swap_rb: bool = False
-    fold_preprocessing: bool = False
-    nhwc: bool = False
-    uint8: bool = False
-    float32: bool = False
-    int32_inputs: bool = False
-    two_bytes: Sequence[str] = ()
-    start: Sequence[str] = ()
-    end: Sequence[str] = ()
-    cut_tail: bool = False
-    most_probed: int = MOST_PROBED_ELEMENTS
+@dataclass(frozen=True)
+class Rewriting:
+    graph: Graph
+    tail: Graph | None  # what was cut off, for the host
+    report: RewriteReport
+    loss: str | None  # why the result cannot stand in for the given model
+
+
+def rewrite_graph(
+    given: GivenModel,
+    options: RewriteOptions,
+    pixels: DataOptions = NO_PREPROCESSING,
+    data: Data | None = None,
+    most_probed: int = MOST_PROBED_ELEMENTS,
+) -> Rewriting:
+    """Changes `given.graph` in place. The result is verified on `data`, or on random inputs."""
+    with no_collections():
+        return _Rewriter(given, options, pixels, data, most_probed).run()
 
 
 @dataclass
@@ -69,7 +66,6 @@ class _Edited:
     edits: list[str] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     bridges: dict[str, Bridge] = field(default_factory=dict)
-    data: Feeds | None = None
 
 
 class _Retry(Exception):
@@ -77,32 +73,35 @@ class _Retry(Exception):
         self.dropped = dropped
 
 
-class Job:
-    def __init__(self, request: Request) -> None:
-        self._request = request
-        source = open_model(request.model)
-        self._graph: Graph | None = load(source, request.shapes)
-        self._pins = _pins_a_dimension(source, self._graph)
-        self.loss: str | None = None  # why the result cannot stand in for the given model
-        self.target = request.target.resolve(self._graph)
-        self.sources = source.files()
-        self.input_names = [value.name for value in self._graph.inputs]
-        self._rules = available_rules(self.target, request.rules)
-        self._enable = canonical_names(request.enable, self._rules)
-        self._disable = canonical_names(request.disable, self._rules)
+class _Rewriter:
+    def __init__(
+        self,
+        given: GivenModel,
+        options: RewriteOptions,
+        pixels: DataOptions,
+        data: Data | None,
+        most_probed: int,
+    ) -> None:
+        self._given, self._options, self._pixels = given, options, pixels
+        self._data, self._most_probed, self.target = data, most_probed, given.target
+        self._dataset: Dataset | None = None
+        self._rules = available_rules(self.target, user_rules(options.rules))
+        self._enable = canonical_names(options.enable, self._rules)
+        remembered = [name for name in given.graph.info.disabled if name not in self._enable]
+        self._switched_off = sorted({*canonical_names(options.disable, self._rules), *remembered})
+        self._disable = list(self._switched_off)
         self._dropped: list[DroppedRule] = []
         for name in set(self._enable) & set(self._disable):
             raise QoptError(f"{name} is both enabled and disabled", "leave out one of the two")
-        if "unshare" in self._enable and not request.unshare:
+        if "unshare" in self._enable and not options.unshare:
             raise QoptError("unshare needs the name of a node", "give it with --unshare NODE")
-        self._before = survey(Judge(self._graph, self.target))
+        self._before = survey(Judge(given.graph, self.target))
 
-    def run(self) -> tuple[Graph, Graph | None, RewriteReport]:
+    def run(self) -> Rewriting:
+        given = self._given
         while True:
-            graph = self._graph or load(open_model(self._request.model), self._request.shapes)
-            self._graph = None
             try:
-                return self._attempt(graph)
+                return self._attempt(given.graph)
             except _Retry as retry:
                 self._drop(retry.dropped)
             except Runaway as runaway:
@@ -110,28 +109,29 @@ class Job:
                 own = [n for n in runaway.rules if n in self._rules and not self._rules[n].built_in]
                 reason = f"it never comes to rest (rules in the cycle: {', '.join(runaway.rules)})"
                 self._drop(DroppedRule(rule=(own or runaway.rules)[0], reason=reason))
+            given.graph = load(open_model(given.model), given.shapes)
+            gc.collect()  # the failed graph holds weights, and refers to itself
 
     def _drop(self, dropped: DroppedRule) -> None:
         if dropped.rule in self._disable:
             raise QoptError(f"{dropped.rule} failed: {dropped.reason}", "please report this")
         self._disable.append(dropped.rule)
         self._dropped.append(dropped)
-        gc.collect()  # the failed graph holds weights, and refers to itself
 
-    def _attempt(self, graph: Graph) -> tuple[Graph, Graph | None, RewriteReport]:
-        request, target = self._request, self.target
+    def _attempt(self, graph: Graph) -> Rewriting:
+        options, target = self._options, self.target
         selection = select(target, self._rules, self._enable, self._disable)
         reference = (
-            Reference(graph, lambda: open_model(request.model, runnable=True))
-            if request.verify
+            Reference(graph, lambda: open_model(self._given.model, runnable=True))
+            if options.verify
             else None
         )
         edited = self._edit(graph, selection)
         graph, tail = edited.graph, edited.tail
-        engine = Engine(graph, target, selection, rewinds=request.verify)
+        engine = Engine(graph, target, selection, rewinds=options.verify)
         parsers.raise_opset(engine.space)
         engine.run(
-            cuts.find_nodes(graph, request.unshare if "unshare" not in self._disable else ())
+            cuts.find_nodes(graph, options.unshare if "unshare" not in self._disable else ())
         )
         parsers.spell_out(engine.space)
         notes = self._notes(engine, selection)
@@ -139,7 +139,8 @@ class Job:
             why := lower_ir_version(graph, target.top_ir_version)
         ):
             notes.append(f"the IR version stays {graph.header.ir_version}: {why}")
-        remember_target(graph, target, request.target)
+        remember_target(graph, target, self._given.request)
+        update_info(graph.header, disabled=tuple(self._switched_off))
         steps = edited.steps + engine.space.history.steps()
 
         verification = unverified("verification was switched off")
@@ -148,7 +149,7 @@ class Job:
         graph.journal.clear()
         judge, tried = engine.space.judge, engine.legalizer.tried
         is_edited = bool(edited.edits)
-        if request.cut_tail:
+        if options.cut_tail:
             whole = graph
             graph, tail = cuts.cut_tail(whole, target)
             edited.edits.append(_describe_tail(graph, tail))
@@ -161,8 +162,7 @@ class Job:
                     _check_parts(Verifier(of_whole), [graph, tail])
         tails.pair(graph, tail)
         is_edited = is_edited or tail is not None
-        unchecked = request.verify and not verification.ok and (is_edited or bool(steps))
-        self.loss = self._loss(is_edited, steps, unchecked)
+        unchecked = options.verify and not verification.ok and (is_edited or bool(steps))
         after = replace(survey(judge, tried), cut=needed_cut(graph, target))
         report = RewriteReport(
             ok=after.ok and not unchecked,
@@ -175,54 +175,54 @@ class Job:
             unverified_changes=unchecked,
             notes=notes,
         )
-        return graph, tail, report
+        return Rewriting(graph, tail, report, self._loss(is_edited, steps, unchecked))
 
     def _loss(self, is_edited: bool, steps: list[Step], unchecked: bool) -> str | None:
         fired = {self._rules[step.rule].kind for step in steps if step.rule in self._rules}
         losses = {
             "is cut or edited": is_edited,
-            "has fixed sizes where the original's are free": self._pins,
+            "has fixed sizes where the original's are free": self._given.is_pinned,
             "holds approximations": "approximate" in fired,
             "could not be verified": unchecked,
         }
         return next((loss for loss, applies in losses.items() if applies), None)
 
     def _edit(self, graph: Graph, selection: Selection) -> _Edited:
-        request, edited = self._request, _Edited(graph)
+        options, edited = self._options, _Edited(graph)
         fed = list(graph.inputs)
-        steps = preprocessing_for(fed, request.mean, request.std, request.swap_rb)
-        if request.start or request.end:
+        steps = preprocessing_for(fed, self._pixels)
+        if options.start or options.end:
             # Shape computations reach across any cut until they are folded.
             engine = Engine(graph, self.target, selection)
             engine.fold()
             edited.steps = engine.space.history.steps()
-            edited.graph, edited.tail = cuts.cut(graph, request.start, request.end)
+            edited.graph, edited.tail = cuts.cut(graph, options.start, options.end)
             for role, given, values in (
-                ("starts", request.start, edited.graph.inputs),
-                ("ends", request.end, edited.graph.outputs),
+                ("starts", options.start, edited.graph.inputs),
+                ("ends", options.end, edited.graph.outputs),
             ):
                 if given:
                     edited.edits.append(f"the model {role} at {', '.join(v.name for v in values)}")
         kept = {value.name for value in edited.graph.inputs}
-        if request.fold_preprocessing and not steps.keys() & kept:
+        if options.fold_preprocessing and not steps.keys() & kept:
             raise QoptError("the model has no image input", "leave out --fold-preprocessing")
         own = {name: step for name, step in steps.items() if name in kept}
-        edits, edited.bridges = self._edit_inputs(edited.graph, kept, own, request.two_bytes)
+        edits, edited.bridges = self._edit_inputs(edited.graph, kept, own, options.two_bytes)
         edited.edits += edits
         if edited.tail is not None:
             # The host feeds both parts the same arrays.
-            shared = [v.name for v in edited.tail.inputs if v.name in request.two_bytes]
+            shared = [v.name for v in edited.tail.inputs if v.name in options.two_bytes]
             self._edit_inputs(edited.tail, kept, own, shared)
-        if request.data is not None:
+        if self._data is not None and self._dataset is None:
             raw = {
                 value.name: value
                 for value in edited.graph.inputs
-                if value.name in request.two_bytes
-                or (request.fold_preprocessing and value.name in steps)
+                if value.name in options.two_bytes
+                or (options.fold_preprocessing and value.name in steps)
             }
             fed = [raw.get(value.name, value) for value in fed]
-            steps = {name: step for name, step in steps.items() if name not in raw}
-            edited.data = Feeds(request.data, fed, graph.defaults, steps)
+            steps |= {name: Preprocessing(fit=steps[name].fit) for name in raw if name in steps}
+            self._dataset = Dataset(self._data, fed, steps, optional=list(graph.defaults))
         return edited
 
     def _edit_inputs(
@@ -232,14 +232,14 @@ class Job:
         steps: Mapping[str, Preprocessing],
         two_bytes: Sequence[str],
     ) -> tuple[list[str], dict[str, Bridge]]:
-        request, bridges = self._request, dict[str, Bridge]()
-        edits = retype.to_float32(graph) if request.float32 else []
-        if request.fold_preprocessing:
-            folded, bridges = fold_preprocessing(graph, steps, request.nhwc, request.uint8)
+        options, bridges = self._options, dict[str, Bridge]()
+        edits = retype.to_float32(graph) if options.float32 else []
+        if options.fold_preprocessing:
+            folded, bridges = fold_preprocessing(graph, steps, options.nhwc, options.uint8)
             edits += folded
         if two_bytes:
             edits += feed_as_two_bytes(graph, two_bytes, bridges)
-        if request.int32_inputs:
+        if options.int32_inputs:
             edits += retype.to_int32_inputs(graph, names)
         graph.journal.clear()
         return edits, bridges
@@ -248,8 +248,8 @@ class Job:
         self, engine: Engine, selection: Selection, reference: Reference, edited: _Edited
     ) -> VerifyReport:
         approximations = [rule.name for rule in selection.forced if rule.kind == "approximate"]
-        most = self._request.most_probed
-        verifier = Verifier(reference, edited.data, edited.bridges, approximations, most)
+        most = self._most_probed
+        verifier = Verifier(reference, self._dataset, edited.bridges, approximations, most)
         report = verifier.verify(edited.graph)
         if report.status == "different":
             step = step_at_fault(engine.space, verifier)
@@ -259,28 +259,22 @@ class Job:
                 DroppedRule(rule=step.rule, reason=f"at {step.node!r} {_describe(report)}")
             )
         if edited.tail is not None and report.ok:
-            _check_parts(Verifier(reference, edited.data, edited.bridges), [edited.tail])
+            _check_parts(Verifier(reference, self._dataset, edited.bridges), [edited.tail])
         return report
 
     def _notes(self, engine: Engine, selection: Selection) -> list[str]:
-        notes, request = list(engine.space.notes), self._request
+        notes, options = list(engine.space.notes), self._options
         fired = {step.rule for step in engine.space.history.steps()}
         for name in (rule.name for rule in selection.forced if rule.name not in fired):
             why = engine.forced.declines.get(name, "found nothing to match")
             notes.append(f"{name} was enabled and did not fire: it {why}")
         if engine.opset_obstacle:
             notes.append(f"the opset stays {engine.space.graph.opset}: {engine.opset_obstacle}")
-        described = request.mean is not None or request.std is not None or request.swap_rb
-        if described and not request.fold_preprocessing and request.data is None:
+        if self._pixels.normalizes and not options.fold_preprocessing and self._data is None:
             notes.append(
                 "--mean, --std and --swap-rb change the model only with --fold-preprocessing"
             )
         return notes
-
-
-def _pins_a_dimension(source: Source, graph: Graph) -> bool:
-    free = {info.name for info in source.model.graph.input if not declared_value(info).is_fixed}
-    return any(v.is_fixed and v.name in free - graph.defaults.keys() for v in graph.inputs)
 
 
 def _describe(report: VerifyReport) -> str:
