@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from qopt.errors import QoptError
 
 if TYPE_CHECKING:
-    from qopt.analysis.api import AnalyzeReport, TracesReport, analyze, traces
+    from qopt.api.analyze import AnalyzeReport, TracesReport, analyze, traces
     from qopt.api.catalog import check_rules, list_rules, list_targets
     from qopt.api.check import check
     from qopt.api.quantize import QuantizeResult, quantize
@@ -18,7 +18,9 @@ if TYPE_CHECKING:
     from qopt.conversion.api import ConvertReport, convert
     from qopt.quant.reports import QuantizeReport
     from qopt.reports import CheckReport, RewriteReport, VerifyReport
-    from qopt.sim.api import SimulateReport, Simulator, simulate
+    from qopt.sim.reports import SimulateReport
+    from qopt.sim.simulation import simulate
+    from qopt.sim.simulator import Simulator
     from qopt.vendors.api import (
         ExportReport,
         FinishReport,
@@ -65,14 +67,16 @@ __all__ = [
 
 
 _MODULES = {
-    "analysis.api": ("AnalyzeReport", "TracesReport", "analyze", "traces"),
+    "api.analyze": ("AnalyzeReport", "TracesReport", "analyze", "traces"),
     "api.catalog": ("check_rules", "list_rules", "list_targets"),
     "api.check": ("check",),
     "api.quantize": ("QuantizeReport", "QuantizeResult", "quantize"),
     "api.rewrite": ("RewriteResult", "rewrite", "verify"),
     "conversion.api": ("ConvertReport", "convert"),
     "reports": ("CheckReport", "RewriteReport", "VerifyReport"),
-    "sim.api": ("SimulateReport", "Simulator", "simulate"),
+    "sim.reports": ("SimulateReport",),
+    "sim.simulation": ("simulate",),
+    "sim.simulator": ("Simulator",),
     "vendors.api": (
         "ExportReport",
         "FinishReport",

@@ -96,12 +96,13 @@ def test_a_file_that_aimet_wrote():
 
 
 def test_a_file_that_nncf_wrote():
-    """NNCF leaves the SiLU and the output in float, and the biases, which are rounded here."""
+    """NNCF has no quantizer before a SiLU or at the output, and its biases are floats."""
     model = onnx.load(Path(__file__).parent / "tools" / "nncf.onnx")
     simulator, feeds = qopt.Simulator(model), oracle.feeds_for(model)
     np.testing.assert_allclose(simulator.run(feeds)["y"], float_run(model, feeds)["y"], atol=1e-3)
     left = [layer.ops for layer in simulator.layers if layer.form in ("float", "sums")]
-    assert left == [["Add"], ["Sigmoid"], ["Mul"], ["Gemm"]]
+    assert left == [["Gemm"]]
+    assert ["Add", "Sigmoid", "Mul"] in [layer.ops for layer in simulator.layers]
 
 
 @needs_fma

@@ -180,4 +180,5 @@ def test_a_model_remembers_its_chip():
         value='{"version": 1, "target": {"name": "tidl", "sdk": "10.1", "soc": "TDA4VM"}}',
     )
     assert_equals_model(q, Model(q, set(), set()))
-    assert "--arithmetic tidl" in qopt.simulate(q.model, [q.feeds]).notes[0]
+    report = qopt.simulate(q.model, [q.feeds])
+    assert (report.arithmetic, report.sdk, report.soc) == ("tidl", "10.1", "TDA4VM")

@@ -1,17 +1,34 @@
 """Compare a quantized graph with its float original, from the inputs to the report."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
 
-from qopt.analysis.api import analyze
+import numpy as np
+
+from qopt.analysis.costs import Analysis, Feed, start
+from qopt.analysis.findings import FindingWriter
+from qopt.analysis.fixes import Fix, earlier_options, feeding_options
+from qopt.analysis.original import check_is_float
+from qopt.analysis.outputs import cost_of
 from qopt.analysis.reports import AnalyzeReport
+from qopt.analysis.survey import ErrorStatistics
 from qopt.data.preprocessing import Preprocessing
-from qopt.graph.core import Array, Graph
-from qopt.graph.save import to_model
+from qopt.errors import QoptError
+from qopt.graph.core import Graph
+from qopt.graph.protos import FLOATS
+from qopt.graph.traits import FLOAT
 from qopt.options import Progress
 from qopt.qgraph.graph import QuantizedGraph
-from qopt.qgraph.writer import write_qdq
+from qopt.reports import TargetChoice
+from qopt.sim.profiles import Arithmetic, arithmetic_of
+from qopt.sim.simulator import GraphSimulator, check_threads
 from qopt.targets.target import Target
+from qopt.tasks.sqnr import decibels
+
+_MOST_THREADS = 8  # by default; each holds the tensors of a run
 
 
 @dataclass(frozen=True)
@@ -27,9 +44,11 @@ class Invocation:
 def analyze_graphs(
     original: Graph,
     quantized: QuantizedGraph,
-    inputs: Iterable[dict[str, Array]],
+    inputs: Iterable[Feed],
     target: Target | None,
     *,
+    arithmetic: Arithmetic | None = None,
+    at_16_bits: QuantizedGraph | None = None,
     count: int | None = None,
     sensitivity: int | None = None,
     threads: int | None = None,
@@ -40,8 +59,128 @@ def analyze_graphs(
 
     `quantized` is as `qgraph.reader.read_qdq` or the quantizer gives it. Neither graph changes.
     """
-    models = to_model(original), to_model(write_qdq(quantized))
-    report = analyze(
-        *models, data=inputs, sensitivity=sensitivity, threads=threads, progress=progress
+    threads = min(os.cpu_count() or 1, _MOST_THREADS) if threads is None else threads
+    check_options(original, sensitivity, threads)
+    chosen, rest = arithmetic or arithmetic_of(target), iter(inputs)
+    if (first := next(rest, None)) is None:
+        raise QoptError("the data holds no inputs", "give at least one")
+
+    def started(graph: QuantizedGraph) -> ErrorStatistics:
+        return start(original, GraphSimulator(_without_port_casts(graph), chosen), first)
+
+    def feeds() -> Iterator[Feed]:
+        for feed in chain([first], rest):
+            _check_shapes(first, feed)
+            if wide:
+                wide.add_run(wide.original.exact(feed))
+            yield feed
+
+    with np.errstate(all="ignore"):
+        survey, wide = started(quantized), started(at_16_bits) if at_16_bits else None
+        analysis = Analysis(survey, int(threads), progress or (lambda *_: None))
+        analysis.run(feeds(), count, sensitivity, target.scheme.most_multiplier if target else 0)
+    probed = len(analysis.sensitivity.feeds)
+    # FLOAT is no model to start from if that would undo a cut, or folded preprocessing.
+    edited = survey.original.was_edited
+    command = partial(
+        Fix.shell_line,
+        model=None if edited else invocation.model,
+        target=_options(invocation.target, target) + ([] if edited else _pinned(survey)),
+        feeding=feeding_options(invocation.preprocessing),
+        earlier=earlier_options(quantized.graph),
     )
-    return replace(report, model=invocation.model, quantized=invocation.quantized)
+    writer = FindingWriter(survey, analysis.costs, bool(probed), command)
+    findings = writer.findings(analysis.cases, wide)
+    at_16 = {(output.output, output.name): output for output in (wide.outputs if wide else ())}
+    return AnalyzeReport(
+        ok=not findings,
+        model=invocation.model,
+        quantized=invocation.quantized,
+        quantized_here=at_16_bits is not None,
+        target=_choice(target) if target else None,
+        arithmetic=chosen.kind.name,
+        exact_with=chosen.kind.exact_with,
+        inputs=survey.inputs,
+        sensitivity_inputs=probed,
+        sqnr_db=decibels(cost_of(survey.errors)) if any(e.signal for e in survey.errors) else None,
+        findings=findings,
+        outputs=[o.figures(at_16.get((o.output, o.name))) for o in survey.outputs],
+        tensors=analysis.tensors(wide),
+        notes=[*survey.original.notes, *_caveats(chosen, survey, target)],
+    )
+
+
+def check_options(original: Graph, sensitivity: int | None, threads: int | None) -> None:
+    check_threads(1 if threads is None else threads)
+    if not (
+        sensitivity is None or (isinstance(sensitivity, int | np.integer) and sensitivity >= 0)
+    ):
+        raise QoptError(f"--sensitivity cannot be {sensitivity!r}", "give 0 or more")
+    check_is_float(original)
+
+
+def _check_shapes(first: Feed, feed: Feed) -> None:
+    for name, array in feed.items():
+        if array.shape != first[name].shape:
+            raise QoptError(
+                f"the data for {name!r} have the shapes {list(first[name].shape)} and "
+                f"{list(array.shape)}, and are analyzed at one",
+                "give arrays of one shape, or pin the size of images with --shape",
+            )
+
+
+def _without_port_casts(given: QuantizedGraph) -> QuantizedGraph:
+    """A float16 model is quantized in float32, between Casts that are no layers of the chip."""
+    quantized = given.copy()
+    for node in (node for node in quantized.graph.ordered() if node.kind == "Cast"):
+        (source,), (result,) = node.reads, node.results
+        port, inner = (source, result) if source.is_input else (result, source)
+        alone = source.is_input and quantized.graph.readers(source) == [node]
+        is_plain_port = port.dtype in FLOATS and port not in quantized.params
+        if is_plain_port and inner.dtype == FLOAT and (alone or port.is_output):
+            port.dtype = FLOAT
+            quantized.bypass(node, source)
+    return quantized
+
+
+def _caveats(
+    arithmetic: Arithmetic, survey: ErrorStatistics, chosen: Target | None
+) -> Iterator[str]:
+    name = arithmetic.kind.name
+    if chosen and not (arithmetic.chip and chosen.scheme.arithmetic == name):
+        yield f"the {name} arithmetic only approximates that of {chosen.name}"
+    for output in survey.outputs:
+        if output.error and not output.error.signal:
+            yield f"the float model's {output.name!r} is 0 on all these inputs, and untested"
+    network, forms = survey.runner.network, survey.runner.forms
+    on_chip = (parts for parts in network.fused.values() if forms[parts[-1]] == "float")
+    if floats := [parts[-1] for parts in on_chip]:
+        kinds = ", ".join(dict.fromkeys(layer.ops[0] for layer in floats))
+        yield f"{len(floats)} of the layers ran in float32, and a chip may lose more there: {kinds}"
+
+
+def _choice(target: Target) -> TargetChoice:
+    return TargetChoice(
+        name=target.name,
+        sdk=target.sdk,
+        soc=target.soc,
+        assumed=list(target.assumed),
+        basis=target.basis,
+    )
+
+
+def _pinned(survey: ErrorStatistics) -> list[str]:
+    words, values = [], survey.original.values
+    for tensor in survey.runner.inputs:
+        if tensor.name in values and not values[tensor.name].is_fixed:
+            words += ["--shape", f"{tensor.name}={','.join(map(str, tensor.shape))}"]
+    return words
+
+
+def _options(name: str | None, chosen: Target | None) -> list[str]:
+    if chosen is None:
+        return ["--target", "TARGET"]
+    words = ["--target", name or chosen.name]
+    for option, value in (("sdk", chosen.patch or chosen.sdk), ("soc", chosen.soc)):
+        words += [f"--{option}", value] if value and option not in chosen.assumed else []
+    return words

@@ -8,14 +8,14 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from statistics import median
 
-from qopt.analysis import cures
+from qopt.analysis import fixes
 from qopt.analysis.causes import Causes
 from qopt.analysis.causes.base import Cause, percent
-from qopt.analysis.cures import Cure
+from qopt.analysis.fixes import Fix
 from qopt.analysis.outputs import cost_of
 from qopt.analysis.reports import Finding
 from qopt.analysis.sensitivity import Source
-from qopt.analysis.survey import Survey
+from qopt.analysis.survey import ErrorStatistics
 from qopt.sim.network import Tensor
 from qopt.tasks.sqnr import decibels
 
@@ -31,7 +31,7 @@ _RANGES = ("range_too_narrow", "range_too_wide")
 
 
 @dataclass
-class Case:
+class RankedCause:
     """One cause, and the sources of error that it explains."""
 
     cause: Cause
@@ -46,29 +46,31 @@ class Case:
         return mild and self.gain is not None and self.gain < _LEAST_GAIN_DB
 
 
-def cases(survey: Survey, costs: Mapping[Source, float], most_multiplier: int) -> list[Case]:
+def cases(
+    survey: ErrorStatistics, costs: Mapping[Source, float], most_multiplier: int
+) -> list[RankedCause]:
     """Worst first: wrong data, then mistakes, then the rest, each by its cost."""
-    causes, found = Causes(survey), dict[tuple[str, str], Case]()
+    causes, found = Causes(survey), dict[tuple[str, str], RankedCause]()
     name = survey.original.name  # which a tensor shares with its conversions
     certain = list(filter(None, map(causes.ranges.wrong_data, survey.tensors)))
     certain += causes.chip.multipliers(most_multiplier) if most_multiplier else []
-    found.update(((cause.kind, name(cause.tensor)), Case(cause)) for cause in certain)
+    found.update(((cause.kind, name(cause.tensor)), RankedCause(cause)) for cause in certain)
     for source, cost in sorted(costs.items(), key=lambda item: -item[1]):
         if decibels(cost) < _HARMLESS_DB:
             cause = causes.of(source)
-            case = found.setdefault((cause.kind, name(cause.tensor)), Case(cause))
+            case = found.setdefault((cause.kind, name(cause.tensor)), RankedCause(cause))
             case.sources.append(source)
             case.cost += cost
     total, usual = sum(costs.values()), median(costs.values()) if costs else 0.0
 
-    def is_told(case: Case) -> bool:
+    def is_told(case: RankedCause) -> bool:
         if case.cause.kind in _RANGES and any(c.kind == "data_range" for c in certain):
             return False  # on other data every range is wrong
         stands_out = case.cost >= _STANDS_OUT * usual or len(costs) < _FEW_SOURCES
         limit = _NOTICEABLE_DB if case.cost >= _LARGE_SHARE * total else POOR_DB
         return case.cause.gross or (stands_out and decibels(case.cost) < limit)
 
-    def rank(case: Case) -> tuple[int, float]:
+    def rank(case: RankedCause) -> tuple[int, float]:
         first = certain.index(case.cause) if case.cause in certain else len(certain)
         return first + (not case.cause.gross), -case.cost
 
@@ -77,54 +79,54 @@ def cases(survey: Survey, costs: Mapping[Source, float], most_multiplier: int) -
     return told
 
 
-def widen_together(told: list[Case]) -> None:
-    """The first cure that widens takes in the others: while they remain, it gains little."""
-    wide = [case for case in told if case.cause.cure.widened]
-    names = dict.fromkeys(name for case in wide for name in case.cause.cure.widened)
-    if wide and (more := len(names) - len(wide[0].cause.cure.widened)):
-        text = f"{wide[0].cause.cure.text} The command also widens {more} from later findings."
-        wide[0].cause = replace(wide[0].cause, cure=cures.widen(text, *names))
+def widen_together(told: list[RankedCause]) -> None:
+    """The first fix that widens takes in the others: while they remain, it gains little."""
+    wide = [case for case in told if case.cause.fix.widened]
+    names = dict.fromkeys(name for case in wide for name in case.cause.fix.widened)
+    if wide and (more := len(names) - len(wide[0].cause.fix.widened)):
+        text = f"{wide[0].cause.fix.text} The command also widens {more} from later findings."
+        wide[0].cause = replace(wide[0].cause, fix=fixes.widen(text, *names))
 
 
-def _cut_where_possible(survey: Survey, told: list[Case]) -> None:
-    """One cut cures all the ranges that meet in the model's last few nodes."""
+def _cut_where_possible(survey: ErrorStatistics, told: list[RankedCause]) -> None:
+    """One cut fixes all the ranges that meet in the model's last few nodes."""
     original, graph = survey.original, survey.original.graph
     nodes = {}
     for index, case in enumerate(told):
-        has_rule = case.cause.cure.command == "rewrite"
+        has_rule = case.cause.fix.command == "rewrite"
         if (
             case.cause.kind == "mixed_ranges"
             and case.cause.tensor in original.names
             and not has_rule
         ):
             node = original.values[original.names[case.cause.tensor]].producer
-            if node is not None and cures.host_tail(graph, [node]):
+            if node is not None and fixes.host_tail(graph, [node]):
                 nodes[index] = node
-    tail = cures.host_tail(graph, nodes.values())
-    if tail and (ends := cures.ends_before(graph, tail)):
+    tail = fixes.host_tail(graph, nodes.values())
+    if tail and (ends := fixes.ends_before(graph, tail)):
         text = (
             "End the model before it, so that each of its inputs is an output with its own scale, "
             "and quantize that. The host runs the rest, which is saved beside it."
         )
-        cure = Cure(text, "rewrite", [word for name in ends for word in ("--end", name)])
+        fix = Fix(text, "rewrite", {"end": ends})
         for index in nodes:
-            told[index].cause = replace(told[index].cause, cure=cure)
+            told[index].cause = replace(told[index].cause, fix=fix)
 
 
-class Writer:
+class FindingWriter:
     """`costs` are at the outputs if they were `measured`, and else at each tensor itself."""
 
     def __init__(
         self,
-        survey: Survey,
+        survey: ErrorStatistics,
         costs: Mapping[Source, float],
         measured: bool,
-        command: Callable[[Cure], str | None],
+        command: Callable[[Fix], str | None],
     ) -> None:
         self._survey, self._costs, self._measured, self._command = survey, costs, measured, command
         self._total = sum(costs.values()) or 1.0
 
-    def findings(self, told: list[Case], wide: Survey | None) -> list[Finding]:
+    def findings(self, told: list[RankedCause], wide: ErrorStatistics | None) -> list[Finding]:
         first = [self._of_case(case) for case in told if case.cause.gross]
         rest = [self._of_case(case) for case in told if not case.cause.gross]
         explained = {source for case in told for source in case.sources}
@@ -144,7 +146,7 @@ class Writer:
         tensor: str | None,
         message: str,
         evidence: list[str],
-        cure: Cure,
+        fix: Fix,
         gross: bool = True,
     ) -> Finding:
         return Finding(
@@ -154,13 +156,12 @@ class Writer:
             severity="error" if gross else "warning",
             message=message,
             evidence=evidence,
-            cure=cure.text,
-            command=self._command(cure),
-            options=cure.options,
-            gain_db=None,
+            cure=fix.text,
+            command=self._command(fix),
+            options=fixes.flags(fix.options),
         )
 
-    def _of_case(self, case: Case) -> Finding:
+    def _of_case(self, case: RankedCause) -> Finding:
         cause, evidence = case.cause, list(case.cause.evidence)
         if case.sources and self._measured:
             evidence.append(
@@ -175,8 +176,8 @@ class Writer:
         name = self._survey.original.name(cause.tensor)
         if (in_float := self._survey.original.float_name(cause.tensor)) != name:
             evidence.append(f"the float model lacks it; the next tensor there is {in_float!r}")
-        found = self._finding(cause.kind, name, cause.message, evidence, cause.cure, cause.gross)
-        row = self._survey.original.rows.get(cause.tensor, name)
+        found = self._finding(cause.kind, name, cause.message, evidence, cause.fix, cause.gross)
+        row = self._survey.original.rows.get(self._survey.runner.row_of(cause.tensor), name)
         return replace(found, tensor=in_float, layer=row, gain_db=case.gain)
 
     def _first(self, tensor: Tensor | None) -> list[str]:
@@ -193,7 +194,7 @@ class Writer:
                         f"{output.not_finite_in_float:,} values are affected, and are not compared",
                         *self._first(self._survey.first_not_finite_in_float),
                     ],
-                    Cure("Check the data and their preprocessing, and then the model's export."),
+                    Fix("Check the data and their preprocessing, and then the model's export."),
                 )
 
     def _dead_outputs(self) -> Iterator[Finding]:
@@ -207,7 +208,7 @@ class Writer:
                         f"{output.not_finite:,} values are affected",
                         *self._first(self._survey.first_not_finite),
                     ],
-                    Cure("An operand was rounded to 0 or below. Give it 16 bits, or an epsilon."),
+                    Fix("An operand was rounded to 0 or below. Give it 16 bits, or an epsilon."),
                 )
             elif output.is_stuck:
                 value = output.only_value
@@ -217,11 +218,11 @@ class Writer:
                     output.name,
                     f"{output.name!r} is {what}, and in the float model it is not.",
                     [f"seen on {self._survey.inputs:,} input{'s' * (self._survey.inputs > 1)}"],
-                    Cure("Cure the other findings. If there is none, give this output 16 bits."),
+                    Fix("Fix the other findings. If there is none, give this output 16 bits."),
                 )
 
-    def _wrong_at_16_bits(self, wide: Survey | None) -> Iterator[Finding]:
-        if wide is None and {c.bits for c in self._survey.stepper.held.values()} == {16}:
+    def _wrong_at_16_bits(self, wide: ErrorStatistics | None) -> Iterator[Finding]:
+        if wide is None and {c.bits for c in self._survey.runner.held.values()} == {16}:
             wide = self._survey
         outputs = [(o.error.sqnr, o.name) for o in (wide.outputs if wide else ()) if o.error]
         if wide is None or not outputs or min(outputs)[0] >= POOR_DB:
@@ -238,8 +239,8 @@ class Writer:
             name,
             f"{name!r} is wrong at 16 bits too ({sqnr:.1f} dB), so wider tensors will not do.",
             evidence,
-            Cure(
-                "Cure the other findings first. Then try --effort best for the weights, and leave "
+            Fix(
+                "Fix the other findings first. Then try --effort best for the weights, and leave "
                 "what still fails in float, with --end or --precision NAME=fp16."
             ),
         )
@@ -270,9 +271,9 @@ class Writer:
                 f"the largest makes {percent(ranked[0] / noise)} of that noise, and it takes "
                 f"{count:,} of them to make half",
             ],
-            cures.widen_more(
+            fixes.widen_more(
                 "Round the weights to suit the data, and widen the tensors that buy the most.",
-                self._survey.stepper.network.graph,
+                self._survey.runner.network.graph,
             ),
             gross=False,
         )

@@ -1,9 +1,10 @@
-"""Figures that are summed over any number of inputs, in memory that does not grow."""
+"""TensorStatistics that are summed over any number of inputs, in memory that does not grow."""
 
 import math
 
 import numpy as np
 
+from qopt.analysis.reports import Histogram
 from qopt.graph.core import Array
 
 _BINS = 1024
@@ -77,15 +78,16 @@ class Distribution:
         counts = np.cumsum((self._counts[half:] + self._counts[:half][::-1])[1:])
         return float(np.searchsorted(counts, share * counts[-1]) + 2) * self._reach / half
 
-    def histogram(self) -> tuple[float, float, list[int]]:
-        """From, to and counts. The extremes count at least once, sampled or not."""
+    def histogram(self) -> Histogram:
+        """The extremes count at least once, sampled or not."""
         first, last = self._bin(np.array([self.low, self.high])).tolist()
         counts = self._counts[first : last + 1].copy()
         counts[[0, -1]] = np.maximum(counts[[0, -1]], 1)
         merged, width = -(-len(counts) // _SHOWN_BINS), 2 * self._reach / _BINS
         counts = np.pad(counts, (0, -len(counts) % merged))
         start = first * width - self._reach
-        return start, start + len(counts) * width, counts.reshape(-1, merged).sum(axis=1).tolist()
+        shown = counts.reshape(-1, merged).sum(axis=1).tolist()
+        return Histogram(low=start, high=start + len(counts) * width, counts=shown)
 
 
 def spread(peaks: Array) -> float | None:

@@ -11,19 +11,26 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import onnx
 
+from qopt.analysis.layer_runner import (
+    UNBOUNDED,
+    Arrays,
+    Bounds,
+    LayerRunner,
+    converts,
+    is_real,
+    narrower,
+)
 from qopt.analysis.measures import finite
-from qopt.analysis.stepper import UNBOUNDED, Arrays, Bounds, Stepper, converts, is_real, narrower
 from qopt.errors import QoptError
 from qopt.graph.core import Array, Graph, Value
-from qopt.graph.load import load
 from qopt.graph.protos import FLOATS, is_plain, numpy_dtype
-from qopt.graph.runtime import RunError, Session
-from qopt.graph.source import ModelLike, open_model
+from qopt.graph.runtime import RunError
 from qopt.graph.traits import clamp_bounds
+from qopt.qgraph.runner import Chain, split_by_size
+from qopt.quant.masks import Masks
 from qopt.rewriter.edits.preprocessing import recorded_bridges
-from qopt.sim.constants import QUANTIZERS
+from qopt.rewriter.edits.two_bytes import with_recorded_bytes
 from qopt.sim.network import ADOPT, QUANTIZE, RESCALE, Tensor
 from qopt.tasks.sqnr import ErrorSum, decibels
 
@@ -35,13 +42,11 @@ _MENDED_DB, _HEALED_DB = 10, 6
 _FEWEST_FITTED = 8  # values for each factor; fewer would fit by chance
 
 
-def load_float(model: ModelLike) -> Graph:
-    graph = load(open_model(model))
-    if any(node.kind in QUANTIZERS and not node.reads[0].is_weight for node in graph):
+def check_is_float(graph: Graph) -> None:
+    if any(node.op == "QuantizeLinear" and not node.reads[0].is_weight for node in graph):
         raise QoptError(
             "FLOAT is a quantized model", "give the float model first, and the QDQ file second"
         )
-    return graph
 
 
 def channel_axis(tensor: Tensor) -> int | None:
@@ -52,7 +57,7 @@ def channel_axis(tensor: Tensor) -> int | None:
 
 
 @dataclass
-class Exact:
+class ExactRun:
     """One input's tensors as they should be, on the quantized model's scales."""
 
     feed: dict[str, Array]
@@ -61,20 +66,30 @@ class Exact:
     outputs: dict[str, Any]  # of the float model, by the quantized one's names
 
 
-class Original:
-    def __init__(
-        self, model: ModelLike, graph: Graph, stepper: Stepper, first: dict[str, Array]
-    ) -> None:
+class FloatModel:
+    def __init__(self, graph: Graph, runner: LayerRunner, first: dict[str, Array]) -> None:
         self.graph, self.values = graph, graph.values()
-        self._stepper, quantized = stepper, stepper.network.graph
-        self._bridges = recorded_bridges(graph, quantized)
+        self._runner, quantized = runner, runner.network.graph
+        self._bridges = with_recorded_bytes(graph, quantized, recorded_bridges)
         _check_inputs(graph, quantized)
         ours, theirs = ({value.name for value in g.outputs} for g in (graph, quantized))
         self.was_edited = bool(self._bridges) or ours != theirs
         self.notes: list[str] = []
         self.names = self._by_name()
         self._outputs = [value.name for value in quantized.outputs if value.name in self.values]
-        self._session = _session(model, [*self.names.values(), *self._outputs])
+        self._masks = Masks(graph)
+        made = (value for node in graph.ordered() for value in node.results)
+        self._carriers = [v for v in (*graph.inputs, *made) if v in self._masks.carriers]
+        wanted = [self.values[name] for name in (*self.names.values(), *self._outputs)]
+        self._constants = graph.defaults | {v.name: v.const for v in wanted if v.const is not None}
+        try:
+            runs = split_by_size(graph.ordered())
+            self._chain = Chain(graph, runs, ends=wanted + self._carriers, threads=1)
+        except RunError as error:
+            raise QoptError(
+                f"onnxruntime cannot load FLOAT: {error}",
+                "give the model that `qopt rewrite` writes",
+            ) from None
         found = self._run(first)
         self.names = {t: n for t, n in self.names.items() if np.shape(found[n]) == t.shape}
         if not any(tensor.producer and _is_computed(tensor) for tensor in self.names):
@@ -84,7 +99,7 @@ class Original:
             # Quantizers leave a Relu out where the range does its work.
             implied = _clamp_around(graph, self.values[self.names[tensor]])
             if implied != UNBOUNDED and _holds_no_more(tensor, implied):
-                stepper.bounds[tensor] = narrower(stepper.bounds[tensor], implied)
+                runner.bounds[tensor] = narrower(runner.bounds[tensor], implied)
         if quantized.info.quantization is None:
             self._drop_rescaled(first, found)
         if lacking := [v.name for v in quantized.outputs if v.name not in self.values]:
@@ -94,25 +109,23 @@ class Original:
             )
 
     def _by_name(self) -> dict[Tensor, str]:
-        network = self._stepper.network
+        network = self._runner.network
         aliases: dict[Tensor, list[str]] = {}
-        for value, tensor in network.tensors.items():
-            if value.dtype in FLOATS:
-                aliases.setdefault(tensor, []).append(value.name)
+        for name, tensor in network.by_name.items():
+            aliases.setdefault(tensor, []).append(name)
         names = {}
-        for layer, tensor in self._stepper.results():
-            # Of a float tensor and the codes that it becomes, the codes take the name.
-            if is_real(tensor) and network.by_name[tensor.name] is tensor:
+        for layer, tensor in self._runner.results():
+            if is_real(tensor):
                 tried = [tensor.name, *aliases.get(tensor, ())]
                 if layer.kind in (QUANTIZE, RESCALE) and not layer.folded:
-                    tried.append(self._stepper.reads[layer][0].name)
+                    tried.append(self._runner.reads[layer][0].name)
                 found = (self.values[name] for name in tried if name in self.values)
                 floats = [v.name for v in found if v.dtype in (*FLOATS, 0) and not v.is_weight]
                 if floats and floats[0] not in self._bridges:
                     names[tensor] = floats[0]
         # An output keeps its name after its last conversion.
         for tensor, name in list(names.items()):
-            for stage in self._stepper.stages(tensor):
+            for stage in self._runner.stages(tensor):
                 if stage.producer and is_real(stage):
                     names.setdefault(stage, name)
         return names
@@ -120,13 +133,12 @@ class Original:
     @cached_property
     def rows(self) -> dict[Tensor, str]:
         """The tensors that a report lists, each under a name of its own."""
-        stepper, rows = self._stepper, dict[str, Tensor]()
-        for layer, tensor in stepper.results():
-            # Of a float tensor and the codes that it becomes, which share a name, the codes.
-            if is_real(tensor) and stepper.network.by_name[tensor.name] is tensor:
+        runner, rows = self._runner, dict[str, Tensor]()
+        for layer, tensor in runner.results():
+            if is_real(tensor) and runner.network.is_listed(layer):
                 name = self.name(tensor)
-                if name in rows and converts(layer) and tensor.coding:
-                    name = f"{name} as {tensor.coding.dtype.name}"
+                if name in rows and converts(layer) and tensor.params:
+                    name = f"{name} as {tensor.params.dtype.name}"
                 rows[tensor.name if name in rows else name] = tensor
         return {tensor: name for name, tensor in rows.items()}
 
@@ -149,7 +161,7 @@ class Original:
             array = bridge.to_original(array) if bridge else array
             given[value.name] = np.asarray(array, numpy_dtype(value.dtype), order="C")
         try:
-            return self._session.run(given)
+            return self._constants | self._chain.run(given)
         except RunError as error:
             raise QoptError(f"FLOAT cannot run on the data: {error}", _SAME_MODEL) from None
 
@@ -157,23 +169,39 @@ class Original:
         values = np.array(found[self.names[tensor]], np.float32)
         if tensor in self.factors:
             values *= self.factors[tensor]
-        return self._stepper.meant(tensor, values)
+        return self._runner.meant(tensor, values)
 
     def _inputs(self, feed: Mapping[str, Array]) -> Arrays:
-        return {t: self._stepper.decode(t, feed[t.name]) for t in self._stepper.inputs}
+        return {t: self._runner.decode(t, feed[t.name]) for t in self._runner.inputs}
 
-    def exact(self, feed: dict[str, Array]) -> Exact:
+    def exact(self, feed: dict[str, Array]) -> ExactRun:
         found = self._run(feed)
-        exact = Exact(feed, self._inputs(feed), {}, {name: found[name] for name in self._outputs})
-        for layer in self._stepper.layers:
-            results = self._stepper.in_float(layer, exact.values)
+        masked = self._masked(found)
+        exact = ExactRun(
+            feed, self._inputs(feed), {}, {name: found[name] for name in self._outputs}
+        )
+        for layer in self._runner.layers:
+            results = self._runner.in_float(layer, exact.values)
             for tensor, result in zip(layer.outputs, results, strict=True):
                 exact.values[tensor] = result
                 if tensor in self.names:
                     exact.values[tensor] = expected = self._expected(tensor, found)
+                    if (mask := masked.get(self.names[tensor])) is not None:
+                        # A mask means the same at any size, so that of the file is as good.
+                        kept = np.clip(result[mask], *self._runner.span(tensor))
+                        expected[mask] = result[mask] = kept
                     if (error := finite(np.subtract(result, expected, out=result))).any():
                         exact.weight_errors[tensor] = error
         return exact
+
+    def _masked(self, found: Mapping[str, Any]) -> dict[str, Array]:
+        """Where each of the float model's tensors holds a mask."""
+        masked = {}
+        for value in self._carriers:
+            data, has_mask = self._masks.without_mask(value, found[value.name])
+            if has_mask:
+                masked[value.name] = data != found[value.name]
+        return masked
 
     def undone(self, tensor: Tensor, values: Array) -> Array:
         """On the float model's scale."""
@@ -181,15 +209,15 @@ class Original:
 
     def _drop_rescaled(self, feed: Mapping[str, Array], found: Mapping[str, Any]) -> None:
         """Other tools equalize too, and keep no record of it."""
-        stepper, reals = self._stepper, self._inputs(feed)
+        runner, reals = self._runner, self._inputs(feed)
         sqnrs: dict[Tensor, tuple[float, float]] = {}
-        for layer in stepper.layers:
-            reals.update(zip(layer.outputs, stepper.in_float(layer, reals), strict=True))
+        for layer in runner.layers:
+            reals.update(zip(layer.outputs, runner.in_float(layer, reals), strict=True))
             for tensor in (tensor for tensor in layer.outputs if tensor in self.names):
                 x, y = self._expected(tensor, found), reals[tensor]
                 sqnrs[tensor] = ErrorSum().add(x, y - x).sqnr, _fitted(x, y, channel_axis(tensor))
-            stepper.release(layer, reals)
-        ends = [stepper.network.tensors[value] for value in stepper.network.results]
+            runner.release(layer, reals)
+        ends = [runner.network.tensors[value] for value in runner.network.results]
         at_ends = min((sqnrs[end][0] for end in ends if end in sqnrs), default=-math.inf)
         rescaled = [
             tensor
@@ -232,21 +260,6 @@ def _check_inputs(original: Graph, quantized: Graph) -> None:
             raise QoptError(f"FLOAT's input {value.name!r} is not a tensor of numbers", _SAME_MODEL)
 
 
-def _session(model: ModelLike, names: list[str]) -> Session:
-    source = open_model(model, runnable=True)
-    present, more = {info.name for info in source.model.graph.output}, onnx.ModelProto()
-    for name in (name for name in dict.fromkeys(names) if name not in present):
-        more.graph.output.add(name=name)
-    try:
-        # Protobuf merges messages that follow one another, so the caller's is left alone.
-        data = source.model.SerializeToString() + more.SerializeToString()
-        return Session(data, source.folder, threads=1)
-    except RunError as error:
-        raise QoptError(
-            f"onnxruntime cannot load FLOAT: {error}", "give the model that `qopt rewrite` writes"
-        ) from None
-
-
 def _factors(quantized: Graph, names: Mapping[Tensor, str]) -> Arrays:
     recorded, factors = quantized.info.equalization, {}
     try:
@@ -270,5 +283,5 @@ def _clamp_around(graph: Graph, value: Value) -> Bounds:
 
 def _holds_no_more(tensor: Tensor, bounds: Bounds) -> bool:
     """Whether the range starts where the clamp does, so that it can stand for it."""
-    coding = tensor.coding
-    return coding is not None and coding.real(coding.lowest + 1) >= bounds[0]
+    params = tensor.params
+    return params is not None and params.real(params.lowest + 1) >= bounds[0]

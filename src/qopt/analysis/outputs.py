@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from qopt.analysis.layer_runner import LayerRunner, is_real
 from qopt.analysis.reports import Agreement, OutputFigures
-from qopt.analysis.stepper import Stepper, is_real
 from qopt.graph.core import Array
 from qopt.graph.parts import Part, output_parts
 from qopt.sim.network import Tensor
@@ -15,14 +15,14 @@ from qopt.tasks.sqnr import ErrorSum
 from qopt.tasks.variety import Variety, is_stuck
 
 
-class Ends:
+class MeasuredTensors:
     """Where an error's cost is measured: the outputs, or the last real values before them.
 
     Labels, and whatever follows a shape that depends on the data, have no SQNR.
     """
 
-    def __init__(self, stepper: Stepper) -> None:
-        network = stepper.network
+    def __init__(self, runner: LayerRunner) -> None:
+        network = runner.network
         outputs = {value.name: network.tensors.get(value) for value in network.graph.outputs}
         self.parts = [
             (tensor, part)
@@ -38,7 +38,7 @@ class Ends:
                 if is_real(tensor):
                     self.parts.append((tensor, Part("", tensor.name)))
                 elif tensor.producer:
-                    pending += stepper.reads[tensor.producer]
+                    pending += runner.reads[tensor.producer]
         self.tensors = {tensor for tensor, _ in self.parts}
 
     def errors(self) -> list[ErrorSum]:

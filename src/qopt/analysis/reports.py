@@ -11,13 +11,13 @@ class Finding:
     kind: str
     tensor: str | None  # its name in the float model; None for what concerns no one tensor
     layer: str | None  # its row in the report, which differs if a rewrite made the tensor
-    severity: str  # "error": the file does not suit its data or its chip; else "warning"
+    severity: str = "error"  # if the file does not suit its data or its chip; else "warning"
     message: str
     evidence: list[str]
     cure: str
-    command: str | None  # the cure for a shell; IN, OUT and DATA are the caller's to fill in
-    options: list[str]  # the cure's own options in that command
-    gain_db: float | None  # what the outputs gain without it
+    command: str | None = None  # the fix for a shell; the caller fills in IN, OUT and DATA
+    options: list[str] = field(default_factory=list)  # the fix's own options in that command
+    gain_db: float | None = None  # what the outputs gain without it
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qopt.analysis.original import Exact
-from qopt.analysis.outputs import Ends, cost_of
-from qopt.analysis.stepper import Arrays, Stepper, clamped, is_real, passes_on
+from qopt.analysis.layer_runner import Arrays, LayerRunner, clamped, is_real, passes_on
+from qopt.analysis.original import ExactRun
+from qopt.analysis.outputs import MeasuredTensors, cost_of
 from qopt.graph.core import Array
 from qopt.graph.cost import macs
 from qopt.sim.network import Tensor
@@ -35,24 +35,24 @@ class Source(NamedTuple):
     weights: bool
 
 
-def affordable_inputs(stepper: Stepper) -> int:
+def affordable_inputs(runner: LayerRunner) -> int:
     work = [
         sum(map(macs, layer.nodes)) + _PER_ELEMENT * prod(layer.output.shape) + _PER_LAYER
-        for layer in stepper.layers
+        for layer in runner.layers
     ]
     each = 2 * sum(accumulate(reversed(work)))
     return int(min(max(_WORK // max(each, 1), 1), MOST_INPUTS))
 
 
 class Sensitivity:
-    def __init__(self, stepper: Stepper, ends: Ends, threads: int) -> None:
-        self._stepper, self._ends, self._threads = stepper, ends, threads
-        self._after = {layer: index + 1 for index, layer in enumerate(stepper.layers)}
+    def __init__(self, runner: LayerRunner, ends: MeasuredTensors, threads: int) -> None:
+        self._runner, self._ends, self._threads = runner, ends, threads
+        self._after = {layer: index + 1 for index, layer in enumerate(runner.layers)}
         self._errors: dict[Source, list[ErrorSum]] = {}
         self._signals = ends.errors()
         self.feeds: list[dict[str, Array]] = []
 
-    def add(self, exact: Exact, roundings: Arrays) -> Iterable[int]:
+    def add(self, exact: ExactRun, roundings: Arrays) -> Iterable[int]:
         """Yields how many sources this input has, once for each that is done."""
         errors = {Source(tensor, False): error for tensor, error in roundings.items()}
         errors |= {Source(tensor, True): error for tensor, error in exact.weight_errors.items()}
@@ -77,16 +77,16 @@ class Sensitivity:
         self._ends.add(self._signals, exact.values, {})
         self.feeds.append(exact.feed)
 
-    def _carry(self, exact: Exact, tensor: Tensor, error: Array) -> Arrays:
+    def _carry(self, exact: ExactRun, tensor: Tensor, error: Array) -> Arrays:
         """One error, through the rest of the model in float."""
         assert tensor.producer is not None
-        stepper, changed = self._stepper, {tensor: np.asarray(exact.values[tensor] + error)}
+        runner, changed = self._runner, {tensor: np.asarray(exact.values[tensor] + error)}
         reals = ChainMap(changed, exact.values)
-        for layer in stepper.layers[self._after[tensor.producer] :]:
-            if any(read in changed for read in stepper.reads[layer]):
-                for made, result in zip(layer.outputs, stepper.in_float(layer, reals), strict=True):
+        for layer in runner.layers[self._after[tensor.producer] :]:
+            if any(read in changed for read in runner.reads[layer]):
+                for made, result in zip(layer.outputs, runner.in_float(layer, reals), strict=True):
                     changed[made] = _with_exact_weights(exact, made, result)
-                stepper.release(layer, changed, keep=self._ends.tensors)
+                runner.release(layer, changed, keep=self._ends.tensors)
         return changed
 
     def errors(self, source: Source) -> list[ErrorSum]:
@@ -97,37 +97,37 @@ class Sensitivity:
     def costs(self) -> dict[Source, float]:
         return {source: cost_of(self.errors(source)) for source in self._errors}
 
-    def without(self, exact: Exact, sources: Collection[Source], errors: list[ErrorSum]) -> None:
+    def without(self, exact: ExactRun, sources: Collection[Source], errors: list[ErrorSum]) -> None:
         """Run the integer model with these sources exact. Their readers then compute in float."""
-        stepper, ends = self._stepper, {}
-        codes = {tensor: exact.feed[tensor.name] for tensor in stepper.inputs}
+        runner, ends = self._runner, {}
+        codes = {tensor: exact.feed[tensor.name] for tensor in runner.inputs}
         unrounded: Arrays = {}
         touched = {source.tensor for source in sources}
-        for layer in stepper.layers:
-            reads = stepper.reads[layer]
+        for layer in runner.layers:
+            reads = runner.reads[layer]
             if touched.isdisjoint(layer.outputs) and unrounded.keys().isdisjoint(reads):
-                codes.update(zip(layer.outputs, stepper.in_integers(layer, codes), strict=True))
+                codes.update(zip(layer.outputs, runner.in_integers(layer, codes), strict=True))
             else:
-                reals = {t: stepper.decode(t, codes[t]) for t in reads if t not in unrounded}
+                reals = {t: runner.decode(t, codes[t]) for t in reads if t not in unrounded}
                 # A later layer's Clip cuts after the rounding, and its bound may be no code.
-                results = stepper.uncut(layer, reals | unrounded)
-                lifted = {stepper.held.get(t) for t in reads if t in unrounded and passes_on(layer)}
+                results = runner.uncut(layer, reals | unrounded)
+                lifted = {runner.held.get(t) for t in reads if t in unrounded and passes_on(layer)}
                 for tensor, result in zip(layer.outputs, results, strict=True):
                     result = clamped(result, layer.bounds)
                     if Source(tensor, True) in sources:
                         result = _with_exact_weights(exact, tensor, result)
-                    if Source(tensor, False) in sources or stepper.held.get(tensor) in lifted:
-                        unrounded[tensor] = stepper.meant(tensor, result)
+                    if Source(tensor, False) in sources or runner.held.get(tensor) in lifted:
+                        unrounded[tensor] = runner.meant(tensor, result)
                     else:
-                        codes[tensor] = stepper.encode(tensor, result)
+                        codes[tensor] = runner.encode(tensor, result)
             for tensor in self._ends.tensors.intersection(layer.outputs):
                 kept = unrounded.get(tensor)
-                ends[tensor] = stepper.decode(tensor, codes[tensor]) if kept is None else kept
-            stepper.release(layer, codes, unrounded)
+                ends[tensor] = runner.decode(tensor, codes[tensor]) if kept is None else kept
+            runner.release(layer, codes, unrounded)
         self._ends.add(errors, exact.values, ends)
 
 
-def _with_exact_weights(exact: Exact, tensor: Tensor, result: Array) -> Array:
+def _with_exact_weights(exact: ExactRun, tensor: Tensor, result: Array) -> Array:
     """Right to first order, and it needs no float weights, which a rewrite may have folded."""
     if is_real(tensor) and (error := exact.weight_errors.get(tensor)) is not None:
         result -= error

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from qopt.analysis.layer_runner import Arrays, LayerRunner, clamped, is_real, passes_on, users
 from qopt.analysis.measures import Distribution, Points, finite
-from qopt.analysis.original import Exact, Original, channel_axis
-from qopt.analysis.outputs import Ends, Output
-from qopt.analysis.stepper import Arrays, Stepper, clamped, is_real, passes_on, users
+from qopt.analysis.original import ExactRun, FloatModel, channel_axis
+from qopt.analysis.outputs import MeasuredTensors, Output
 from qopt.graph.core import Array
 from qopt.sim.network import Layer, Tensor
 from qopt.tasks.sqnr import ErrorSum
@@ -20,7 +20,7 @@ from qopt.tasks.sqnr import ErrorSum
 NEAR_ZERO_STEPS = 4
 
 
-class Figures:
+class TensorStatistics:
     def __init__(self, tensor: Tensor, levels: int) -> None:
         self.accumulated, self.local = ErrorSum(), ErrorSum()
         self.rounding, self.weights, self.clipping = ErrorSum(), ErrorSum(), ErrorSum()
@@ -34,21 +34,23 @@ class Figures:
         return int(np.count_nonzero(self.used))
 
 
-class Survey:
+class ErrorStatistics:
     """`whole` runs the model as the simulator does, for outputs that no layer gives as reals."""
 
     def __init__(
         self,
-        stepper: Stepper,
-        original: Original,
+        runner: LayerRunner,
+        original: FloatModel,
         whole: Callable[[Mapping[str, Array]], dict[str, Any]],
     ) -> None:
-        self.stepper, self.original, self._whole = stepper, original, whole
-        self.ends = Ends(stepper)
+        self.runner, self.original, self._whole = runner, original, whole
+        self.ends = MeasuredTensors(runner)
         self.errors = self.ends.errors()
         self.tensors = {
-            tensor: Figures(tensor, 2**held.bits if (held := stepper.held.get(tensor)) else 0)
-            for _, tensor in stepper.results()
+            tensor: TensorStatistics(
+                tensor, 2**held.bits if (held := runner.held.get(tensor)) else 0
+            )
+            for _, tensor in runner.results()
             if is_real(tensor)
         }
         self._direct = [(t, p, Output(p.output, p.name)) for t, p in self.ends.parts if p.output]
@@ -59,22 +61,22 @@ class Survey:
 
     @property
     def outputs(self) -> list[Output]:
-        order = {v.name: at for at, v in enumerate(self.stepper.network.graph.outputs)}
+        order = {v.name: at for at, v in enumerate(self.runner.network.graph.outputs)}
         found = [output for *_, output in self._direct] + self._indirect
         return sorted(found, key=lambda output: order[output.output])
 
-    def add_run(self, exact: Exact) -> None:
+    def add_run(self, exact: ExactRun) -> None:
         """The model as the chip runs it."""
-        stepper, ends = self.stepper, {}
-        codes = {tensor: exact.feed[tensor.name] for tensor in stepper.inputs}
-        for layer in stepper.layers:
-            codes.update(zip(layer.outputs, stepper.in_integers(layer, codes), strict=True))
+        runner, ends = self.runner, {}
+        codes = {tensor: exact.feed[tensor.name] for tensor in runner.inputs}
+        for layer in runner.layers:
+            codes.update(zip(layer.outputs, runner.in_integers(layer, codes), strict=True))
             for tensor in filter(is_real, layer.outputs):
-                actual = stepper.decode(tensor, codes[tensor])
+                actual = runner.decode(tensor, codes[tensor])
                 self._add_result(tensor, exact.values[tensor], actual, codes[tensor])
                 if tensor in self.ends.tensors:
                     ends[tensor] = actual
-            stepper.release(layer, codes)
+            runner.release(layer, codes)
         self.ends.add(self.errors, exact.values, ends)
         for tensor, part, output in self._direct:
             expected = exact.values[tensor]
@@ -86,7 +88,7 @@ class Survey:
 
     def _add_result(self, tensor: Tensor, expected: Array, actual: Array, codes: Array) -> None:
         figures, undone = self.tensors[tensor], self.original.undone
-        needed = clamped(expected, self.stepper.harmless(tensor))
+        needed = clamped(expected, self.runner.harmless(tensor))
         figures.accumulated.add(undone(tensor, needed), undone(tensor, actual - needed))
         figures.points.add(expected, actual)
         if self.first_not_finite is None and figures.accumulated.noise == np.inf:
@@ -97,29 +99,29 @@ class Survey:
             unsigned = np.ravel(codes).view(f"u{codes.itemsize}")
             figures.used |= np.bincount(unsigned, minlength=figures.used.size) > 0
 
-    def add_layers(self, exact: Exact, keep: bool) -> Arrays:
+    def add_layers(self, exact: ExactRun, keep: bool) -> Arrays:
         """Each layer on exact inputs. With `keep`, gives what each adds, but for its weights."""
-        stepper, kept = self.stepper, {}
-        codes = {tensor: exact.feed[tensor.name] for tensor in stepper.inputs}
-        rounded = {tensor: exact.values[tensor] for tensor in stepper.inputs}
-        for layer in stepper.layers:
-            results = stepper.in_integers(layer, codes), stepper.in_float(layer, rounded)
+        runner, kept = self.runner, {}
+        codes = {tensor: exact.feed[tensor.name] for tensor in runner.inputs}
+        rounded = {tensor: exact.values[tensor] for tensor in runner.inputs}
+        for layer in runner.layers:
+            results = runner.in_integers(layer, codes), runner.in_float(layer, rounded)
             for tensor, result, unrounded in zip(layer.outputs, *results, strict=True):
-                codes[tensor] = stepper.encode(tensor, exact.values[tensor])
-                rounded[tensor] = stepper.decode(tensor, codes[tensor])
+                codes[tensor] = runner.encode(tensor, exact.values[tensor])
+                rounded[tensor] = runner.decode(tensor, codes[tensor])
                 if is_real(tensor):
-                    actual = stepper.decode(tensor, result)
+                    actual = runner.decode(tensor, result)
                     error = self._add_own(layer, tensor, exact, actual, unrounded)
                     if keep and error.any():
                         kept[tensor] = error
-            stepper.release(layer, codes, rounded)
+            runner.release(layer, codes, rounded)
         return kept
 
     def _add_own(
-        self, layer: Layer, tensor: Tensor, exact: Exact, actual: Array, unrounded: Array
+        self, layer: Layer, tensor: Tensor, exact: ExactRun, actual: Array, unrounded: Array
     ) -> Array:
-        figures, span = self.tensors[tensor], self.stepper.span(tensor)
-        expected = clamped(exact.values[tensor], self.stepper.harmless(tensor))
+        figures, span = self.tensors[tensor], self.runner.span(tensor)
+        expected = clamped(exact.values[tensor], self.runner.harmless(tensor))
         signal = self.original.undone(tensor, expected)
 
         def add(total: ErrorSum, error: Array) -> None:
@@ -128,7 +130,7 @@ class Survey:
         figures.distribution.add(exact.values[tensor])
         figures.values += expected.size
         error = actual - (unrounded if passes_on(layer) else clamped(unrounded, span))
-        if held := self.stepper.held.get(tensor):
+        if held := self.runner.held.get(tensor):
             if figures.distribution.low < span[0] or figures.distribution.high > span[1]:
                 # Of the exact values: a wrecked input must not make this range look wrong.
                 cut = finite(clamped(expected, span) - expected)

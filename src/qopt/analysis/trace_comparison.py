@@ -13,7 +13,7 @@ import numpy as np
 from qopt.analysis.causes.base import percent
 from qopt.analysis.findings import POOR_DB
 from qopt.analysis.measures import Distribution, Points
-from qopt.analysis.reports import Finding, Histogram, TracedLayer, TracesReport
+from qopt.analysis.reports import Finding, TracedLayer, TracesReport
 from qopt.analysis.trace_files import Dump, Folder, read_folder
 from qopt.errors import QoptError
 from qopt.graph.core import Array
@@ -188,7 +188,6 @@ def _measured(layer: TracedLayer, a: Array, b: Array) -> TracedLayer:
     error, seen, points = ErrorSum().add(a, gap), Distribution(None), Points()
     seen.add(a)
     points.add(a, b)
-    low, high, counts = seen.histogram()
     measurable = bool(np.isfinite(gap).all())
     return replace(
         layer,
@@ -197,7 +196,7 @@ def _measured(layer: TracedLayer, a: Array, b: Array) -> TracedLayer:
         cosine=error.cosine,
         max_abs=float(np.abs(gap).max()) if measurable else None,
         differing=float(1 - equal.mean()),
-        histogram=Histogram(low=low, high=high, counts=counts),
+        histogram=seen.histogram(),
         points=points.listed(),
     )
 
@@ -207,26 +206,9 @@ def _judged(layer: TracedLayer, min_sqnr: float | None) -> TracedLayer:
     return replace(layer, status="departs") if departs else layer
 
 
-def _finding(
-    kind: str,
-    layer: TracedLayer,
-    message: str,
-    evidence: list[str],
-    cure: str,
-    severity: str = "error",
-) -> Finding:
-    return Finding(
-        kind=kind,
-        tensor=layer.name,
-        layer=layer.name,
-        severity=severity,
-        message=message,
-        evidence=evidence,
-        cure=cure,
-        command=None,
-        options=[],
-        gain_db=None,
-    )
+def _finding(kind: str, layer: TracedLayer, message: str, evidence: list[str], fix: str) -> Finding:
+    name = layer.name
+    return Finding(kind=kind, tensor=name, layer=name, message=message, evidence=evidence, cure=fix)
 
 
 def _describe(layer: TracedLayer) -> str:
@@ -246,10 +228,10 @@ def _departures(layers: list[TracedLayer], min_sqnr: float | None) -> Iterator[F
         before = compared[: compared.index(first)]
         evidence = [_describe(first)]
         if not before:
-            cure = "The runs differ from their start: check that both got the same input."
+            fix = "The runs differ from their start: check that both got the same input."
         elif min_sqnr is None:
             evidence.append("every layer before it is identical")
-            cure = (
+            fix = (
                 "Runs in the same types should be identical. Check that both use the same "
                 "artifacts and firmware; if they do, report this layer."
             )
@@ -262,11 +244,9 @@ def _departures(layers: list[TracedLayer], min_sqnr: float | None) -> Iterator[F
                     else f"at {before[-1].sqnr_db:.1f} dB"
                 )
             )
-            cure = (
-                "Give this layer 16 bits. `qopt analyze` tells why it loses, and if that matters."
-            )
+            fix = "Give this layer 16 bits. `qopt analyze` tells why it loses, and if that matters."
         yield _finding(
-            "departs", first, f"{first.name!r} is the first layer that departs.", evidence, cure
+            "departs", first, f"{first.name!r} is the first layer that departs.", evidence, fix
         )
     # Any rounding is a long way down from an identical layer.
     steps = [(p, q) for p, q in pairwise(compared) if p.status != "identical"]
@@ -274,13 +254,15 @@ def _departures(layers: list[TracedLayer], min_sqnr: float | None) -> Iterator[F
     drop, layer = max(drops, key=lambda entry: entry[0], default=(0, None))
     if layer is not None and layer is not first and drop >= _SUDDEN_DB:
         message = f"The SQNR falls most at {layer.name!r}, by {drop:.0f} dB."
-        cure = "Look at this layer's range, and try it in 16 bits."
-        yield _finding("sudden_drop", layer, message, [_describe(layer)], cure, "warning")
+        fix = "Look at this layer's range, and try it in 16 bits."
+        yield replace(
+            _finding("sudden_drop", layer, message, [_describe(layer)], fix), severity="warning"
+        )
     for layer in [layer for layer in layers if layer.status == "size"][:1]:
         count = sum(layer.status == "size" for layer in layers)
         evidence = [f"{count:,} of the layers cannot be compared for that reason"]
-        cure = "Trace the same model at the same shapes, each run with its own layer_info.txt."
-        yield _finding("sizes_differ", layer, f"{layer.name!r} has two sizes.", evidence, cure)
+        fix = "Trace the same model at the same shapes, each run with its own layer_info.txt."
+        yield _finding("sizes_differ", layer, f"{layer.name!r} has two sizes.", evidence, fix)
 
 
 def _stops(layers: list[TracedLayer], a: Folder, b: Folder) -> Iterator[Finding]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import onnx
 
-from qopt.analysis.api import AnalyzeReport, analyze
+from qopt.api.analyze import AnalyzeReport, analyze
 from qopt.api.quantize import quantize
 from qopt.api.rewrite import rewrite
 from qopt.conversion.feeding import Feeding

@@ -22,6 +22,7 @@ from qopt.graph.origin import Origin
 
 Array = NDArray[Any]
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
+CONTRIB_DOMAIN = "com.microsoft"
 _NAME_JOINT = "__"
 
 
@@ -90,7 +91,9 @@ class Node:
     memo: dict[str, Any] = field(default_factory=dict)  # emptied when its tensors change
 
     def __post_init__(self) -> None:
-        if self.domain:
+        if self.domain == CONTRIB_DOMAIN and self.op in (QUANTIZE, DEQUANTIZE):
+            self.kind = self.op  # the same pair, but for taking 16 bits at any opset
+        elif self.domain:
             self.kind = f"{self.domain}.{self.op}"
         else:
             self.kind = "Resize" if self.op == "Upsample" else self.op

@@ -67,6 +67,10 @@ def load(source: Source, shapes: Shapes | None = None) -> Graph:
     return graph
 
 
+def pin_shapes(graph: Graph, shapes: Shapes) -> None:
+    _infer_all(graph, _pin(graph, shapes))
+
+
 def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
     if not model.functions:
         return model

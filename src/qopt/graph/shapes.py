@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from qopt.graph.core import Array, Graph, Node, Value
+from qopt.graph.core import DEQUANTIZE, QUANTIZE, Array, Graph, Node, Value
 from qopt.graph.dims import Dim, Free, Shape, is_fixed, product
 from qopt.graph.known import known_data, known_results
 from qopt.graph.operands import read
@@ -32,6 +32,10 @@ class Facts(NamedTuple):
 def infer(node: Node, opset: int) -> list[Facts] | str:
     """What follows for each result from the inputs, or why the node is invalid."""
     nothing = [Facts(0, None, None, None)] * len(node.results)
+    if node.domain and node.kind in (QUANTIZE, DEQUANTIZE) and len(node.reads) > 1:
+        typed = node.reads[2:] if node.kind == QUANTIZE else node.reads[1:]
+        dtype = typed[0].dtype if typed else onnx.TensorProto.UINT8
+        return [Facts(dtype, node.reads[0].shape, None, None)]
     if node.domain not in ("", _ML_DOMAIN) or any(
         not value.dtype and value.other_type is None for value in node.reads
     ):

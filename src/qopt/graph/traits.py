@@ -28,6 +28,16 @@ ELEMENTWISE = ARITHMETIC | frozenset(
 COMPARISONS = frozenset(
     {"Equal", "Greater", "GreaterOrEqual", "IsInf", "IsNaN", "Less", "LessOrEqual"}
 )
+CONTRIB_ACTIVATIONS = frozenset({"com.microsoft.Gelu", "com.microsoft.QuickGelu"})
+# Each result depends on the same element of the inputs alone, whatever their types.
+POINTWISE = (
+    ELEMENTWISE
+    | COMPARISONS
+    | CONTRIB_ACTIVATIONS
+    | {
+        *("And", "Cast", "Identity", "Mean", "Mod", "Not", "Or", "Shrink", "Sum", "Where", "Xor"),
+    }
+)
 CONVOLUTIONS = frozenset({"Conv", "ConvTranspose"})
 PRODUCTS = CONVOLUTIONS | {"Gemm", "MatMul"}
 POOLS = frozenset({"AveragePool", "GlobalAveragePool", "GlobalMaxPool", "LpPool", "MaxPool"})

@@ -107,19 +107,24 @@ def _only_readers(graph: Graph, value: Value, kind: str) -> list[Node]:
         readers = graph.readers(value)
         alone = len(readers) == 1 and not value.is_output and readers[0].kind == kind
         return readers if alone and len(variables(readers[0])) == 1 else []
-    nodes = function_nodes(graph, value)
+    return fused_function(graph, value)
+
+
+def fused_function(graph: Graph, value: Value, ends: Collection[Value] = ()) -> list[Node]:
+    """The tensor's function nodes, if only the last one's result is read by anything else."""
+    nodes = function_nodes(graph, value, ends)
     inner = [value, *(node.results[0] for node in nodes[:-1])]
     hidden = all(not v.is_output and set(graph.readers(v)) <= set(nodes) for v in inner)
     return nodes if hidden else []
 
 
-def function_nodes(graph: Graph, value: Value) -> list[Node]:
-    """The nodes that compute elementwise functions of this tensor alone, in order."""
+def function_nodes(graph: Graph, value: Value, ends: Collection[Value] = ()) -> list[Node]:
+    """The nodes that compute elementwise functions of this tensor alone, up to `ends`."""
     known, nodes = [value], list[Node]()
     for tensor in known:
         for node in sorted(graph.readers(tensor), key=lambda reader: reader.order):
             inputs = [v for v in node.reads if v.const is None or v.const.size != 1]
             if node.kind in ELEMENTWISE and node not in nodes and set(known).issuperset(inputs):
                 nodes.append(node)
-                known.append(node.results[0])
+                known += [result for result in node.results if result not in ends]
     return nodes

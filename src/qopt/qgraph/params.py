@@ -108,7 +108,7 @@ class QuantizedArray:
         return np.asarray(steps.astype(np.float32) * self.scale)
 
     @property
-    def coding(self) -> QuantParams | None:
+    def params(self) -> QuantParams | None:
         """None unless one scale and zero point serve all of it."""
         scales, zeros = np.unique(self.scale), np.unique(self.zero_point)
         if self.codes.dtype not in CODE_TYPES or len(scales) > 1 or len(zeros) > 1:

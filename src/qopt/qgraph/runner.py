@@ -3,11 +3,13 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 from onnx.helper import make_node
 from onnx.numpy_helper import from_array
 
-from qopt.graph.core import DEQUANTIZE, QUANTIZE, Array, Graph, Node, Value
+from qopt.errors import QoptError
+from qopt.graph.core import CONTRIB_DOMAIN, DEQUANTIZE, QUANTIZE, Array, Graph, Node, Value
 from qopt.graph.cost import elements
 from qopt.graph.protos import node_proto, write_type
 from qopt.graph.runtime import IR_VERSION, RunError, Session, memory_pool
@@ -16,7 +18,6 @@ from qopt.qgraph.params import QuantParams
 Tensors = dict[str, Any]
 STEP_ELEMENTS = 1 << 22
 _UNSHAPED = 1 << 18  # the elements that a tensor of free size is taken to have
-_ANY_OPSET = "com.microsoft"  # its pairs take 16 bits whatever the model's opset
 
 
 def size_of(value: Value) -> int:
@@ -61,7 +62,9 @@ def needed_after(runs: Sequence[Sequence[Node]], ends: Collection[Value] = ()) -
     return found[::-1]
 
 
-def _session(model: bytes, pooled: bool) -> Session:
+def _session(model: bytes, pooled: bool, threads: int | None) -> Session:
+    if threads:
+        return Session(model, threads=threads, pooled=pooled)
     try:
         return Session(model, fast=True, pooled=pooled)
     except RunError:
@@ -69,7 +72,10 @@ def _session(model: bytes, pooled: bool) -> Session:
 
 
 class Step:
-    """Tensors with parameters come and go as codes. `constants` replace those of nodes."""
+    """Tensors with parameters come and go as codes. `constants` replace those of nodes.
+
+    Given a number of `threads`, it runs the nodes as they are written, and else optimized.
+    """
 
     def __init__(
         self,
@@ -79,10 +85,11 @@ class Step:
         params_of: Mapping[Value, QuantParams] = {},
         constants: Mapping[tuple[Node, int], Array] = {},
         pooled: bool = False,
+        threads: int | None = None,
     ) -> None:
         self._model = model = onnx.ModelProto(ir_version=max(IR_VERSION, graph.header.ir_version))
         versions = {e.domain: e.version for e in graph.header.opset_import if e.domain != "ai.onnx"}
-        for domain, version in (versions | {"": graph.opset, _ANY_OPSET: 1}).items():
+        for domain, version in (versions | {"": graph.opset, CONTRIB_DOMAIN: 1}).items():
             model.opset_import.add(domain=domain, version=version)
         self._graph, self._params_of = graph, params_of
         self._nodes = set(nodes)
@@ -92,7 +99,8 @@ class Step:
         self._names = 0
         for node in nodes:
             self._add(node, wanted, constants)
-        self._session = _session(model.SerializeToString(), pooled) if self._outputs else None
+        data = model.SerializeToString()
+        self._session = _session(data, pooled, threads) if self._outputs else None
         del self._model
 
     def __call__(self, tensors: Tensors) -> Tensors:
@@ -114,7 +122,7 @@ class Step:
     def _convert(self, op: str, source: str, result: str, params: QuantParams) -> None:
         parameters = [self._constant(array) for array in params.arrays]
         self._model.graph.node.append(
-            make_node(op, [source, *parameters], [result], domain=_ANY_OPSET)
+            make_node(op, [source, *parameters], [result], domain=CONTRIB_DOMAIN)
         )
 
     def _fetch(self, value: Value) -> None:
@@ -159,6 +167,37 @@ class Step:
                 self._outputs[self._model.graph.output.add(name=given).name] = value.name
 
 
+class FloatNodes:
+    """A step from arrays to arrays, whose failures are told to the user."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        nodes: Sequence[Node],
+        inputs: Sequence[Value],
+        outputs: Sequence[Value],
+        threads: int = 1,
+        params_of: Mapping[Value, QuantParams] = {},
+    ) -> None:
+        self._inputs, self._outputs = inputs, outputs
+        self._what = repr(nodes[0]) + (" and the nodes after it" if len(nodes) > 1 else "")
+        try:
+            self._step = Step(graph, nodes, outputs, params_of, threads=threads)
+        except RunError as error:
+            raise QoptError(
+                f"{self._what} has no integer form, and onnxruntime cannot run it: {error}",
+                "cut it off with `qopt rewrite --end`, or export the model without it",
+            ) from None
+
+    def __call__(self, *arrays: Array) -> list[Any]:
+        given = zip(self._inputs, arrays, strict=True)
+        try:
+            found = self._step({value.name: np.asarray(array, order="C") for value, array in given})
+        except RunError as error:
+            raise QoptError(f"{self._what} failed: {error}", "check the model's inputs") from None
+        return [found[value.name] for value in self._outputs]
+
+
 class Chain:
     """Steps that run a whole graph. Each also gives those of its tensors that are `watched`.
 
@@ -171,11 +210,12 @@ class Chain:
         runs: list[list[Node]],
         watched: Collection[Value] = (),
         ends: Collection[Value] = (),
+        threads: int | None = None,
     ) -> None:
         self.runs, self.kept = runs, needed_after(runs, [*graph.outputs, *ends])
         with memory_pool():
             self.steps = [
-                Step(graph, run, {*later, *watched}, pooled=True)
+                Step(graph, run, {*later, *watched}, pooled=True, threads=threads)
                 for run, later in zip(runs, self.kept, strict=True)
             ]
 

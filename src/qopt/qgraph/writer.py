@@ -11,6 +11,7 @@ import onnx
 
 from qopt.graph.core import DEQUANTIZE, QUANTIZE, Array, Graph, Node, Value
 from qopt.graph.extract import copy_of
+from qopt.graph.protos import FLOATS
 from qopt.graph.splice import redirect
 from qopt.graph.traits import moves_data
 from qopt.qgraph.graph import QuantizedGraph
@@ -39,7 +40,7 @@ def write_qdq(quantized: QuantizedGraph, signed: bool = False) -> Graph:
         return _constants(graph, near, scale=scale, zero_point=zero_point)
 
     for value, params in quantized.params.items():
-        if value.name in copies:
+        if value.name in copies and value.dtype in FLOATS:
             near, producer = _first_with_scale(quantized, value).name, value.producer
             is_identity = producer is not None and producer.kind == "Identity"
             source = quantized.params.get(producer.reads[0]) if producer and is_identity else None

@@ -10,10 +10,12 @@ from qopt.graph.core import Array, Graph
 from qopt.graph.extract import copy_of
 from qopt.graph.parts import comparable_tensors, output_parts
 from qopt.graph.protos import FLOATS, is_plain
-from qopt.graph.save import to_model
+from qopt.qgraph.graph import QuantizedGraph
 from qopt.qgraph.runner import Chain, Tensors, size_of, split_by_size
 from qopt.quant.reports import OutputQuality
-from qopt.sim.simulator import Engine
+from qopt.sim.profiles import arithmetic_of
+from qopt.sim.simulator import GraphSimulator
+from qopt.targets.target import Target
 from qopt.tasks.sqnr import decibels
 from qopt.tasks.variety import Variety, is_stuck
 
@@ -23,8 +25,7 @@ _NOISE_DB = 6  # the error is then half as large as the values
 _MOST_THREADS = 8
 
 
-def _with_comparable_outputs(source: Graph) -> Graph:
-    graph = copy_of(source)
+def _with_comparable_outputs(graph: Graph) -> Graph:
     for value in comparable_tensors(graph):
         if not value.is_output:
             value.is_output, graph.outputs = True, (*graph.outputs, value)
@@ -50,7 +51,7 @@ class FloatReference:
     """Each part of a concatenated output is judged on its own scale."""
 
     def __init__(self, source: Graph, inputs: Dataset) -> None:
-        graph = _with_comparable_outputs(source)
+        graph = _with_comparable_outputs(copy_of(source))
         self.feeds, self._expected = _float_runs(graph, inputs)
         self.comparable = [value.name for value in comparable_tensors(source)]
         outputs = {v.name: v for v in graph.outputs if v.producer and is_plain(v.dtype)}
@@ -92,17 +93,17 @@ class FloatReference:
         shares = self._sums(at, outputs) / np.maximum(self._signals, 1e-300)
         return float(shares[self._counts].clip(max=1e6).sum())
 
-    def measure(self, quantized: Graph, arithmetic: str) -> tuple[list[OutputQuality], str]:
+    def measure(self, quantized: QuantizedGraph, target: Target) -> tuple[list[OutputQuality], str]:
         """Also says what computed the figures."""
-        graph = _with_comparable_outputs(quantized)
-        names = (value.name for value in comparable_tensors(quantized))
+        exposed = quantized.copy()
+        _with_comparable_outputs(exposed.graph)
+        names = (value.name for value in comparable_tensors(quantized.graph))
         own_names = dict(zip(self.comparable, names, strict=True))
         threads = min(os.cpu_count() or 1, _MOST_THREADS)
-        engine = Engine(to_model(graph), arithmetic, threads, None, None, None, any_model=True)
+        engine = GraphSimulator(exposed, arithmetic_of(target), threads)
         errors, varieties = np.zeros(len(self._parts)), [Variety() for _ in self._parts]
         for at, feed in enumerate(self.feeds):
-            build, arrays = engine.prepare(feed)
-            outputs = build.run(arrays)
+            outputs = engine.run(feed)
             outputs |= {name: outputs[own] for name, own in own_names.items()}
             errors += self._sums(at, outputs)
             self._observe(varieties, outputs)

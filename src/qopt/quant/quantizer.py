@@ -307,9 +307,7 @@ class Quantizer:
             self._progress("measuring the result", 0, None)
         outputs: list[OutputQuality] = []
         if self._reference:
-            outputs, self._measured_by = self._reference.measure(
-                write_qdq(quantized), self._target.scheme.arithmetic
-            )
+            outputs, self._measured_by = self._reference.measure(quantized, self._target)
         return _Built(plan, quantized, refitted, outputs)
 
     def _checked_against(self) -> str:

@@ -20,6 +20,7 @@ class _Grid(NamedTuple):
     scale: Value
     zero: Value | None
     dtype: int
+    domain: str
 
 
 def keep_quantized(
@@ -46,12 +47,14 @@ def keep_quantized(
         node.change(inputs=tuple(value and rounded.get(value, value) for value in node.inputs))
         paired.append(node)
         for value in (value for value in node.results if value in inner and value in grids):
-            scale, zero, dtype = grids[value]
+            scale, zero, dtype, domain = grids[value]
             zero = zero or builder.constant(0, dtype, "zero_point")
-            first = builder.node(QUANTIZE, [value, scale, zero], {})
-            second = builder.node(DEQUANTIZE, [first.results[0], scale, zero], {})
-            paired += [first, second]
-            rounded[value] = second.results[0]
+            rounded[value] = value
+            for op, word, held in ((QUANTIZE, "codes", dtype), (DEQUANTIZE, "real", value.dtype)):
+                result = Value(graph.fresh_name(value.name, word), held, value.shape)
+                inputs, name = (rounded[value], scale, zero), graph.fresh_name(value.name, op)
+                paired.append(Node(op, inputs, (result,), name=name, domain=domain))
+                rounded[value] = result
     return paired
 
 
@@ -68,7 +71,9 @@ def _grid(node: Node | None) -> _Grid | None:
     if node is None or node.reads[1].shape not in ((), (1,)):
         return None
     codes = node.results[0] if node.kind == QUANTIZE else node.reads[0]
-    return _Grid(node.reads[1], node.reads[2] if len(node.reads) > 2 else None, codes.dtype)
+    return _Grid(
+        node.reads[1], node.reads[2] if len(node.reads) > 2 else None, codes.dtype, node.domain
+    )
 
 
 def _moved_inputs(graph: Graph, node: Node) -> list[Value]:

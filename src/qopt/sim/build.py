@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from qopt.errors import QoptError, unknown_name
-from qopt.graph.core import Array, Graph, Node
+from qopt.graph.core import Array, Node
 from qopt.graph.protos import dtype_name
-from qopt.sim.floats import FloatNodes
+from qopt.graph.traits import is_activation
+from qopt.qgraph.graph import QuantizedGraph
+from qopt.qgraph.runner import FloatNodes
 from qopt.sim.layers import lower
 from qopt.sim.layers.lowering import Lowering
-from qopt.sim.network import Layer, Network, Tensor, fixed_shape
+from qopt.sim.network import Layer, Network, Tensor, constant, fixed_shape
 from qopt.sim.profiles import Arithmetic
 from qopt.sim.program import Program
 from qopt.sim.reports import SimulatedLayer, SimulatedTensor
@@ -18,34 +20,44 @@ from qopt.sim.watch import Sink, watch
 _PROGRAMS_KEPT = 3
 
 
-class Build:
+class CompiledModel:
     """Not for two threads at once: a program has one arena."""
 
-    def __init__(self, graph: Graph, arithmetic: Arithmetic, threads: int) -> None:
-        self.network = network = Network(graph, arithmetic.kind.folds_across_pairs)
+    def __init__(self, quantized: QuantizedGraph, arithmetic: Arithmetic, threads: int) -> None:
+        kind = arithmetic.kind
+        self.network = network = Network(quantized, kind.folds_across_pairs, kind.fuses_functions)
         self._profile = arithmetic.build(network)
         self._threads = threads
         self._programs: dict[frozenset[Tensor], Program] = {}
         self._sink: Sink | None = None
         self._described: dict[Tensor, SimulatedLayer] = {}
+        # Float layers that feed one another run as one step, and so do all those of the host.
+        groups = network.grouped(lambda x: network.runs_in_float(x) and x not in network.host)
+        runs = [*groups.values(), [layer for layer in network.live if layer in network.host]]
+        self._float_runs = {run[-1]: run for run in runs if len(run) > 1}
+        self._late = [v for v in dict.fromkeys(network.graph.outputs) if v.producer in network.tail]
+        self._late_params = {
+            value: params
+            for value, params in quantized.params.items()
+            if value.producer in network.tail and is_activation(value)
+        }
         self._tail = None
         if network.tail:
-            late = [v for v in dict.fromkeys(graph.outputs) if v.producer in network.tail]
-            self._tail = (
-                late,
-                FloatNodes(graph, network.tail, network.results, late, network.constants.real),
-            )
+            ends = network.results, self._late
+            self._tail = FloatNodes(network.graph, [*network.tail], *ends, 1, self._late_params)
         self._program(frozenset())
 
     @property
     def layers(self) -> list[SimulatedLayer]:
-        settled = [self._described[t] for layer in self.network.live for t in layer.outputs]
+        listed = filter(self.network.is_listed, self.network.live)
+        settled = [self._described[tensor] for layer in listed for tensor in layer.outputs]
         return settled + [_describe_late(node) for node in self.network.tail]
 
     def every_tensor(self) -> list[Tensor]:
         """Of a float tensor and the codes that it becomes, which share a name, the codes."""
         tensors = [self.network.tensors[value] for value in self.network.inputs]
-        tensors += [tensor for layer in self.network.live for tensor in layer.outputs]
+        listed = filter(self.network.is_listed, self.network.live)
+        tensors += [tensor for layer in listed for tensor in layer.outputs]
         return [tensor for tensor in tensors if self.network.by_name[tensor.name] is tensor]
 
     def find(self, name: str) -> Tensor:
@@ -57,7 +69,7 @@ class Build:
                     f"{name!r} is never computed: it lies inside the layer {layer.output.name!r}",
                     "ask for that tensor",
                 )
-        if name in self.network.graph.values():
+        if name in self.network.graph.names:
             raise QoptError(
                 f"{name!r} is a constant, is folded away, or follows a data-dependent shape",
                 "`qopt simulate --layers` lists the tensors",
@@ -74,10 +86,11 @@ class Build:
         finally:
             self._sink = None
         if self._tail is not None:
-            late, nodes = self._tail
-            results |= zip(late, nodes(*results.values()), strict=True)
+            for value, array in zip(self._late, self._tail(*results.values()), strict=True):
+                params = self._late_params.get(value)
+                results[value] = params.dequantize(array) if params else array
         return {
-            value.name: results[value] if value in results else network.constants.real(value).copy()
+            value.name: results[value] if value in results else constant(value).copy()
             for value in network.graph.outputs
         }
 
@@ -90,12 +103,15 @@ class Build:
 
     def _assemble(self, watched: frozenset[Tensor]) -> Program:
         network = self.network
-        lowering = Lowering(network, self._profile, watched)
+        lowering = Lowering(network, self._profile, watched, self._threads)
+        lowering.merged = {layer for run in self._float_runs.values() for layer in run}
         inputs = dict(lowering.views)
         for tensor in (tensor for tensor in inputs if tensor in watched):
             watch(lowering, tensor, self._deliver)
         for layer in network.needed([*watched, *(network.tensors[v] for v in network.results)]):
             form = lower(lowering, layer)
+            if run := self._float_runs.get(layer):
+                _run_at_once(lowering, run)
             for tensor in layer.outputs:
                 self._described[tensor] = _describe(lowering, layer, tensor, form)
                 if tensor in watched:
@@ -108,16 +124,28 @@ class Build:
         self._sink(tensor, seen)
 
 
+def _run_at_once(lowering: Lowering, run: list[Layer]) -> None:
+    """The steps of the single layers then go, unless a tensor among them is watched."""
+    network = lowering.network
+    if run[-1] in network.host:
+        tensors = [t for layer in run for t in layer.outputs if t.value in network.results]
+        views = lowering.in_float(run, [tensor.value for tensor in tensors])
+    else:
+        tensors, views = run[-1].outputs, lowering.in_float(run)
+    for tensor, view in zip(tensors, views, strict=True):
+        lowering.define_plain(tensor, view)
+
+
 def _describe(lowering: Lowering, layer: Layer, tensor: Tensor, form: str) -> SimulatedLayer:
-    held = lowering.codings.get(tensor)
+    held = lowering.held.get(tensor)
     shown = held and lowering.profile.shown(tensor, held)
-    nodes = list(dict.fromkeys(layer.nodes + layer.folded))
+    nodes, parts = lowering.network.nodes_of(layer), lowering.network.fused.get(layer, [layer])
     return SimulatedLayer(
         name=tensor.name,
-        ops=[node.op for node in nodes],
-        nodes=[node.label for node in nodes],
+        ops=[op for op, _ in nodes],
+        nodes=[label for _, label in nodes],
         form=form,
-        notes=list(layer.notes),
+        notes=list(dict.fromkeys(note for part in parts for note in part.notes)),
         shape=list(tensor.shape),
         dtype=(shown or lowering.views[tensor]).dtype.name,
         scale=shown.scale if shown else None,

@@ -21,24 +21,24 @@ class InputRanges:
 
     def add(self, network: Network, arrays: Sequence[Array]) -> None:
         for value, array in zip(network.inputs, arrays, strict=True):
-            if coding := _first_coding(network.tensors[value]):
-                low, high = coding.real(coding.lowest - 0.5), coding.real(coding.highest + 0.5)
+            if params := _first_params(network.tensors[value]):
+                low, high = params.real(params.lowest - 0.5), params.real(params.highest + 0.5)
                 outside = np.count_nonzero(array < low) + np.count_nonzero(array > high)
-                self._outside[value.name, coding] += int(outside)
-                self._values[value.name, coding] += array.size
+                self._outside[value.name, params] += int(outside)
+                self._values[value.name, params] += array.size
 
     @property
     def notes(self) -> list[str]:
         return [
             f"{share:.0%} of the values for {name!r} lie outside its quantized range, "
-            f"{coding.real(coding.lowest):.3g} to {coding.real(coding.highest):.3g}; "
+            f"{params.real(params.lowest):.3g} to {params.real(params.highest):.3g}; "
             "check --mean and --std, or how the arrays were made"
-            for (name, coding), count in self._outside.items()
-            if (share := count / self._values[name, coding]) > _SUSPICIOUS_SHARE
+            for (name, params), count in self._outside.items()
+            if (share := count / self._values[name, params]) > _SUSPICIOUS_SHARE
         ]
 
 
-def _first_coding(tensor: Tensor) -> QuantParams | None:
-    """The coding that an input gets as it is, or as it is moved."""
+def _first_params(tensor: Tensor) -> QuantParams | None:
+    """The integers that an input gets as it is, or as it is moved."""
     quantizing = (layer for layer in tensor.readers if layer.kind == QUANTIZE or layer.moves)
-    return next((layer.output.coding for layer in quantizing if tensor.value.dtype in FLOATS), None)
+    return next((layer.output.params for layer in quantizing if tensor.value.dtype in FLOATS), None)

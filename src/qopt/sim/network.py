@@ -1,48 +1,38 @@
-"""Group a QDQ graph's nodes into the layers that a chip would run.
+"""Group a quantized graph's nodes into what the kernels run, between tensors held in integers.
 
-A quantizer and its dequantizers are no layers: they give one `Tensor` its coding, and all their
-values stand for that tensor. Whatever follows a shape that depends on the data is left in `tail`.
+Whatever follows a shape that depends on the data is left in `tail`.
 """
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from qopt.graph.core import Graph, Node, Value
+from qopt.graph.core import Array, Node, Value
 from qopt.graph.operands import read
 from qopt.graph.protos import FLOATS, is_plain
+from qopt.graph.traits import MOVES, POINTWISE, PRODUCTS, RESHAPES, clamp_bounds
+from qopt.qgraph.folding import fold_constants
+from qopt.qgraph.graph import QuantizedGraph
+from qopt.qgraph.layers import FUNCTION as FUNCTION
+from qopt.qgraph.layers import fused_function
 from qopt.qgraph.params import QuantParams
-from qopt.sim.constants import CONTRIB_ACTIVATIONS, DEQUANTIZERS, QUANTIZERS, Constants
 
 # Kinds of layer that are not one operator.
 QUANTIZE = "Quantize"  # floats to codes
 ADOPT = "Adopt"  # plain integers, read as codes
 RESCALE = "Rescale"  # codes to other codes
-FUNCTION = "Function"  # elementwise nodes on one tensor
 
-RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
-# Each result is one element of the first input, so quantizing before or after is the same.
-_MOVES = (
-    *RESHAPES,
-    *("Transpose", "Slice", "Split", "Expand", "Tile", "Gather", "Pad", "Resize", "MaxPool"),
-    *("DepthToSpace", "SpaceToDepth"),
-)
 ARITHMETIC = ("Add", "Sub", "Mul")
-_ELEMENTWISE = frozenset(
-    "Abs Acos Acosh Add And Asin Asinh Atan Atanh Cast Ceil Celu Clip Cos Cosh Div Elu Equal Erf "  # noqa: SIM905
-    "Exp Floor Gelu Greater GreaterOrEqual HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu "
-    "Less LessOrEqual Log Max Mean Min Mish Mod Mul Neg Not Or Pow PRelu Reciprocal Relu Round "
-    "Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub Sum Swish Tan Tanh "
-    "ThresholdedRelu Where Xor".split()
-) | set(CONTRIB_ACTIVATIONS)
+# These move data too, and run as pools or in float.
+_MOVES = MOVES - {"GatherElements", "GlobalMaxPool", "ReduceMax", "ReduceMin"}
 
 
 @dataclass(eq=False)
 class Tensor:
     name: str
     value: Value  # the first that stands for it
-    coding: QuantParams | None  # as the file has it
+    params: QuantParams | None  # as the graph states them
     producer: "Layer | None" = None
     readers: "list[Layer]" = field(default_factory=list)
 
@@ -53,6 +43,8 @@ class Tensor:
 
 @dataclass(eq=False)
 class Layer:
+    """What is lowered at once. A fused layer may take several; see `Network.fused`."""
+
     kind: str
     nodes: list[Node]  # without the folded activations
     inputs: list[Value]  # those that are not constant
@@ -62,6 +54,7 @@ class Layer:
     folded: list[Node] = field(default_factory=list)
     moves: bool = False
     notes: list[str] = field(default_factory=list)
+    parts: "tuple[Layer, Layer] | None" = None  # a sum, and the function that is fused with it
 
     @property
     def output(self) -> Tensor:
@@ -81,49 +74,125 @@ def fixed_shape(value: Value) -> tuple[int, ...]:
     return tuple(map(int, value.shape))
 
 
+def constant(value: Value) -> Array:
+    assert value.const is not None
+    return value.const
+
+
 def _is_settled(value: Value) -> bool:
     return value.is_fixed and is_plain(value.dtype) and 0 not in fixed_shape(value)
 
 
-class Network:
-    """With `folds_across_pairs`, a Relu or Clip folds into its producer past a quantizer."""
+def is_elementwise(node: Node) -> bool:
+    """Whether each result depends only on the same element of inputs of its own shape."""
+    return node.kind in POINTWISE and all(
+        value.shape == node.results[0].shape if value.const is None else value.const.size == 1
+        for value in node.reads
+    )
 
-    def __init__(self, graph: Graph, folds_across_pairs: bool) -> None:
-        self.graph = graph
-        self.constants = Constants(graph)
-        self.inputs = [value for value in graph.inputs if value.name not in graph.defaults]
-        self.tensors = {value: Tensor(value.name, value, None) for value in self.inputs}
+
+def variable_inputs(nodes: list[Node]) -> list[Value]:
+    inside = {value for node in nodes for value in node.results}
+    reads = dict.fromkeys(value for node in nodes for value in node.reads)
+    return [value for value in reads if value not in inside and value.const is None]
+
+
+class Network:
+    """Takes the graph for its own.
+
+    With `folds_across_pairs`, a Relu or Clip folds into its producer past a quantizer. With
+    `fuses_functions`, a product or an Add takes in the elementwise function that follows it.
+    """
+
+    def __init__(
+        self, quantized: QuantizedGraph, folds_across_pairs: bool, fuses_functions: bool
+    ) -> None:
+        fold_constants(quantized)
+        self.quantized, self.graph = quantized, quantized.graph
+        self.constants = quantized.constants
+        self.inputs: list[Value] = []
+        self.tensors: dict[Value, Tensor] = {}
         self.layers: list[Layer] = []
-        self.tail: list[Node] = []
-        self._folds_across_pairs = folds_across_pairs
-        self._variable = set(self.constants.variable_nodes)
+        self.tail: dict[Node, None] = {}
+        self._folds_across_pairs, self._fuses_functions = folds_across_pairs, fuses_functions
         self._functions: dict[Value, tuple[Tensor, list[Node]]] = {}
         self._wanted: dict[Value, QuantParams | None] = {}
         self._taken: set[Node] = set()
 
-        unsettled: set[Value] = {value for value in self.inputs if not _is_settled(value)}
-        for node in self.constants.variable_nodes:
+        for value in (value for value in self.graph.inputs if value.const is None):
+            given = replace(value) if value in quantized.params else value
+            self.inputs.append(given)
+            self.tensors[given] = Tensor(value.name, given, None)
+            if given is not value:
+                self._add_conversion(Node("Identity", (given,), (value,)))
+        nodes = self.graph.ordered()
+        unsettled = {value for value in self.graph.inputs if not _is_settled(value)}
+        for node in nodes:
             if unsettled.intersection(node.reads) or not all(map(_is_settled, node.results)):
                 unsettled.update(node.results)
-                self.tail.append(node)
-        self._in_tail = set(self.tail)
-        for node in reversed(self.constants.variable_nodes):
-            self._wanted.update((value, self._wanted_coding(value)) for value in node.results)
-        for node in self.constants.variable_nodes:
-            if node not in self._taken and node not in self._in_tail:
+                self.tail[node] = None
+        for node in reversed(nodes):
+            self._wanted.update((value, self._wanted_params(value)) for value in node.results)
+        for node in nodes:
+            if node not in self._taken and node not in self.tail:
                 self._add(node)
 
-        after = [value for node in self.tail for value in node.reads] + list(graph.outputs)
+        after = [value for node in self.tail for value in node.reads] + list(self.graph.outputs)
         self.results = [value for value in dict.fromkeys(after) if value in self.tensors]
-        for value in reversed(graph.outputs):
-            if value in self.tensors and value.dtype in FLOATS and self.tensors[value].coding:
-                self.tensors[value].name = value.name
-        self.live = self.needed(self.tensors[value] for value in self.results)
+        self._ends = {self.tensors[value] for value in self.results}
+        self.live = self.needed(self._ends)
         for layer in self.live:
             for value in layer.inputs:
                 self.tensors[value].readers.append(layer)
-        self.by_name = {value.name: tensor for value, tensor in self.tensors.items()}
-        self.by_name.update((t.name, t) for t in self.tensors.values() if t.coding)
+        inner = {layer.parts[0].output for layer in self.layers if layer.parts}
+        self.by_name = {v.name: tensor for v, tensor in self.tensors.items() if tensor not in inner}
+        for alias, name in reversed(quantized.aliases.items()):
+            if name in self.by_name:
+                self.by_name.setdefault(alias, self.by_name[name])
+
+        # What runs in float after the last quantizer, such as a detector's decoding.
+        self.host: set[Layer] = set()
+        for layer in reversed(self.live):
+            readers = (reader for tensor in layer.outputs for reader in tensor.readers)
+            is_last = self.host.issuperset(readers) and not any(t.params for t in layer.outputs)
+            if is_last and self.runs_in_float(layer):
+                self.host.add(layer)
+        # The chip's layers, each by its last part: all that lies between quantized tensors.
+        self.fused = self.grouped(lambda layer: layer not in self.host)
+
+    def grouped(self, belongs: Callable[[Layer], bool]) -> dict[Layer, list[Layer]]:
+        """Of these layers, those that feed only one, through floats, join it. Keys end groups."""
+        last: dict[Layer, Layer] = {}
+        for layer in filter(belongs, reversed(self.live)):
+            ends = {last.get(reader) for tensor in layer.outputs for reader in tensor.readers}
+            hidden = not any(tensor.params or tensor in self._ends for tensor in layer.outputs)
+            last[layer] = (ends.pop() if hidden and len(ends) == 1 else None) or layer
+        groups: dict[Layer, list[Layer]] = {}
+        for layer in reversed(last):
+            groups.setdefault(last[layer], []).append(layer)
+        return groups
+
+    def runs_in_float(self, layer: Layer) -> bool:
+        """Whether no arithmetic could have an integer form of it."""
+        if layer.kind in (QUANTIZE, ADOPT):
+            return False
+        if any(value.dtype in FLOATS and not self.params_of(value) for value in layer.inputs):
+            return True
+        return layer.kind not in PRODUCTS and not any(t.params for t in layer.outputs)
+
+    def nodes_of(self, layer: Layer) -> list[tuple[str, str]]:
+        """The operator and name of each node of the fused layer that this ends, as in the file."""
+        parts = self.fused.get(layer, [layer])
+        nodes = dict.fromkeys(node for part in parts for node in part.nodes + part.folded)
+        converts = layer.kind in (QUANTIZE, RESCALE)
+        return [
+            ("QuantizeLinear" if converts and node.kind == "Identity" else node.op, node.label)
+            for node in nodes
+        ]
+
+    def is_listed(self, layer: Layer) -> bool:
+        """Whether its results are a whole layer's, and not inside one."""
+        return layer in self.fused or layer in self.host
 
     def needed(self, tensors: Iterable[Tensor]) -> list[Layer]:
         """The layers that compute these tensors, in order."""
@@ -134,38 +203,24 @@ class Network:
                 layers.append(layer)
         return layers[::-1]
 
-    def coding(self, value: Value) -> QuantParams | None:
-        """The coding of the integers that a float value was dequantized from."""
-        if value in self.constants.quantized:
-            return self.constants.quantized[value].coding
-        return (
-            self.tensors[value].coding if value in self.tensors and value.dtype in FLOATS else None
-        )
-
-    def is_elementwise(self, node: Node) -> bool:
-        """Whether each result depends only on the same element of inputs of its own shape."""
-        return node.kind in _ELEMENTWISE and all(
-            math.prod(fixed_shape(value)) == 1
-            if value in self.constants
-            else value.shape == node.results[0].shape
-            for value in node.reads
-        )
-
-    def _readers(self, value: Value) -> list[Node]:
-        """Not those that only read its shape."""
-        return [node for node in self.graph.readers(value) if node in self._variable]
+    def params_of(self, value: Value) -> QuantParams | None:
+        """The integers that a float value is held in."""
+        if value in self.constants:
+            return self.constants[value].params
+        tensor = self.tensors.get(value)
+        return tensor.params if tensor and value.dtype in FLOATS else None
 
     def _sole_reader(self, value: Value) -> Node | None:
-        readers = self._readers(value)
+        readers = self.graph.readers(value)
         alone = len(readers) == 1 and not value.is_output
-        return readers[0] if alone and readers[0] not in self._in_tail else None
+        return readers[0] if alone and readers[0] not in self.tail else None
 
     def _operands(self, node: Node) -> dict[str, Any]:
         operands = read(node, self.graph.opset)
         return operands.values if operands else {}
 
     def _moves(self, node: Node) -> bool:
-        if node.kind not in _MOVES or node in self._in_tail:
+        if node.kind not in _MOVES or node in self.tail:
             return False
         if node.kind in (*RESHAPES, "Gather", "Expand"):
             return True
@@ -175,61 +230,55 @@ class Network:
             if operands["mode"] != "nearest" or cropped:
                 return False
         alone = node.kind != "MaxPool" or len(node.results) == 1
-        return alone and all(value in self.constants for value in node.reads[1:])
+        return alone and all(value.const is not None for value in node.reads[1:])
 
-    def _wanted_coding(self, value: Value) -> QuantParams | None:
-        """The coding that every reader gives the value, at once or after moving it."""
-        codings: set[QuantParams | None] = set()
-        for node in self._readers(value):
-            if node.kind in QUANTIZERS and node.reads[0] is value and node not in self._in_tail:
-                codings.add(self.constants.coding_of(node))
-            elif self._moves(node) or (node.kind == "Concat" and node not in self._in_tail):
-                codings.update(self._wanted[result] for result in node.results)
-            else:
+    def _wanted_params(self, value: Value) -> QuantParams | None:
+        """Its own, or those that it gets wherever it is moved to."""
+        if value in self.quantized.params:
+            return self.quantized.params[value]
+        found: set[QuantParams | None] = set()
+        for node in self.graph.readers(value):
+            if not (self._moves(node) or (node.kind == "Concat" and node not in self.tail)):
                 return None
-        agreed = len(codings) == 1 and not value.is_output and value.dtype in FLOATS
-        return codings.pop() if agreed else None
-
-    def _clamp(self, node: Node | None) -> tuple[float, float] | None:
-        if node is None or node.kind not in ("Relu", "Clip"):
-            return None
-        operands = {"min": 0.0, "max": None} if node.kind == "Relu" else self._operands(node)
-        low, high = operands["min"], operands["max"]
-        if not all(bound is None or isinstance(bound, int | float) for bound in (low, high)):
-            return None
-        return -math.inf if low is None else low, math.inf if high is None else high
+            found.update(self._wanted[result] for result in node.results)
+        agreed = len(found) == 1 and not value.is_output and value.dtype in FLOATS
+        return found.pop() if agreed else None
 
     def _activations(self, value: Value) -> list[Node]:
-        """The Relus and Clips between the value and a quantizer, with any pairs among them."""
+        """The Relus and Clips on the way to a quantized tensor, with any conversions among them."""
         chain: list[Node] = []
         end = 0
         while node := self._sole_reader(value):
-            is_pair = node.kind in QUANTIZERS + DEQUANTIZERS and self.constants.coding_of(node)
-            if not (self._clamp(node) or (is_pair and self._folds_across_pairs)):
+            clamps = clamp_bounds(self.graph, node)
+            crosses = value in self.quantized.params or not clamps
+            if not (clamps or self.quantized.converts(node)):
+                break
+            if crosses and not self._folds_across_pairs:
                 break
             chain.append(node)
             value = node.results[0]
-            if not is_pair and self._wanted[value]:
+            if clamps and self._wanted[value]:
                 end = len(chain)
         return chain[:end]
 
     def _bias_after(self, node: Node) -> list[Node]:
         """An Add that completes a product with quantized weights."""
         product, add = node.results[0], self._sole_reader(node.results[0])
-        if node.kind != "MatMul" or node.reads[1] not in self.constants.quantized or add is None:
+        if node.kind != "MatMul" or node.reads[1] not in self.constants or add is None:
             return []
-        biases = [fixed_shape(value) for value in add.reads if value in self.constants]
+        biases = [value.const.shape for value in add.reads if value.const is not None]
         if add.kind != "Add" or not biases or add.results[0].shape != product.shape:
             return []
-        return [add] if math.prod(biases[0][:-1]) == 1 else []
+        is_row = math.prod(biases[0][:-1]) == 1
+        return [add] if is_row and product not in self.quantized.params else []
 
     def _function(self, node: Node) -> tuple[Tensor, list[Node]] | None:
         """The one coded tensor that the node's result is a function of, and the nodes between."""
-        if not self.is_elementwise(node):
+        if not is_elementwise(node):
             return None
         roots, nodes = set(), []
-        for value in (value for value in node.reads if value not in self.constants):
-            if self.coding(value):
+        for value in variable_inputs([node]):
+            if self.params_of(value):
                 roots.add(self.tensors[value])
             elif value in self._functions:
                 roots.add(self._functions[value][0])
@@ -239,37 +288,30 @@ class Network:
         return (roots.pop(), [*dict.fromkeys(nodes), node]) if len(roots) == 1 else None
 
     def _new_layer(self, kind: str, nodes: list[Node]) -> Layer:
-        inside = {value for node in nodes for value in node.results}
-        reads = dict.fromkeys(value for node in nodes for value in node.reads)
-        inputs = [value for value in reads if value not in inside and value not in self.constants]
-        self.layers.append(Layer(kind, nodes, inputs, operands=self._operands(nodes[0])))
-        return self.layers[-1]
+        layer = Layer(kind, nodes, variable_inputs(nodes), operands=self._operands(nodes[0]))
+        self.layers.append(layer)
+        return layer
 
-    def _define(self, layer: Layer, value: Value, coding: QuantParams | None) -> None:
-        self.tensors[value] = Tensor(value.name, value, coding, layer)
+    def _define(self, layer: Layer, value: Value, params: QuantParams | None) -> None:
+        self.tensors[value] = Tensor(value.name, value, params, layer)
         layer.outputs.append(self.tensors[value])
 
-    def _add_quantizer(self, node: Node, coding: QuantParams) -> None:
+    def _add_conversion(self, node: Node) -> None:
         value, result = node.reads[0], node.results[0]
-        source = self.tensors[value]
-        if source.coding == coding:
-            self.tensors[result] = source
+        params = self.quantized.params[result]
+        if self.tensors[value].params == params:
+            self.tensors[result] = self.tensors[value]
             return
-        kind = ADOPT if node.kind in DEQUANTIZERS else RESCALE if self.coding(value) else QUANTIZE
-        self._define(self._new_layer(kind, [node]), result, coding)
-        # Users know a tensor by its name in the float model.
-        if kind == QUANTIZE and not value.is_output and not self._has_other_quantizer(value, node):
-            self.tensors[result].name = value.name
-
-    def _has_other_quantizer(self, value: Value, node: Node) -> bool:
-        others = (reader for reader in self._readers(value) if reader is not node)
-        return any(n.kind in QUANTIZERS and n.results[0] in self.tensors for n in others)
+        kind = RESCALE if self.params_of(value) else QUANTIZE if value.dtype in FLOATS else ADOPT
+        self._define(self._new_layer(kind, [node]), result, params)
 
     def _add(self, node: Node) -> None:
-        is_pair = node.kind in QUANTIZERS + DEQUANTIZERS
-        if is_pair and (coding := self.constants.coding_of(node)):
-            self._add_quantizer(node, coding)
-            return
+        quantized = self.quantized
+        if quantized.takes_codes(node) or quantized.gives_codes(node) or quantized.converts(node):
+            stated = [quantized.params.get(value) for value in (node.reads[0], node.results[0])]
+            if node.kind != "Identity" or stated[0] != stated[1]:
+                self._add_conversion(node)
+                return
         nodes = [node, *self._bias_after(node)]
         results = nodes[-1].results
         folded = self._activations(results[0]) if len(results) == 1 else []
@@ -277,21 +319,38 @@ class Network:
         self._taken.update(nodes, folded)
 
         kind, moves, wanted = node.kind, self._moves(node), self._wanted[results[0]]
-        coded = [self.coding(value) for value in node.reads]
+        coded = [self.params_of(value) for value in node.reads]
         function = self._function(node)
         if function and not wanted:
             self._functions[results[0]] = function
-        elif function and coded[0] and self._clamp(node):
+        elif function and coded[0] and clamp_bounds(self.graph, node):
             kind, folded = RESCALE, [node, *folded]
         elif function and not (all(coded) and (moves or kind in ARITHMETIC)):
             kind, nodes, moves = FUNCTION, function[1], False
         layer = self._new_layer(kind, nodes)
-        layer.moves, layer.folded = moves, [n for n in folded if self._clamp(n)]
-        for low, high in filter(None, map(self._clamp, folded)):
-            layer.bounds = tuple(min(max(end, low), high) for end in layer.bounds)  # type: ignore[assignment]
+        layer.moves = moves
+        for clamp in folded:
+            if bounds := clamp_bounds(self.graph, clamp):
+                low, high = (min(max(end, bounds[0]), bounds[1]) for end in layer.bounds)
+                layer.bounds, layer.folded = (low, high), [*layer.folded, clamp]
 
         adds_a_value = node.kind == "Pad" and layer.operands["constant_value"]
         keeps = (moves and not adds_a_value) or (node.kind == "Concat" and len(set(coded)) == 1)
         kept = coded[0] if keeps else None
         for value in results:
             self._define(layer, value, self._wanted[value] or kept)
+        sums = kind in (*PRODUCTS, "Add") and all(map(self.params_of, layer.inputs))
+        if self._fuses_functions and sums and not wanted and not function:
+            self._fuse_function(layer)
+
+    def _fuse_function(self, head: Layer) -> None:
+        nodes = fused_function(self.graph, head.output.value, self.quantized.params)
+        if not nodes or not all(map(is_elementwise, nodes)):
+            return
+        *inner, result = (node.results[0] for node in nodes)
+        if result in self.quantized.params and self.quantized.params.keys().isdisjoint(inner):
+            layer = self.layers[-1] = replace(head, nodes=head.nodes + nodes, outputs=[])
+            self._define(layer, result, self._wanted[result])
+            function = Layer(FUNCTION, nodes, [head.output.value], layer.outputs)
+            layer.parts = head, function
+            self._taken.update(nodes)

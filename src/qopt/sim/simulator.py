@@ -1,6 +1,5 @@
 """The public class: check a call, and hand it to the build for its input shapes."""
 
-import copy
 import threading
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -8,16 +7,14 @@ from typing import Any
 import numpy as np
 
 from qopt.errors import QoptError, unknown_name
-from qopt.graph.core import Array, Graph, Value
+from qopt.graph.core import DEQUANTIZE, QUANTIZE, Array, Value
 from qopt.graph.dims import show_shape
-from qopt.graph.load import Shapes, load
+from qopt.graph.load import Shapes, load, pin_shapes
 from qopt.graph.protos import dtype_name, is_plain, numpy_dtype
-from qopt.graph.save import to_model
 from qopt.graph.source import ModelLike, Source, open_model
 from qopt.qgraph.graph import QuantizedGraph
-from qopt.qgraph.writer import write_qdq
-from qopt.sim.build import Build
-from qopt.sim.constants import DEQUANTIZERS
+from qopt.qgraph.reader import read_qdq
+from qopt.sim.build import CompiledModel
 from qopt.sim.network import Tensor, fixed_shape
 from qopt.sim.profiles import Arithmetic, choose_arithmetic
 from qopt.sim.reports import SimulatedLayer, SimulatedTensor
@@ -31,39 +28,25 @@ def check_threads(threads: int) -> None:
         raise QoptError(f"threads cannot be {threads!r}", f"give 1 to {_MOST_THREADS}")
 
 
-class Engine:
-    """All of `Simulator` that the rest of qopt may use besides. Not for two threads at once."""
+class GraphSimulator:
+    """Runs a quantized graph, which it leaves as it is. Not for two threads at once."""
 
-    def __init__(
-        self,
-        model: ModelLike,
-        arithmetic: str | None,
-        threads: int,
-        sdk: str | None,
-        soc: str | None,
-        shapes: Shapes | None,
-        any_model: bool = False,
-    ) -> None:
+    def __init__(self, quantized: QuantizedGraph, arithmetic: Arithmetic, threads: int = 1) -> None:
         check_threads(threads)
-        source = open_model(model)
-        self.arithmetic = choose_arithmetic(arithmetic, sdk, soc, source.model)
-        self.graph = load(source, shapes)
-        self.files = source.files()
+        self.quantized, self.graph, self.arithmetic = quantized, quantized.graph, arithmetic
         self.inputs = [v for v in self.graph.inputs if v.name not in self.graph.defaults]
-        if not any_model:
-            _check_form(self.graph, self.inputs)
-        self.latest: Build | None = None
+        self.latest: CompiledModel | None = None
         self._threads = int(threads)
-        self._builds: dict[tuple[tuple[int, ...], ...], Build] = {}
-        self._source: Source | None = None
+        self._builds: dict[tuple[tuple[int, ...], ...], CompiledModel] = {}
         if all(value.is_fixed for value in self.inputs):
-            self.latest = Build(self.graph, self.arithmetic, self._threads)
+            self.latest = CompiledModel(quantized.copy(), arithmetic, self._threads)
             self._builds[tuple(map(fixed_shape, self.inputs))] = self.latest
-        else:
-            # It is read again for each shape, and by then the caller may have changed it.
-            self._source = copy.deepcopy(source) if source.model is model else source
 
-    def prepare(self, feeds: Mapping[str, Any]) -> tuple[Build, list[Array]]:
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        build, arrays = self.prepare(feeds)
+        return build.run(arrays)
+
+    def prepare(self, feeds: Mapping[str, Any]) -> tuple[CompiledModel, list[Array]]:
         if not isinstance(feeds, Mapping):
             raise QoptError("the inputs are not a dict", "give {input name: array}")
         names = [value.name for value in self.inputs]
@@ -78,35 +61,23 @@ class Engine:
         build = self._builds.pop(key, None)
         if build is None:
             graph = self._pinned(dict(zip(names, key, strict=True)))
-            build = Build(graph, self.arithmetic, self._threads)
+            build = CompiledModel(graph, self.arithmetic, self._threads)
         self._builds[key] = self.latest = build
         if len(self._builds) > _BUILDS_KEPT:
             del self._builds[next(iter(self._builds))]
         return build, arrays
 
-    def _pinned(self, shapes: dict[str, tuple[int, ...]]) -> Graph:
-        assert self._source is not None
+    def _pinned(self, shapes: dict[str, tuple[int, ...]]) -> QuantizedGraph:
+        pinned = self.quantized.copy()
         try:
-            return load(self._source, shapes)
+            pin_shapes(pinned.graph, shapes)
         except QoptError as error:
             given = ", ".join(f"{name!r} of shape {list(shape)}" for name, shape in shapes.items())
             raise QoptError(
                 f"the model cannot run on {given}: {error.message}",
                 "give data of a size that it takes; images keep their own unless --shape sets one",
             ) from None
-
-
-class GraphSimulator(Engine):
-    """Runs a quantized graph, which it leaves as it is. Not for two threads at once."""
-
-    def __init__(self, quantized: QuantizedGraph, arithmetic: Arithmetic, threads: int = 1) -> None:
-        sdk, soc, _ = arithmetic.chip or (None, None, None)
-        model = to_model(write_qdq(quantized))
-        super().__init__(model, arithmetic.kind.name, threads, sdk, soc, None, any_model=True)
-
-    def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
-        build, arrays = self.prepare(feeds)
-        return build.run(arrays)
+        return pinned
 
 
 class Simulator:
@@ -125,7 +96,9 @@ class Simulator:
         soc: str | None = None,
         shapes: Shapes | None = None,
     ) -> None:
-        self._engine = Engine(model, arithmetic, threads, sdk, soc, shapes)
+        source = open_model(model)
+        chosen = choose_arithmetic(arithmetic, sdk, soc, source.model)
+        self._engine = GraphSimulator(load_quantized(source, shapes), chosen, threads)
         self._lock = threading.Lock()
 
     @property
@@ -138,8 +111,7 @@ class Simulator:
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """The model's outputs, by name."""
         with self._lock:
-            build, arrays = self._engine.prepare(feeds)
-            return build.run(arrays)
+            return self._engine.run(feeds)
 
     def inspect(
         self, feeds: Mapping[str, Any], names: str | Iterable[str] | None = None
@@ -156,24 +128,26 @@ class Simulator:
             return {name: seen[tensor] for name, tensor in wanted.items()}
 
 
-def _check_form(graph: Graph, inputs: list[Value]) -> None:
+def load_quantized(source: Source, shapes: Shapes | None) -> QuantizedGraph:
+    graph = load(source, shapes)
     for node in graph.ordered():
         if node.op.startswith("QLinear") or node.op in ("QGemm", "ConvInteger", "MatMulInteger"):
             raise QoptError(
                 f"the model has the integer operator {node!r}, and qopt simulates the QDQ form",
                 "quantize it statically, with quant_format=QuantFormat.QDQ",
             )
-    if not any(node.kind in DEQUANTIZERS or node.op == "QuantizeLinear" for node in graph):
+    if not any(node.kind in (QUANTIZE, DEQUANTIZE) for node in graph):
         raise QoptError(
             "the model is not quantized: it has no QuantizeLinear or DequantizeLinear",
             "quantize it to a QDQ file first",
         )
-    for value in inputs:
+    for value in (value for value in graph.inputs if value.name not in graph.defaults):
         if not is_plain(value.dtype) or 0 in (value.shape or ()):
             raise QoptError(
                 f"input {value.name!r} is not a tensor of numbers",
                 "begin the model after it with `qopt rewrite --start`",
             )
+    return read_qdq(graph)
 
 
 def _checked(value: Value, feeds: Mapping[str, Any]) -> Array:

@@ -16,7 +16,7 @@ Sink = Callable[[Tensor, SimulatedTensor], None]
 
 
 def watch(lowering: Lowering, tensor: Tensor, sink: Sink) -> None:
-    view, held, shown = lowering.views[tensor], lowering.codings.get(tensor), None
+    view, held, shown = lowering.views[tensor], lowering.held.get(tensor), None
     exact, layer = lowering.exact.get(tensor), tensor.producer
     count: Callable[[Array, Array], tuple[int, int]] | None = None
     if held is not None and layer is not None:
@@ -25,7 +25,7 @@ def watch(lowering: Lowering, tensor: Tensor, sink: Sink) -> None:
             lowering.profile.limits(tensor, held),
         )
         if exact is None and layer.kind != ADOPT:
-            exact = Exact(lowering.in_float(layer)[0])
+            exact = Exact(lowering.in_float([layer])[0])
         count = partial(_saturated, layer, held, low, high)
     inputs = [view] if exact is None else [view, exact.view]
 
@@ -55,13 +55,13 @@ def watch(lowering: Lowering, tensor: Tensor, sink: Sink) -> None:
 
 
 def _saturated(
-    layer: Layer, coding: QuantParams, low: int, high: int, codes: Array, exact: Array
+    layer: Layer, params: QuantParams, low: int, high: int, codes: Array, exact: Array
 ) -> tuple[int, int]:
     """What a Relu or a Clip cuts is meant to go, and a range that starts at 0 acts as a Relu."""
-    below, above = coding.real(low - 0.5), coding.real(high + 0.5)
+    below, above = params.real(low - 0.5), params.real(high + 0.5)
     under = over = 0
     with np.errstate(over="ignore"):  # a mask's range can end beyond float32
-        if layer.bounds[0] < below and low != coding.zero_point:
+        if layer.bounds[0] < below and low != params.zero_point:
             under = int(np.count_nonzero((codes == low) & (exact < below)))
         if layer.bounds[1] > above:
             over = int(np.count_nonzero((codes == high) & (exact > above)))

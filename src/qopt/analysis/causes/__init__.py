@@ -6,11 +6,11 @@ from qopt.analysis.causes.operators import Operators
 from qopt.analysis.causes.ranges import Ranges
 from qopt.analysis.causes.weights import Weights
 from qopt.analysis.sensitivity import Source
-from qopt.analysis.survey import Survey
+from qopt.analysis.survey import ErrorStatistics
 
 
 class Causes:
-    def __init__(self, survey: Survey) -> None:
+    def __init__(self, survey: ErrorStatistics) -> None:
         self.ranges, self.chip = Ranges(survey), Chip(survey)
         self._operators, self._weights = Operators(survey), Weights(survey)
 
@@ -19,7 +19,7 @@ class Causes:
         tensor, ranges, chip, operators = source.tensor, self.ranges, self.chip, self._operators
         if source.weights:
             return self._weights.cut_bias(tensor) or self._weights.rounding(tensor)
-        if not tensor.coding:
+        if not tensor.params:
             return chip.misfit(tensor) or ranges.sensitive(tensor)
         return (
             ranges.wrong_data(tensor)

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from qopt.analysis import cures
-from qopt.analysis.cures import Cure
-from qopt.analysis.survey import Survey
+from qopt.analysis import fixes
+from qopt.analysis.fixes import Fix
+from qopt.analysis.survey import ErrorStatistics
 from qopt.sim.network import Tensor
 
 # A ratio of ranges that costs three bits. Other data than the calibration's explain up to about 4.
@@ -21,7 +21,7 @@ class Cause:
     gross: bool  # a mistake, or a misfit with the chip; else the ordinary price of few bits
     message: str
     evidence: list[str]
-    cure: Cure
+    fix: Fix
 
 
 def span(low: float, high: float) -> str:
@@ -37,15 +37,14 @@ def percent(share: float) -> str:
 
 
 def stated_range(tensor: Tensor) -> tuple[float, float]:
-    coding = tensor.coding
-    assert coding is not None
-    return coding.real(coding.lowest), coding.real(coding.highest)
+    assert tensor.params is not None
+    return tensor.params.span
 
 
-class Examiner:
-    def __init__(self, survey: Survey) -> None:
-        self._survey, self._stepper = survey, survey.stepper
-        self._network, self._figures = survey.stepper.network, survey.tensors
+class CauseFinder:
+    def __init__(self, survey: ErrorStatistics) -> None:
+        self._survey, self._runner = survey, survey.runner
+        self._network, self._figures = survey.runner.network, survey.tensors
         self._name = survey.original.name
         self._info = self._network.graph.info
         made = self._info.quantization
@@ -68,12 +67,12 @@ class Examiner:
         peak = self._figures[tensor].distribution.peak
         return max(-low, high) / peak if peak else 1.0
 
-    def _optimize(self, text: str, name: str) -> Cure:
+    def _optimize(self, text: str, name: str) -> Fix:
         if self._optimized:
-            return cures.widen("Give it 16 bits.", name)
-        return cures.requantize(text, "--effort", "fast")
+            return fixes.widen("Give it 16 bits.", name)
+        return fixes.requantize(text, effort="fast")
 
     def _bias(self, tensor: Tensor, evidence: list[str]) -> Cause:
         message = f"The bias of {self._name(tensor)!r} is too large beside its weights."
-        cure = cures.requantize("qopt's quantizer coarsens such weights until the bias fits.")
-        return Cause("bias_overflow", tensor, True, message, evidence, cure)
+        fix = fixes.requantize("qopt's quantizer coarsens such weights until the bias fits.")
+        return Cause("bias_overflow", tensor, True, message, evidence, fix)

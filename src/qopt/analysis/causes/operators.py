@@ -2,21 +2,21 @@
 
 from collections.abc import Iterator
 
-from qopt.analysis import cures
-from qopt.analysis.causes.base import WASTEFUL, Cause, Examiner, percent, span, stated_range
+from qopt.analysis import fixes
+from qopt.analysis.causes.base import WASTEFUL, Cause, CauseFinder, percent, span, stated_range
+from qopt.analysis.layer_runner import passes_on, told_apart, users
 from qopt.analysis.measures import finite
-from qopt.analysis.stepper import passes_on, told_apart, users
 from qopt.analysis.survey import NEAR_ZERO_STEPS
 from qopt.graph.core import Value
-from qopt.sim.network import Layer, Tensor
+from qopt.sim.network import Layer, Tensor, constant
 
 _MIXED = 32
 
 
-class Operators(Examiner):
+class Operators(CauseFinder):
     def _operand(self, value: Value) -> tuple[str, float, float] | None:
-        if value in self._network.constants:
-            array = finite(self._network.constants.real(value))
+        if value.const is not None:
+            array = finite(constant(value))
             return ("a constant", float(array.min()), float(array.max())) if array.size else None
         tensor = self._network.tensors[value]
         if (figures := self._figures.get(tensor)) is None:
@@ -25,18 +25,18 @@ class Operators(Examiner):
 
     def _joins(self, tensor: Tensor) -> Iterator[tuple[Layer, Tensor]]:
         """Its own layer, and any Concat whose scale it was given, each with its result."""
-        if layer := self._stepper.stages(tensor)[0].producer:
+        if layer := self._runner.stages(tensor)[0].producer:
             yield layer, tensor
         pending = [tensor]
         while pending:
             for reader in filter(passes_on, pending.pop().readers):
-                if reader.output.coding == tensor.coding:
+                if reader.output.params == tensor.params:
                     pending += reader.outputs
                     yield reader, reader.output
 
     def mixed(self, tensor: Tensor) -> Cause | None:
         for layer, result in self._joins(tensor):
-            if layer.kind not in ("Concat", "Add", "Sub", "Sum") or not result.coding:
+            if layer.kind not in ("Concat", "Add", "Sub", "Sum") or not result.params:
                 continue
             if result is not tensor and self._slack(tensor) < WASTEFUL:
                 return None
@@ -60,7 +60,7 @@ class Operators(Examiner):
         small: tuple[float, str, float, float],
         large: tuple[float, str, float, float],
     ) -> Cause:
-        name, step = self._name(tensor), self._stepper.held[tensor].scale
+        name, step = self._name(tensor), self._runner.held[tensor].scale
         levels = round((small[3] - small[2]) / step) + 1
         message = (
             f"The {layer.kind} {name!r} puts very different ranges on one scale, which leaves "
@@ -70,10 +70,10 @@ class Operators(Examiner):
             f"{small[1]} runs from {span(*small[2:])}, and {large[1]} from {span(*large[2:])}",
             f"one step of the result is {step:.3g}",
         ]
-        cure = cures.widen("Give it 16 bits, or keep its inputs apart as separate tensors.", name)
+        fix = fixes.widen("Give it 16 bits, or keep its inputs apart as separate tensors.", name)
         if -large[2] > 100 and any(reader.kind == "Softmax" for reader in users(tensor)):
-            cure = cures.enable("Bring the attention mask nearer to 0.", "soften_mask")
-        return Cause("mixed_ranges", tensor, True, message, evidence, cure)
+            fix = fixes.enable("Bring the attention mask nearer to 0.", "soften_mask")
+        return Cause("mixed_ranges", tensor, True, message, evidence, fix)
 
     def starved(self, tensor: Tensor) -> Cause | None:
         """The source is the function's coarse input; on TIDL's path A it is its result too."""
@@ -82,27 +82,27 @@ class Operators(Examiner):
         few_levels = self._figures[tensor].levels < self._figures[tensor].used.size // 4
         for layer in [*alone, *[tensor.producer] * few_levels]:
             op, y, useful = layer.ops[0], layer.output, told_apart(layer)
-            x = self._stepper.coarsest(self._stepper.reads[layer][0])
-            if not x.coding or y not in self._figures:
+            x = self._runner.coarsest(self._runner.reads[layer][0])
+            if not x.params or y not in self._figures:
                 continue
-            if max(map(abs, self._stepper.span(x))) < WASTEFUL / 2 * max(map(abs, useful)):
+            if max(map(abs, self._runner.span(x))) < WASTEFUL / 2 * max(map(abs, useful)):
                 continue
             message = f"The wide input of the {op} {self._name(y)!r} starves its output."
             evidence = [
                 f"its input {self._name(x)!r} runs from {self._seen(x)} in steps of "
-                f"{self._stepper.held[x].scale:.3g}, and only {span(*useful)} matters",
-                *([self._levels(y)] if y.coding else []),
+                f"{self._runner.held[x].scale:.3g}, and only {span(*useful)} matters",
+                *([self._levels(y)] if y.params else []),
             ]
-            cure = cures.widen("Give its input 16 bits.", self._name(x))
+            fix = fixes.widen("Give its input 16 bits.", self._name(x))
             if op == "Sigmoid":
                 text = f"Clamp its input, or give {self._name(x)!r} 16 bits."
-                cure = cures.enable(text, "clamp_before_sigmoid")
-            return Cause("starved_sigmoid", y, True, message, evidence, cure)
+                fix = fixes.enable(text, "clamp_before_sigmoid")
+            return Cause("starved_sigmoid", y, True, message, evidence, fix)
         return None
 
     def near_zero(self, tensor: Tensor) -> Cause | None:
         """The source is the coarse divisor, or the result, whose peaks set its range."""
-        written = self._stepper.stages(tensor)[0]
+        written = self._runner.stages(tensor)[0]
         for layer in filter(None, [*users(tensor), written.producer]):
             for op, x in self._singular_inputs(layer):
                 figures = self._figures.get(x)
@@ -116,23 +116,23 @@ class Operators(Examiner):
                 )
                 evidence = [
                     f"{share} of {self._name(x)!r} lies within {NEAR_ZERO_STEPS} steps of 0; "
-                    f"a step is {self._stepper.held[x].scale:.3g}",
+                    f"a step is {self._runner.held[x].scale:.3g}",
                     f"the result runs from {self._seen(layer.output)}",
                 ]
                 text = "Give both 16 bits, or keep the operand from 0 with a larger epsilon."
-                cure = cures.widen(text, self._name(x), name)
-                return Cause("near_zero", layer.output, True, message, evidence, cure)
+                fix = fixes.widen(text, self._name(x), name)
+                return Cause("near_zero", layer.output, True, message, evidence, fix)
         return None
 
     def _singular_inputs(self, layer: Layer) -> Iterator[tuple[str, Tensor]]:
-        constants, tensors = self._network.constants, self._network.tensors
+        tensors = self._network.tensors
         for node in layer.nodes if layer.output in self._figures else ():
             x = node.reads[-1 if node.op == "Div" else 0]
             steep = node.op in ("Div", "Reciprocal", "Sqrt", "Log")
             if node.op == "Pow":
                 power = node.reads[1]
-                steep = power not in constants or bool(constants.real(power).min() < 1)
-            if steep and x not in constants:
+                steep = power.const is None or bool(power.const.min() < 1)
+            if steep and x.const is None and not layer.parts:
                 # Inside a table, as in 1 / (x + epsilon), it is the table's input that is coarse.
-                read = tensors[x] if x in layer.inputs else self._stepper.reads[layer][0]
-                yield node.op, self._stepper.coarsest(read)
+                read = tensors[x] if x in layer.inputs else self._runner.reads[layer][0]
+                yield node.op, self._runner.coarsest(read)

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from qopt.analysis import cures
-from qopt.analysis.causes.base import OUTLYING, UNEXPLAINED_DB, Cause, Examiner, times
-from qopt.analysis.cures import Cure
+from qopt.analysis import fixes
+from qopt.analysis.causes.base import OUTLYING, UNEXPLAINED_DB, Cause, CauseFinder, times
+from qopt.analysis.fixes import Fix
 from qopt.analysis.measures import spread
 from qopt.graph.core import Array
 from qopt.graph.cost import macs
@@ -16,16 +16,16 @@ from qopt.sim.network import Layer, Tensor
 from qopt.tasks.sqnr import decibels
 
 
-class Weights(Examiner):
+class Weights(CauseFinder):
     def _constants(self, tensor: Tensor) -> list[QuantizedArray]:
         """Those of its layer, and of the layers before it that the float model lacks."""
-        found, quantized, pending, seen = [], self._network.constants.quantized, [tensor], set()
+        found, quantized, pending, seen = [], self._network.constants, [tensor], set()
         while pending:
             if (layer := pending.pop().producer) and layer not in seen:
                 seen.add(layer)
                 found += [quantized[v] for n in layer.nodes for v in n.reads if v in quantized]
                 pending += [
-                    t for t in self._stepper.reads[layer] if t not in self._survey.original.names
+                    t for t in self._runner.reads[layer] if t not in self._survey.original.names
                 ]
         return found
 
@@ -44,10 +44,10 @@ class Weights(Examiner):
         if sqnr < min(kept, self._expected_of_product(tensor)) - 2 * UNEXPLAINED_DB:
             message = f"{name!r} differs between the models even when no tensor is rounded."
             evidence = [f"with the file's weights alone its SQNR is {sqnr:.1f} dB"]
-            cure = Cure(
+            fix = Fix(
                 "Check that QDQ was made from this very model, and with which approximations."
             )
-            return Cause("models_differ", tensor, True, message, evidence, cure)
+            return Cause("models_differ", tensor, True, message, evidence, fix)
         weights = min(constants, key=_rounding_sqnr)
         assert tensor.producer is not None
         if (
@@ -64,16 +64,16 @@ class Weights(Examiner):
             return Cause("outlier_channels", tensor, False, message, [], self._optimize(text, name))
         message = f"Rounding the weights of {name!r} costs much."
         evidence = [f"the weights keep {kept:.1f} dB, and their result {sqnr:.1f} dB"]
-        cure = cures.requantize("Round them to suit the data.", "--effort", "best")
-        return Cause("coarse_weights", tensor, False, message, evidence, cure)
+        fix = fixes.requantize("Round them to suit the data.", effort="best")
+        return Cause("coarse_weights", tensor, False, message, evidence, fix)
 
     def _expected_of_product(self, tensor: Tensor) -> float:
         """The SQNR of sums whose weights are each off by up to half a step."""
         layer = tensor.producer
         if layer is None or layer.kind not in PRODUCTS:
             return math.inf
-        node, x = layer.nodes[0], self._figures.get(self._stepper.reads[layer][0])
-        if x is None or (weights := self._network.constants.quantized.get(node.reads[1])) is None:
+        node, x = layer.nodes[0], self._figures.get(self._runner.reads[layer][0])
+        if x is None or (weights := self._network.constants.get(node.reads[1])) is None:
             return math.inf
         terms = macs(node) / math.prod(tensor.shape)
         noise = terms * x.distribution.power * _rounding_noise(weights)

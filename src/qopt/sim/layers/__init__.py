@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from qopt.kernels import KernelError
-from qopt.sim.layers import elementwise, movement, products, windows
+from qopt.sim.layers import activation, elementwise, movement, products, windows
 from qopt.sim.layers.lowering import Lowering
-from qopt.sim.network import ADOPT, ARITHMETIC, FUNCTION, QUANTIZE, RESCALE, Layer
+from qopt.sim.network import ADOPT, ARITHMETIC, FUNCTION, QUANTIZE, RESCALE, Layer, is_elementwise
 from qopt.sim.profiles.base import NoIntegerForm
 
 # Each gives the layer's form, as `SimulatedLayer.form` names it.
@@ -29,7 +29,7 @@ _HANDLERS: dict[str, Callable[[Lowering, Layer], str]] = {
 
 
 def lower(lowering: Lowering, layer: Layer) -> str:
-    form = _lower(lowering, layer)
+    form = activation.fused(lowering, layer, _lower) if layer.parts else _lower(lowering, layer)
     if remark := lowering.profile.remark(layer, form):
         layer.note(remark)
     return form
@@ -43,7 +43,7 @@ def _lower(lowering: Lowering, layer: Layer) -> str:
         layer.note(str(reason))
     except KernelError as error:
         layer.note(f"the kernels cannot take it: {error.message}")
-    for tensor, view in zip(layer.outputs, lowering.in_float(layer), strict=True):
+    for tensor, view in zip(layer.outputs, lowering.in_float([layer]), strict=True):
         lowering.define_plain(tensor, view)
     return "float"
 
@@ -52,8 +52,8 @@ def _unknown(lowering: Lowering, layer: Layer) -> str:
     network = lowering.network
     if layer.ops[0].endswith("uantizeLinear"):
         raise NoIntegerForm("only one scale on 8 or 16 bits makes an integer tensor")
-    if layer.inputs and not any(map(network.coding, layer.inputs)):
+    if layer.inputs and not any(map(network.params_of, layer.inputs)):
         raise lowering.uncoded(layer.inputs[0])
-    if network.is_elementwise(layer.nodes[0]) and layer.output.coding is None:
+    if is_elementwise(layer.nodes[0]) and layer.output.params is None:
         raise NoIntegerForm("its result is not quantized")
     raise NoIntegerForm("no integer form of it is known")

@@ -8,7 +8,7 @@ from qopt.graph.core import Array
 from qopt.graph.protos import numpy_dtype
 from qopt.sim.layers.lowering import Lowering
 from qopt.sim.layers.movement import reshape
-from qopt.sim.network import Layer
+from qopt.sim.network import Layer, is_elementwise
 from qopt.sim.program import order_of
 
 
@@ -18,7 +18,7 @@ def quantize(lowering: Lowering, layer: Layer) -> str:
 
 
 def adopt(lowering: Lowering, layer: Layer) -> str:
-    stated, held = layer.output.coding, lowering.profile.coding(layer.output)
+    stated, held = layer.output.params, lowering.profile.held_params(layer.output)
     assert stated is not None
     codes = lowering.plain(layer.inputs[0])
     lowering.define_table(layer.output, codes, lowering.recoding(stated, held), held)
@@ -31,7 +31,7 @@ def rescale(lowering: Lowering, layer: Layer) -> str:
 
 
 def function(lowering: Lowering, layer: Layer) -> str:
-    x, nodes = layer.inputs[0], lowering.float_nodes(layer)
+    x, nodes = layer.inputs[0], lowering.float_nodes([layer], layer.nodes[-1].results)
     # As many axes as the tensor has, for the constants to broadcast against.
     shape = (*[1] * (len(layer.output.shape) - 1), -1)
 
@@ -42,7 +42,7 @@ def function(lowering: Lowering, layer: Layer) -> str:
             ]
         return np.ravel(nodes(*given)[0])
 
-    entries, y = lowering.profile.function(layer, lowering.codes(x).coding, evaluate)
+    entries, y = lowering.profile.function(layer, lowering.codes(x).params, evaluate)
     lowering.define_function(layer.output, x, entries, y)
     return "table"
 
@@ -51,15 +51,13 @@ def arithmetic(lowering: Lowering, layer: Layer) -> str:
     values, steps = layer.nodes[0].reads, lowering.steps
     a, b = operands = [lowering.codes(value) for value in values]
     tensor, profile = lowering.coded_result(layer), lowering.profile
-    build, y = (profile.multiply if layer.kind == "Mul" else profile.add)(layer, a.coding, b.coding)
+    build, y = (profile.multiply if layer.kind == "Mul" else profile.add)(layer, a.params, b.params)
     kernel = build(None)
 
     # On one tensor and single numbers, as in x * Sigmoid(x), the kernel only fills a table.
     tables = {value: lowering.as_table(value) for value in layer.inputs}
     root, first = tables[layer.inputs[0]]
-    if lowering.network.is_elementwise(layer.nodes[0]) and all(
-        r is root for r, _ in tables.values()
-    ):
+    if is_elementwise(layer.nodes[0]) and all(r is root for r, _ in tables.values()):
         given = [
             tables[value][1] if value in tables else operand.view.reshape(1)
             for value, operand in zip(values, operands, strict=True)

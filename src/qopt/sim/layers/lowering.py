@@ -1,25 +1,29 @@
 """What the layers share as they become steps: where each tensor lies, and how it is coded."""
 
 from collections.abc import Callable, Collection
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from qopt.errors import QoptError
-from qopt.graph.core import Array, Value
+from qopt.graph.core import Array, Node, Value
 from qopt.graph.protos import FLOATS, numpy_dtype
+from qopt.graph.quantized import dequantizer
+from qopt.graph.traits import ARITHMETIC
 from qopt.qgraph.params import QuantParams, all_codes, look_up
-from qopt.sim.constants import DEQUANTIZERS
-from qopt.sim.floats import FloatNodes
-from qopt.sim.network import Layer, Network, Tensor, fixed_shape
+from qopt.qgraph.runner import FloatNodes
+from qopt.sim.network import Layer, Network, Tensor, fixed_shape, is_elementwise, variable_inputs
 from qopt.sim.profiles.base import NoIntegerForm, Profile
 from qopt.sim.program import Assembler, Order, order_of
+
+# onnxruntime gives the same bits for these however its threads share the work.
+_THREAD_SAFE = ARITHMETIC | {"Clip", "LeakyRelu", "PRelu", "Relu", "Sigmoid", "Tanh"}
 
 
 class Codes(NamedTuple):
     view: Array
-    coding: QuantParams
+    params: QuantParams
 
 
 class Exact(NamedTuple):
@@ -31,39 +35,42 @@ class Exact(NamedTuple):
 
 
 class Lowering:
-    def __init__(self, network: Network, profile: Profile, watched: Collection[Tensor]) -> None:
+    def __init__(
+        self, network: Network, profile: Profile, watched: Collection[Tensor], threads: int = 1
+    ) -> None:
         self.network = network
         self.profile = profile
-        self.watched = watched
+        self.watched = set(watched)
+        self._threads = threads
+        self.merged: Collection[Layer] = ()  # those that a later float step computes anew
         self.steps = Assembler()
         self.views = {
             network.tensors[value]: self.steps.new(fixed_shape(value), numpy_dtype(value.dtype))
             for value in network.inputs
         }
-        self.codings: dict[Tensor, QuantParams] = {}
+        self.held: dict[Tensor, QuantParams] = {}
         self.exact: dict[Tensor, Exact] = {}
         self._tables: dict[Tensor, tuple[Array, Array]] = {}
         self._plain: dict[tuple[object, ...], Array] = {}
 
     def codes(self, value: Value) -> Codes:
         """An operand of an integer layer."""
-        if self.network.coding(value) is None:
+        if self.network.params_of(value) is None:
             raise self.uncoded(value)
         if value in self.network.constants:
-            return Codes(*self.profile.constant(self.network.constants.quantized[value]))
+            return Codes(*self.profile.constant(self.network.constants[value]))
         tensor = self.network.tensors[value]
-        return Codes(self.views[tensor], self.codings[tensor])
+        return Codes(self.views[tensor], self.held[tensor])
 
     def uncoded(self, value: Value) -> NoIntegerForm:
-        """Why an operand has no coding."""
-        what = "constant" if value in self.network.constants else "input"
-        dequantized = value.producer is not None and value.producer.kind in DEQUANTIZERS
-        if dequantized or value in self.network.constants.quantized:
+        """Why an operand has no integers."""
+        what = "constant" if value.const is not None else "input"
+        if dequantizer(value) or value in self.network.constants:
             return NoIntegerForm(f"its {what} is not 8 or 16 bits with one scale")
         return NoIntegerForm(f"its {what} is not quantized")
 
     def coded_result(self, layer: Layer) -> Tensor:
-        if layer.output.coding is None:
+        if layer.output.params is None:
             raise NoIntegerForm("its result is not quantized")
         return layer.output
 
@@ -74,11 +81,11 @@ class Lowering:
 
     def plain(self, value: Value, order: Order | None = None) -> Array:
         """What ONNX says the value holds. Anything new lies in `order`."""
-        if value in self.network.constants:
-            return self.network.constants.real(value)
+        if value.const is not None:
+            return value.const
         tensor = self.network.tensors[value]
-        view, held = self.views[tensor], self.codings.get(tensor)
-        if held is None or tensor.coding is None:
+        view, held = self.views[tensor], self.held.get(tensor)
+        if held is None or tensor.params is None:
             return view
         key = tensor, value.dtype, order and tuple(order)
         if key not in self._plain:
@@ -86,7 +93,7 @@ class Lowering:
                 reals = self.steps.map(self.profile.dequantizer(held), view, np.float32, order)
                 self._plain[key] = self.cast(reals, numpy_dtype(value.dtype))
             else:
-                self._plain[key] = self.steps.table(self.recoding(held, tensor.coding), view)
+                self._plain[key] = self.steps.table(self.recoding(held, tensor.params), view)
         return self._plain[key]
 
     def recoding(self, old: QuantParams, new: QuantParams) -> Array:
@@ -103,71 +110,86 @@ class Lowering:
         return out
 
     def define(
-        self, tensor: Tensor, view: Array, coding: QuantParams, *, bounded: bool = False
+        self, tensor: Tensor, view: Array, params: QuantParams, *, bounded: bool = False
     ) -> None:
         """Unless the codes are `bounded` already, they are clamped as the layer asks."""
-        low, high = self.profile.bounds(tensor, coding)
-        if not bounded and (low, high) != (coding.lowest, coding.highest):
+        low, high = self.profile.bounds(tensor, params)
+        if not bounded and (low, high) != (params.lowest, params.highest):
             view = self.steps.table(np.clip(all_codes(view.dtype), low, high), view)
-        self.views[tensor], self.codings[tensor] = view, coding
+        self.views[tensor], self.held[tensor] = view, params
 
     def define_table(
-        self, tensor: Tensor, root: Array, entries: Array, coding: QuantParams
+        self, tensor: Tensor, root: Array, entries: Array, params: QuantParams
     ) -> None:
-        entries = np.clip(entries, *self.profile.bounds(tensor, coding))
+        entries = np.clip(entries, *self.profile.bounds(tensor, params))
         self._tables[tensor] = root, entries
-        self.define(tensor, self.steps.table(entries, root), coding, bounded=True)
+        self.define(tensor, self.steps.table(entries, root), params, bounded=True)
 
     def define_function(
-        self, tensor: Tensor, x: Value, entries: Array, coding: QuantParams
+        self, tensor: Tensor, x: Value, entries: Array, params: QuantParams
     ) -> None:
         """A chain of tables is one table, and those in between run only if something reads them."""
         root, before = self.as_table(x)
-        self.define_table(tensor, root, look_up(entries, before), coding)
+        self.define_table(tensor, root, look_up(entries, before), params)
 
     def define_moved(self, tensor: Tensor, moved: Codes) -> None:
-        entries, coding = self.profile.rescale(tensor, moved.coding)
-        self.exact[tensor] = Exact(moved.view, partial(look_up, self.profile.reals(moved.coding)))
-        self.define_table(tensor, moved.view, entries, coding)
+        entries, params = self.profile.rescale(tensor, moved.params)
+        self.exact[tensor] = Exact(moved.view, partial(look_up, self.profile.reals(moved.params)))
+        self.define_table(tensor, moved.view, entries, params)
 
     def define_plain(self, tensor: Tensor, view: Array) -> None:
-        if tensor.coding is None:
+        if tensor.params is None:
             self.views[tensor] = view
             return
-        coding, reals = self.profile.coding(tensor), self.cast(view, np.dtype(np.float32))
+        params, reals = self.profile.held_params(tensor), self.cast(view, np.dtype(np.float32))
         self.exact[tensor] = Exact(reals)
         self.define(
-            tensor, self.steps.map(self.profile.quantizer(coding), reals, coding.dtype), coding
+            tensor, self.steps.map(self.profile.quantizer(params), reals, params.dtype), params
         )
 
-    def float_nodes(self, layer: Layer) -> FloatNodes:
-        network, results = self.network, layer.nodes[-1].results
-        return FloatNodes(network.graph, layer.nodes, layer.inputs, results, network.constants.real)
+    def float_nodes(self, layers: list[Layer], results: list[Value]) -> FloatNodes:
+        nodes = _nodes(layers)
+        threaded = layers[0] in self.network.host or {node.kind for node in nodes} <= _THREAD_SAFE
+        threads = self._threads if threaded else 1
+        return FloatNodes(self.network.graph, nodes, variable_inputs(nodes), results, threads)
 
-    def in_float(self, layer: Layer) -> list[Array]:
-        """The results of the layer's nodes, without its folded activations."""
-        results, order = layer.nodes[-1].results, None
-        if layer.inputs and all(map(self.network.is_elementwise, layer.nodes)):
-            order = order_of(self.views[self.network.tensors[layer.inputs[0]]])
+    def in_float(self, layers: list[Layer], results: list[Value] | None = None) -> list[Array]:
+        """In one step. By default the last layer's results, without its folded activations."""
+        nodes, order = _nodes(layers), None
+        values, results = variable_inputs(nodes), results or nodes[-1].results
+        alike = len({value.shape for value in values}) == 1
+        if alike and all(map(is_elementwise, nodes)):
+            order = order_of(self.views[self.network.tensors[values[0]]])
         inputs = [
             self.plain(value, order).transpose(order)
             if order
             else self.plain(value, range(len(fixed_shape(value))))
-            for value in layer.inputs
+            for value in values
         ]
         outs = [self.steps.new(fixed_shape(v), numpy_dtype(v.dtype), order) for v in results]
         turned = [out.transpose(order) for out in outs] if order else outs
-        self.steps.emit(partial(_run_nodes, self.float_nodes(layer), layer), inputs, *turned)
+        session = cache(partial(self.float_nodes, layers, results))
+        if len(layers) > 1 or layers[0] not in self.merged:
+            session()  # to fail now, if onnxruntime cannot run it
+        self.steps.emit(partial(_run_nodes, session, nodes[-1]), inputs, *turned)
         return outs
 
 
+def _nodes(layers: list[Layer]) -> list[Node]:
+    return list(dict.fromkeys(node for layer in layers for node in layer.nodes))
+
+
 def _run_nodes(
-    nodes: FloatNodes, layer: Layer, *arrays: Array, out: Array | list[Array], threads: int
+    nodes: Callable[[], FloatNodes],
+    last: Node,
+    *arrays: Array,
+    out: Array | list[Array],
+    threads: int,
 ) -> None:
-    for view, result in zip(out if isinstance(out, list) else [out], nodes(*arrays), strict=True):
+    for view, result in zip(out if isinstance(out, list) else [out], nodes()(*arrays), strict=True):
         if view.shape != result.shape:
             raise QoptError(
-                f"{layer.nodes[-1]!r} gives shape {list(result.shape)} in onnxruntime, "
+                f"{last!r} gives shape {list(result.shape)} in onnxruntime, "
                 f"and {list(view.shape)} by ONNX's rules",
                 "spell out its padding and sizes, which runtimes read differently",
             )

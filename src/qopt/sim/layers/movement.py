@@ -11,28 +11,29 @@ from qopt import kernels
 from qopt.errors import QoptError
 from qopt.graph.core import Array
 from qopt.graph.runtime import evaluate
+from qopt.graph.traits import RESHAPES
 from qopt.qgraph.params import CODE_TYPES
 from qopt.sim.layers.geometry import as_stored, image, image_order, pair, pool_padding
 from qopt.sim.layers.lowering import Codes, Lowering
-from qopt.sim.network import RESHAPES, Layer
+from qopt.sim.network import Layer
 from qopt.sim.profiles.base import NoIntegerForm
 from qopt.sim.program import CHANNELS_LAST, Assembler, Order, copy_into, order_of, reshaped
 
 
 def move(lowering: Lowering, layer: Layer) -> str:
-    source, coding = layer.nodes[0].reads[0], None
-    if lowering.network.coding(source) and all(tensor.coding for tensor in layer.outputs):
-        view, coding = lowering.codes(source)
+    source, params = layer.nodes[0].reads[0], None
+    if lowering.network.params_of(source) and all(tensor.params for tensor in layer.outputs):
+        view, params = lowering.codes(source)
     else:
         view = lowering.plain(source)
     if layer.kind == "Pad":
         fill = layer.operands["constant_value"]
-        if coding is not None:
+        if params is not None:
             # The value may lie outside the input's range, so the scale changes first.
-            entries, coding = lowering.profile.rescale(layer.output, coding)
+            entries, params = lowering.profile.rescale(layer.output, params)
             view, fill = (
                 lowering.steps.table(entries, view),
-                lowering.profile.quantize(fill, coding),
+                lowering.profile.quantize(fill, params),
             )
         results = [_pad(lowering.steps, layer, view, fill)]
     elif layer.kind == "Split":
@@ -42,20 +43,20 @@ def move(lowering: Lowering, layer: Layer) -> str:
     if [result.shape for result in results] != [tensor.shape for tensor in layer.outputs]:
         raise NoIntegerForm("NumPy and ONNX read its bounds differently")
     for tensor, result in zip(layer.outputs, results, strict=True):
-        if coding is None:
+        if params is None:
             lowering.define_plain(tensor, result)
         else:
-            lowering.define_moved(tensor, Codes(result, coding))
+            lowering.define_moved(tensor, Codes(result, params))
     return "move"
 
 
 def concat(lowering: Lowering, layer: Layer) -> str:
     values, tensor, steps = layer.nodes[0].reads, layer.output, lowering.steps
     values = [value for value in values if 0 not in (value.shape or ())]
-    coded = tensor.coding is not None and all(map(lowering.network.coding, values))
+    coded = tensor.params is not None and all(map(lowering.network.params_of, values))
     if coded:
-        views, codings = zip(*map(lowering.codes, values), strict=True)
-        tables, y = lowering.profile.concat(layer, codings)
+        views, all_params = zip(*map(lowering.codes, values), strict=True)
+        tables, y = lowering.profile.concat(layer, all_params)
     else:
         views = tuple(map(lowering.plain, values))
     order = order_of(max(views, key=lambda view: view.size))
@@ -163,7 +164,7 @@ def _tile(lowering: Lowering, layer: Layer, view: Array) -> Array:
 def _nearest(lowering: Lowering, layer: Layer, view: Array) -> Array:
     """onnxruntime says which elements, by resizing their positions: there are many modes."""
     node, network, indices = layer.nodes[0], lowering.network, []
-    settings = [network.constants.real(value) if value else None for value in node.inputs[1:]]
+    settings = [value.const if value else None for value in node.inputs[1:]]
     for axis, size in enumerate(view.shape):
         positions = np.arange(size, dtype=np.float32).reshape(-1, *[1] * (view.ndim - axis - 1))
         given = [np.broadcast_to(positions, view.shape), *settings]
@@ -231,7 +232,7 @@ def _reshape(lowering: Lowering, layer: Layer, view: Array) -> Array:
 
 
 _MOVES: dict[str, Callable[[Lowering, Layer, Array], Array]] = {
-    **dict.fromkeys(RESHAPES, _reshape),
+    **dict.fromkeys([*RESHAPES, "Identity"], _reshape),
     "DepthToSpace": _shuffle,
     "Expand": _expand,
     "Gather": _gather,

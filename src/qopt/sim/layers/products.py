@@ -13,7 +13,7 @@ from qopt.qgraph.params import CODE_TYPES, QuantizedArray, QuantParams
 from qopt.sim.layers.geometry import as_stored, image, image_order, padding, pair, planar
 from qopt.sim.layers.lowering import Exact, Lowering
 from qopt.sim.layers.movement import padded
-from qopt.sim.network import Layer, fixed_shape
+from qopt.sim.network import Layer, constant, fixed_shape
 from qopt.sim.profiles.base import NoIntegerForm, Store, Weights, accumulator_bits, then
 from qopt.sim.program import CHANNELS_LAST, Order, order_of
 
@@ -71,7 +71,7 @@ def matrix_product(lowering: Lowering, layer: Layer) -> str:
     (left, right, *_), operands = layer.nodes[0].reads, layer.operands
     view, x = lowering.codes(left)
     view = view.T if operands.get("transA") else view
-    if right not in lowering.network.constants or len(fixed_shape(right)) != 2:
+    if right.const is None or len(fixed_shape(right)) != 2:
         return _variable_product(lowering, layer, view, x)
     weights = _weights(lowering, layer, lambda w: w if operands.get("transB") else w.T)
 
@@ -97,7 +97,7 @@ def _variable_product(lowering: Lowering, layer: Layer, left: Array, a: QuantPar
         zero_points=(a.zero_point, b.zero_point),
     )
     store: Store | _FloatStore
-    if layer.output.coding is None:
+    if layer.output.params is None:
         store = _FloatStore(np.array([a.scale * b.scale], np.float32), accumulator_bits(a, b))
     else:
         store = lowering.profile.variable_product(layer, a, b)
@@ -107,7 +107,7 @@ def _variable_product(lowering: Lowering, layer: Layer, left: Array, a: QuantPar
 
 
 def _weights(lowering: Lowering, layer: Layer, outputs_first: Callable[[Array], Array]) -> Weights:
-    quantized = lowering.network.constants.quantized.get(layer.nodes[0].reads[1])
+    quantized = lowering.network.constants.get(layer.nodes[0].reads[1])
     if quantized is None or quantized.codes.dtype not in CODE_TYPES:
         raise NoIntegerForm("its weights are not constants of 8 or 16 bits")
     codes, vectors = outputs_first(quantized.codes), []
@@ -124,21 +124,23 @@ def _weights(lowering: Lowering, layer: Layer, outputs_first: Callable[[Array], 
 
 def _bias(lowering: Lowering, layer: Layer, outputs: int) -> QuantizedArray | Array:
     constants, (node, *adds) = lowering.network.constants, layer.nodes
-    given: list[Value] = node.reads[2:] or [v for add in adds for v in add.reads if v in constants]
+    given: list[Value] = node.reads[2:] or [
+        v for add in adds for v in add.reads if v.const is not None
+    ]
     if not given:
         return np.zeros(outputs, np.float32)
-    if given[0] not in constants or any(size > 1 for size in fixed_shape(given[0])[:-1]):
+    if given[0].const is None or any(size > 1 for size in fixed_shape(given[0])[:-1]):
         raise NoIntegerForm("its bias is not one constant for each output channel")
 
     def vector(array: Array) -> Array:
         return np.broadcast_to(array.ravel(), outputs)
 
     beta = np.float32(layer.operands.get("beta", 1))
-    if (bias := constants.quantized.get(given[0])) is not None:
+    if (bias := constants.get(given[0])) is not None:
         return QuantizedArray(
             vector(bias.codes), vector(bias.scale * beta), vector(bias.zero_point)
         )
-    return vector(constants.real(given[0]).astype(np.float32) * beta)
+    return vector(constant(given[0]).astype(np.float32) * beta)
 
 
 class _FloatStore(NamedTuple):
@@ -152,7 +154,7 @@ def _with_weights(
     lowering: Lowering, layer: Layer, operator: Build, x: QuantParams, weights: Weights
 ) -> tuple[partial[Any], Store | _FloatStore]:
     store: Store | _FloatStore
-    if layer.output.coding is None:
+    if layer.output.params is None:
         steps = np.float32(weights.gain) * np.float32(x.scale) * weights.scale
         store = _FloatStore(steps, accumulator_bits(x, weights.codes))
         codes, zero = weights.codes, weights.zero_point
@@ -184,8 +186,7 @@ def _emit(
 
     if wraps or tensor in lowering.watched or not isinstance(store, Store):
         sums = summed(build(output=None) if isinstance(store, Store) else kernel)
-        real = partial(_unrounded, store, order[-1]) if isinstance(store, Store) else np.asarray
-        lowering.exact[tensor] = Exact(sums, real, bits)
+        lowering.exact[tensor] = Exact(sums, partial(_unrounded, store, order[-1]), bits)
     if wraps:
         layer.note(f"some inputs could overflow its {bits}-bit accumulator, which then wraps")
         # The cause is nearly always the bias, and without it the faster 32-bit kernels serve.
@@ -201,11 +202,11 @@ def _emit(
         lowering.define_plain(tensor, lowering.cast(reals, numpy_dtype(tensor.value.dtype)))
         return "sums"
     if wraps:
-        out = steps.map(store.requantize, sums, store.coding.dtype, order)
+        out = steps.map(store.requantize, sums, store.params.dtype, order)
     else:
-        out, output = steps.new(tensor.shape, store.coding.dtype, order), store.requantize
+        out, output = steps.new(tensor.shape, store.params.dtype, order), store.requantize
         steps.emit(kernel, inputs, stored(out), with_table=lambda t: build(output=then(output, t)))
-    lowering.define(tensor, out, store.coding, bounded=True)
+    lowering.define(tensor, out, store.params, bounded=True)
     return "integer"
 
 
@@ -217,11 +218,15 @@ def _scale(steps: Array, sums: Array, *, out: Array, threads: int) -> None:
     np.multiply(sums, steps, out=out, dtype=np.float32, casting="unsafe")
 
 
-def _unrounded(store: Store, channels: int, sums: Array) -> Array:
-    y, output = store.coding, store.requantize
-    slope = output.multiplier.ratio * (y.scale / 2**store.dropped_bits)
+def _unrounded(store: Store | _FloatStore, channels: int, sums: Array) -> Array:
+    if isinstance(store, Store):
+        y, output = store.params, store.requantize
+        slope = output.multiplier.ratio * (y.scale / 2**store.dropped_bits)
+        offset = y.real(output.zero_point)
+    else:
+        slope, offset = store.steps, 0.0
     reals: Array = np.multiply(
         np.moveaxis(sums, channels, -1), slope, dtype=np.float32, casting="unsafe"
     )
-    reals += np.float32(y.real(output.zero_point))
+    reals += np.float32(offset)
     return np.moveaxis(reals, -1, channels)

@@ -7,7 +7,7 @@ from functools import partial
 from onnx import ModelProto
 
 from qopt.errors import QoptError, unknown_name
-from qopt.graph.info import TargetRecord, read_info
+from qopt.graph.info import TargetRecord, read_info, update_info
 from qopt.rulelang.values import Version
 from qopt.sim.network import Network
 from qopt.sim.profiles.base import Profile
@@ -58,10 +58,13 @@ def choose_arithmetic(
     return Arithmetic(kind, kind, caveat=caveat)
 
 
-def arithmetic_of(target: Target) -> Arithmetic:
-    if target.scheme.arithmetic != Tidl.name:
-        return choose_arithmetic(target.scheme.arithmetic, None, None, ModelProto())
-    return choose_arithmetic(Tidl.name, target.patch or target.sdk, target.soc, ModelProto())
+def arithmetic_of(target: Target | None, name: str | None = None) -> Arithmetic:
+    """The target's own, or the one of this name on the target's chip."""
+    model = ModelProto()
+    if target is not None:
+        chip = target.patch or target.sdk, target.soc
+        update_info(model, target=TargetRecord(target.name, *chip, target.scheme.arithmetic))
+    return choose_arithmetic(name, None, None, model)
 
 
 def _chip(sdk: str | None, soc: str | None) -> Chip:

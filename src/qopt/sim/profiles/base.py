@@ -1,4 +1,4 @@
-"""What an arithmetic profile has to say. It sees codings and constants, never arrays in memory."""
+"""What an arithmetic profile has to say. It sees scales and constants, never arrays in memory."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -68,7 +68,7 @@ class Store(NamedTuple):
     """How a product's sums become codes."""
 
     requantize: kernels.Requantize
-    coding: QuantParams
+    params: QuantParams
     accumulator_bits: int
     dropped_bits: int = 0  # by the table of `requantize`
 
@@ -84,7 +84,7 @@ class Operation(NamedTuple):
     """`build` takes the entries of a table to look up in the store, or None."""
 
     build: Callable[[Array | None], Kernel]
-    coding: QuantParams
+    params: QuantParams
 
 
 class Window(NamedTuple):
@@ -127,6 +127,7 @@ class Profile(ABC):
     name: ClassVar[str]
     exact_with: ClassVar[str]
     folds_across_pairs: ClassVar[bool] = False
+    fuses_functions: ClassVar[bool] = False
 
     def __init__(self, network: Network) -> None:
         self.network = network
@@ -136,19 +137,19 @@ class Profile(ABC):
         """Why a layer that ran in this form may differ from the real runtime's, if it may."""
 
     def stated(self, layer: Layer) -> list[QuantParams]:
-        """The file's codings of the tensors that a layer reads and writes."""
+        """The file's parameters of the tensors that a layer reads and writes."""
         tensors = [*(self.network.tensors[value] for value in layer.inputs), *layer.outputs]
-        return [tensor.coding for tensor in tensors if tensor.coding]
+        return [tensor.params for tensor in tensors if tensor.params]
 
     def stated_constants(self, layer: Layer) -> list[QuantizedArray]:
         """Its weights or constant operands, without a bias."""
-        quantized = self.network.constants.quantized
+        quantized = self.network.constants
         return [quantized[value] for value in layer.nodes[0].reads[:2] if value in quantized]
 
-    # Codings
+    # Scales and zero points
 
     @abstractmethod
-    def coding(self, tensor: Tensor) -> QuantParams:
+    def held_params(self, tensor: Tensor) -> QuantParams:
         """How a tensor is held, unless the arithmetic of its layer decides that."""
 
     @abstractmethod
@@ -156,9 +157,9 @@ class Profile(ABC):
         """A constant with one scale, as an operand."""
 
     def shown(self, tensor: Tensor, held: QuantParams) -> QuantParams:
-        """The coding in which a user sees the tensor."""
-        assert tensor.coding is not None
-        return tensor.coding
+        """The integers in which a user sees the tensor."""
+        assert tensor.params is not None
+        return tensor.params
 
     def quantizer(self, y: QuantParams) -> Kernel:
         return kernels.Quantize(kernel_params(y))
@@ -218,7 +219,7 @@ class Profile(ABC):
     def concat(
         self, layer: Layer, inputs: Sequence[QuantParams]
     ) -> tuple[list[Array], QuantParams]:
-        return [self.rescale(layer.output, x)[0] for x in inputs], self.coding(layer.output)
+        return [self.rescale(layer.output, x)[0] for x in inputs], self.held_params(layer.output)
 
     @abstractmethod
     def function(
@@ -240,7 +241,7 @@ class Profile(ABC):
 
     @abstractmethod
     def bilinear(self, layer: Layer, old: Sequence[int], new: Sequence[int]) -> Bilinear:
-        """From one height and width to another, in the input's coding."""
+        """From one height and width to another, in the input's integers."""
 
 
 def multiplying(

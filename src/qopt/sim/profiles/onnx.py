@@ -31,50 +31,51 @@ from qopt.sim.profiles.base import (
 from qopt.sim.program import Kernel
 
 
-def _held(coding: QuantParams) -> QuantParams:
+def _held(params: QuantParams) -> QuantParams:
     """int8 runs as uint8, which moves the ties where a zero point is added before rounding."""
-    return coding.with_sign(False) if coding.bits == 8 else coding
+    return params.with_sign(False) if params.bits == 8 else params
 
 
 class Onnx(Profile):
     name = "onnx"
     exact_with = "onnxruntime's integer operators on x86-64"
+    fuses_functions = True
 
     def remark(self, layer: Layer, form: str) -> str | None:
         if form != "integer":
             return None
         wide = any(constant.codes.itemsize == 2 for constant in self.stated_constants(layer))
-        if wide or any(coding.bits == 16 for coding in self.stated(layer)):
+        if wide or any(params.bits == 16 for params in self.stated(layer)):
             return "onnxruntime runs 16 bits in float; this is its 8-bit formula, widened"
         if layer.kind == "ConvTranspose":
             return "onnxruntime runs it in float; this is the formula of its convolution"
         return None
 
-    def coding(self, tensor: Tensor) -> QuantParams:
-        assert tensor.coding is not None
-        return _held(tensor.coding)
+    def held_params(self, tensor: Tensor) -> QuantParams:
+        assert tensor.params is not None
+        return _held(tensor.params)
 
     def constant(self, constant: QuantizedArray) -> tuple[Array, QuantParams]:
-        assert constant.coding is not None
-        held = _held(constant.coding)
+        assert constant.params is not None
+        held = _held(constant.params)
         return self.quantize(constant.real, held).reshape(constant.codes.shape), held
 
     def product(self, layer: Layer, x: QuantParams, weights: Weights) -> Product:
         """y = even(float32(sum + bias) * (((alpha * sx) * sw) / sy)) + zy"""
-        y, bits = self.coding(layer.output), accumulator_bits(x, weights.codes)
+        y, bits = self.held_params(layer.output), accumulator_bits(x, weights.codes)
         x_scale = np.float32(weights.gain) * np.float32(x.scale)
         bias = weights.bias_in(x_scale * weights.scale, layer, bits)
         output = self.requantize(layer, Multiplier.float32(x_scale, weights.scale, y.scale), y)
         return Product(weights.codes, weights.zero_point, bias, Store(output, y, bits))
 
     def variable_product(self, layer: Layer, a: QuantParams, b: QuantParams) -> Store:
-        y = self.coding(layer.output)
+        y = self.held_params(layer.output)
         output = self.requantize(layer, Multiplier.float32(a.scale, b.scale, y.scale), y)
         return Store(output, y, accumulator_bits(a, b))
 
     def add(self, layer: Layer, a: QuantParams, b: QuantParams) -> Operation:
         """y = even(fma(a, sa / sy, fma(b, sb / sy, k))), with the zero points in k."""
-        y = self.coding(layer.output)
+        y = self.held_params(layer.output)
         if layer.kind == "Sub":
             return self._subtract(layer, a, b, y)
         bounds, swapped = self.bounds(layer.output, y), _first_is_repeated(layer)
@@ -104,25 +105,25 @@ class Onnx(Profile):
 
     def multiply(self, layer: Layer, a: QuantParams, b: QuantParams) -> Operation:
         """y = even((a - za) * (b - zb) * ((sa * sb) / sy) + zy)"""
-        y = self.coding(layer.output)
+        y = self.held_params(layer.output)
         multiplier = Multiplier.float32(a.scale, b.scale, y.scale, offset=True)
         return multiplying(a, b, self.requantize(layer, multiplier, y), y)
 
     def rescale(self, tensor: Tensor, x: QuantParams) -> tuple[Array, QuantParams]:
-        y = self.coding(tensor)
+        y = self.held_params(tensor)
         return all_codes(x.dtype) if x == y else self.quantize(self.reals(x), y), y
 
     def function(
         self, layer: Layer, x: QuantParams, function: Function
     ) -> tuple[Array, QuantParams]:
-        y = self.coding(layer.output)
+        y = self.held_params(layer.output)
         return self.quantize(function(self.reals(x)), y), y
 
     def average_pool(
         self, layer: Layer, x: QuantParams, window: Window
     ) -> tuple[Kernel, QuantParams]:
         """y = even((sum((x - zx) * sx) / count) / sy + zy)"""
-        y = self.coding(layer.output)
+        y = self.held_params(layer.output)
         if not any(window.padding) and math.prod(layer.output.shape[2:]) == 1:
             whole = self.network.tensors[layer.inputs[0]].shape[2:]
             if math.prod(window.kernel) == math.prod(whole):
@@ -145,14 +146,14 @@ class Onnx(Profile):
         self, layer: Layer, x: QuantParams, size: Sequence[int]
     ) -> tuple[Kernel, QuantParams]:
         """y = even(float32(sum(x - zx)) * (sx / (sy * count))) + zy"""
-        y = self.coding(layer.output)
+        y = self.held_params(layer.output)
         divisor = np.float32(y.scale) * np.float32(math.prod(size))
         output = self.requantize(layer, Multiplier.float32(x.scale, 1, divisor), y)
         return kernels.AveragePool(size, dtype=x.dtype, zero_point=x.zero_point, output=output), y
 
     def softmax(self, layer: Layer, x: QuantParams, length: int) -> tuple[Kernel, QuantParams]:
         """y = even(e * floor(1 / sy) / sum(e)) + zy, with e from a table of exponentials."""
-        y = self.coding(layer.output)
+        y = self.held_params(layer.output)
         return kernels.Softmax(kernel_params(x), kernel_params(y)), y
 
     def bilinear(self, layer: Layer, old: Sequence[int], new: Sequence[int]) -> Bilinear:

@@ -47,23 +47,23 @@ class Tflite(Profile):
     def remark(self, layer: Layer, form: str) -> str | None:
         if form != "integer":
             return None
-        codings, lacking = [coding.with_sign(True) for coding in self.stated(layer)], ""
+        all_params, lacking = [params.with_sign(True) for params in self.stated(layer)], ""
         weights = self.stated_constants(layer) if layer.kind in PRODUCTS else []
-        if any(coding.bits == 16 and coding.zero_point for coding in codings):
+        if any(params.bits == 16 and params.zero_point for params in all_params):
             lacking = "a zero point at 16 bits"
-        elif len({c.bits for c in codings}) > 1 and layer.kind in (*PRODUCTS, *ARITHMETIC):
+        elif len({c.bits for c in all_params}) > 1 and layer.kind in (*PRODUCTS, *ARITHMETIC):
             lacking = "a change of width"
         elif not all(map(_is_symmetric_int8, weights)):
             lacking = "weights other than symmetric 8-bit ones"
         return f"not checked against LiteRT with {lacking}" if lacking else None
 
-    def coding(self, tensor: Tensor) -> QuantParams:
-        assert tensor.coding is not None
-        return tensor.coding.with_sign(True)
+    def held_params(self, tensor: Tensor) -> QuantParams:
+        assert tensor.params is not None
+        return tensor.params.with_sign(True)
 
     def constant(self, constant: QuantizedArray) -> tuple[Array, QuantParams]:
-        assert constant.coding is not None
-        held = constant.coding.with_sign(True)
+        assert constant.params is not None
+        held = constant.params.with_sign(True)
         return self.quantize(constant.real, held).reshape(constant.codes.shape), held
 
     def quantizer(self, y: QuantParams) -> Kernel:
@@ -74,7 +74,7 @@ class Tflite(Profile):
 
     def product(self, layer: Layer, x: QuantParams, weights: Weights) -> Product:
         """Convolutions: DOUBLE on 32-bit sums, WIDE on 64-bit ones. FULLY_CONNECTED: FLOAT."""
-        y, bits = self.coding(layer.output), accumulator_bits(x, weights.codes)
+        y, bits = self.held_params(layer.output), accumulator_bits(x, weights.codes)
         scale = weights.scale * np.float32(weights.gain)
         bias = weights.bias_in(np.float32(x.scale) * scale, layer, bits)
         rule = _integer_rule(bits) if layer.kind.startswith("Conv") else Multiplier.float64
@@ -83,13 +83,13 @@ class Tflite(Profile):
 
     def variable_product(self, layer: Layer, a: QuantParams, b: QuantParams) -> Store:
         """BATCH_MATMUL, which alone multiplies its inputs' scales in float32."""
-        y, bits = self.coding(layer.output), accumulator_bits(a, b)
+        y, bits = self.held_params(layer.output), accumulator_bits(a, b)
         ratio = float(np.float32(a.scale) * np.float32(b.scale)) / y.scale
         return Store(self.requantize(layer, _integer_rule(bits)(ratio), y), y, bits)
 
     def add(self, layer: Layer, a: QuantParams, b: QuantParams) -> Operation:
         """y = DOUBLE(p + q, t / (2^L * sy)) + zy, with p = DOUBLE((a - za) << L, sa / t)"""
-        y = self.coding(layer.output)
+        y = self.held_params(layer.output)
         lift, common = 2**20 if a.bits == b.bits == 8 else 2**15, 2 * max(a.scale, b.scale)
         p, q = (
             Term(x.dtype, x.zero_point, lift, Multiplier.double(x.scale / common)) for x in (a, b)
@@ -108,13 +108,13 @@ class Tflite(Profile):
 
     def multiply(self, layer: Layer, a: QuantParams, b: QuantParams) -> Operation:
         """y = DOUBLE((a - za) * (b - zb), sa * sb / sy) + zy"""
-        y = self.coding(layer.output)
+        y = self.held_params(layer.output)
         multiplier = Multiplier.double(a.scale * b.scale / y.scale)
         return multiplying(a, b, self.requantize(layer, multiplier, y), y)
 
     def rescale(self, tensor: Tensor, x: QuantParams) -> tuple[Array, QuantParams]:
         """QUANTIZE: y = DOUBLE(x - zx, sx / sy) + zy. RELU divides its scales in float32."""
-        y, layer = self.coding(tensor), tensor.producer
+        y, layer = self.held_params(tensor), tensor.producer
         if layer is not None and layer.ops == ["Relu"]:
             return _scaled(x, y, np.float32(x.scale) / np.float32(y.scale)), y
         return _scaled(x, y, x.scale / y.scale), y
@@ -122,7 +122,7 @@ class Tflite(Profile):
     def function(
         self, layer: Layer, x: QuantParams, function: Function
     ) -> tuple[Array, QuantParams]:
-        y = self.coding(layer.output)
+        y = self.held_params(layer.output)
         op = layer.ops[0] if len(layer.ops) == 1 else ""
         symmetric = x.dtype == y.dtype == _INT16 and x.zero_point == y.zero_point == 0
         if op == "LeakyRelu" and layer.operands["alpha"] > 0:

@@ -14,10 +14,9 @@ from typing import Any
 import numpy as np
 
 from qopt import kernels
-from qopt.graph.core import Array
+from qopt.graph.core import QUANTIZE, Array
 from qopt.kernels import Multiplier, Requantize, Term
 from qopt.qgraph.params import QuantizedArray, QuantParams, all_codes, code_type, round_away
-from qopt.sim.constants import QUANTIZERS
 from qopt.sim.network import Layer, Network, Tensor
 from qopt.sim.profiles.base import (
     Bilinear,
@@ -35,7 +34,7 @@ from qopt.sim.profiles.base import (
     then,
 )
 from qopt.sim.profiles.fixed_point import distances_from_peak
-from qopt.sim.profiles.tidl_paths import SOFTMAX_STEPS, Chip, Paths, keeps_coding
+from qopt.sim.profiles.tidl_paths import SOFTMAX_STEPS, Chip, Paths, keeps_params
 from qopt.sim.program import Kernel
 
 _INNER_PRODUCTS = ("Gemm", "MatMul")
@@ -55,16 +54,16 @@ def _f32(value: Any) -> Any:
     return np.asarray(value, np.float32).astype(np.float64)[()]
 
 
-def _s(coding: QuantParams) -> float:
-    return float(_f32(1 / coding.scale))
+def _s(params: QuantParams) -> float:
+    return float(_f32(1 / params.scale))
 
 
-def _coding(bits: int, signed: bool, s: float, zero_point: int = 0) -> QuantParams:
+def _make_params(bits: int, signed: bool, s: float, zero_point: int = 0) -> QuantParams:
     return QuantParams(code_type(bits, signed), 1 / float(_f32(s)), zero_point)
 
 
 def _from_range(low: float, high: float, bits: int, signed: bool, asymmetric: bool) -> QuantParams:
-    plain = _coding(bits, signed, 1)
+    plain = _make_params(bits, signed, 1)
     peak = max(-low, high) or 1.0
     if asymmetric:
         s = _f32((2**bits - 1) / (high - low if low <= 0 <= high and low < high else peak))
@@ -73,11 +72,11 @@ def _from_range(low: float, high: float, bits: int, signed: bool, asymmetric: bo
     if s < 1 and plain.lowest <= low and high <= plain.highest:
         s = 1.0
     zero = int(plain.saturate(round_away(plain.highest - s * high))) if asymmetric else 0
-    return _coding(bits, signed, s, zero)
+    return _make_params(bits, signed, s, zero)
 
 
 def _rounded(values: Array, bits: int) -> Array:
-    return _coding(bits, True, 1).saturate(round_away(values))
+    return _make_params(bits, True, 1).saturate(round_away(values))
 
 
 class Tidl(Profile):
@@ -90,14 +89,14 @@ class Tidl(Profile):
         self._chip, self._paths = chip, Paths(network, chip)
 
     def remark(self, layer: Layer, form: str) -> str | None:
-        if form == "float" and layer.kind in QUANTIZERS:
+        if form == "float" and layer.kind == QUANTIZE:
             return "TIDL would read only its first scale and zero point, as 8 bits"
         return None
 
     # Ranges and scales
 
     def _range(self, tensor: Tensor) -> tuple[float, float]:
-        stated, layer = tensor.coding, tensor.producer
+        stated, layer = tensor.params, tensor.producer
         assert stated is not None
         assert layer is not None
         ends = np.clip([stated.real(stated.lowest), stated.real(stated.highest)], *layer.bounds)
@@ -107,20 +106,20 @@ class Tidl(Profile):
         return float(_f32(ends[0])), float(_f32(ends[1]))
 
     def _type(self, tensor: Tensor) -> tuple[int, bool]:
-        assert tensor.coding is not None
+        assert tensor.params is not None
         inner_product = tensor.producer is not None and tensor.producer.kind in _INNER_PRODUCTS
-        return tensor.coding.bits, self._range(tensor)[0] < 0 or inner_product
+        return tensor.params.bits, self._range(tensor)[0] < 0 or inner_product
 
-    def coding(self, tensor: Tensor) -> QuantParams:
+    def held_params(self, tensor: Tensor) -> QuantParams:
         asymmetric = self._paths.has_zero_point(tensor)
         return _from_range(*self._range(tensor), *self._type(tensor), asymmetric)
 
     def constant(self, constant: QuantizedArray) -> tuple[Array, QuantParams]:
         real = constant.real
-        coding = _from_range(
+        params = _from_range(
             float(real.min()), float(real.max()), 8 * constant.codes.itemsize, True, False
         )
-        return coding.saturate(round_away(real.astype(np.float64) * _s(coding))), coding
+        return params.saturate(round_away(real.astype(np.float64) * _s(params))), params
 
     def shown(self, tensor: Tensor, held: QuantParams) -> QuantParams:
         return held
@@ -134,11 +133,11 @@ class Tidl(Profile):
 
     def limits(self, tensor: Tensor, y: QuantParams) -> tuple[int, int]:
         """A range that starts at 0 may be all that a quantizer left of a Relu or a Relu6."""
-        stated, layer = tensor.coding, tensor.producer
+        stated, layer = tensor.params, tensor.producer
         assert stated is not None
         assert layer is not None
-        keeps_sign = keeps_coding(layer) or layer.kind in _KEEPING_SIGN
-        inputs = map(self.network.coding, layer.inputs)
+        keeps_sign = keeps_params(layer) or layer.kind in _KEEPING_SIGN
+        inputs = map(self.network.params_of, layer.inputs)
         explained = layer.folded or layer.ops[-1] in _NEVER_NEGATIVE
         if explained or not _starts_at_0(stated) or (keeps_sign and all(map(_starts_at_0, inputs))):
             return y.lowest, y.highest
@@ -155,7 +154,7 @@ class Tidl(Profile):
         (low, high), (bits, signed) = self._range(layer.output), self._type(layer.output)
         peak = max(-low, high) * (1.0 if _is_clipped(layer) else headroom)
         n = int(Multiplier.shift_to_fit(_f32(peak * s_acc), bits, signed=signed).shift[0])
-        return n, _coding(bits, signed, s_acc / 2**n)
+        return n, _make_params(bits, signed, s_acc / 2**n)
 
     def _output(self, layer: Layer, multiplier: Multiplier, y: QuantParams) -> Requantize:
         """The zero point is never added here: on path B it is part of the bias."""
@@ -194,7 +193,7 @@ class Tidl(Profile):
         sy = _f32(2 ** (bits - signed) / (max(-low, high) or 1))
         if _is_clipped(layer) and sx * sw >= sy:
             n = math.floor(math.log2(sx * sw / sy))
-            sw, y = _f32(sy * 2**n / sx), _coding(bits, signed, sy)
+            sw, y = _f32(sy * 2**n / sx), _make_params(bits, signed, sy)
         else:
             n, y = self._shift(layer, _f32(sx * sw), 1.0 if is_conv else _HEADROOM)
         if is_conv:
@@ -220,7 +219,7 @@ class Tidl(Profile):
         self, layer: Layer, x: QuantParams, weights: Array, bias: Array, b: int
     ) -> tuple[Array, Array, Store]:
         """Weight scales per channel; y = rs((sum(w * x) + B) * m, n), with the zero points in B."""
-        y = self.coding(layer.output)
+        y = self.held_params(layer.output)
         sx, sy, peaks = _s(x), _s(y), np.abs(weights).max(axis=1)
         first = sw = _f32((2 ** (b - 1) - 1) / np.where(peaks > 0, peaks, peaks.max() or 1))
 
@@ -264,7 +263,7 @@ class Tidl(Profile):
             layer.note("assumed: an Add with a negative factor")
         if self._on_b(layer):
             # y = rs((ka * a + kb * b + B) * m, n)
-            y = self.coding(layer.output)
+            y = self.held_params(layer.output)
             ratios = _s(y) / scales
             multiplier = Multiplier.fit_8bit(ratios.max() / 2 ** (bits - 2), _MAX_SHIFT[bits])
             c = multiplier.ratio[0]
@@ -288,7 +287,7 @@ class Tidl(Profile):
             # y = rs(a * b, n)
             return multiplying(a, b, *self._shifted(layer, _f32(_s(a) * _s(b))))
         # y = rs(((a - za) * (b - zb) + B) * m, n)
-        y = self.coding(layer.output)
+        y = self.held_params(layer.output)
         output = self._output(layer, Multiplier.best_8bit(_s(y) / (_s(a) * _s(b))), y)
         return multiplying(a, b, output, y, int(round_away(y.zero_point * _s(a) * _s(b) / _s(y))))
 
@@ -311,7 +310,7 @@ class Tidl(Profile):
         ):
             return [all_codes(first.dtype)] * len(inputs), first
         # y = rs((x + B) * m, n)
-        y, tables = self.coding(layer.output), []
+        y, tables = self.held_params(layer.output), []
         for q, x in zip(codes, inputs, strict=True):
             output = self._output(layer, Multiplier.best_8bit(_s(y) / _s(x), _MAX_SHIFT[bits]), y)
             tables.append(output(q + int(y.zero_point * _s(x) / _s(y) - x.zero_point)))
@@ -321,7 +320,7 @@ class Tidl(Profile):
         self, layer: Layer, x: QuantParams, function: Function
     ) -> tuple[Array, QuantParams]:
         """y = round(f((x - zx) / Sx) * Sy + zy)"""
-        y, on_b = self.coding(layer.output), self._on_b(layer)
+        y, on_b = self.held_params(layer.output), self._on_b(layer)
         if not on_b and len(layer.ops) == 1 and layer.ops[0] in _SQUASHING:
             # Sacc = Sx * 2^(b - 1), so a wide input leaves the output few levels.
             shift, y = self._shift(layer, _s(x) * 2 ** (x.bits - 1))
@@ -376,9 +375,9 @@ class Tidl(Profile):
     def softmax(self, layer: Layer, x: QuantParams, length: int) -> tuple[Kernel, QuantParams]:
         """e = round(255 * exp((x - max) / Sx)); y = rs(e * m, n), with (m, n) for Sy / sum(e)."""
         layer.note("assumed: the largest shift whose multiplier fits 8 bits")
-        y = self.coding(layer.output)
+        y = self.held_params(layer.output)
         if not self._on_b(layer):
-            y = _coding(y.bits, False, 256 if y.bits == 8 else SOFTMAX_STEPS * length)
+            y = _make_params(y.bits, False, 256 if y.bits == 8 else SOFTMAX_STEPS * length)
         exps = round_away((2**x.bits - 1) * np.exp(-np.arange(2**x.bits) / _s(x)))
         return partial(_softmax, exps.astype(np.int32), y), y
 
@@ -395,8 +394,8 @@ class Tidl(Profile):
         return Bilinear(taps[0], taps[1], lambda sums: sums // unit**2)
 
 
-def _starts_at_0(coding: QuantParams | None) -> bool:
-    return coding is not None and coding.zero_point == coding.lowest
+def _starts_at_0(params: QuantParams | None) -> bool:
+    return params is not None and params.zero_point == params.lowest
 
 
 def _is_clipped(layer: Layer) -> bool:

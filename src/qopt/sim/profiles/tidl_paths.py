@@ -50,19 +50,19 @@ class Chip(NamedTuple):
         return self.soc != "AM62A"
 
 
-def keeps_coding(layer: Layer) -> bool:
+def keeps_params(layer: Layer) -> bool:
     return layer.moves or layer.kind in (RESCALE, "Resize", "GlobalMaxPool")
 
 
 def takes_symmetric_type(
-    graph: Graph, codings: Collection[QuantParams], constants: Iterable[QuantizedArray]
+    graph: Graph, all_params: Collection[QuantParams], constants: Iterable[QuantizedArray]
 ) -> bool:
     """Whether `export` asks for `quantization_scale_type` 0, and so path A, on every SoC.
 
     It does for a model wholly in 16 bits that needs nothing of path B.
     """
     return (
-        {(coding.bits, coding.zero_point) for coding in codings} == {(16, 0)}
+        {(params.bits, params.zero_point) for params in all_params} == {(16, 0)}
         and all(constant.scale.size == 1 for constant in constants)
         and all(n * SOFTMAX_STEPS < 2**16 for n in softmax_lengths(graph).values())
     )
@@ -74,15 +74,15 @@ class Paths:
         self._bits: dict[Tensor, int] = {}
         self.on_b: set[Layer] = set()
         for layer in network.layers:
-            source = self._inputs(layer)[:1] if keeps_coding(layer) else []
-            for tensor in (t for t in layer.outputs if t.coding):
-                assert tensor.coding is not None
-                self._bits[tensor] = self._bits[source[0]] if source else tensor.coding.bits
+            source = self._inputs(layer)[:1] if keeps_params(layer) else []
+            for tensor in (t for t in layer.outputs if t.params):
+                assert tensor.params is not None
+                self._bits[tensor] = self._bits[source[0]] if source else tensor.params.bits
         # TIDL reads QDQ files of 8 bits only.
         self.goes_as_float = 16 in self._bits.values()
-        codings = [tensor.coding for tensor in self._bits if tensor.coding]
+        all_params = [tensor.params for tensor in self._bits if tensor.params]
         has_path_b = chip.has_path_b and not takes_symmetric_type(
-            network.graph, codings, network.constants.quantized.values()
+            network.graph, all_params, network.constants.values()
         )
         for layer in reversed(network.layers):
             since = _SINCE.get(self._role(layer), (None, None))[self.bits(layer) == 16]
@@ -93,7 +93,7 @@ class Paths:
 
     def bits(self, layer: Layer) -> int:
         """A 16-bit input, output or constant makes the whole layer 16 bits wide."""
-        quantized = self._network.constants.quantized
+        quantized = self._network.constants
         constants = [quantized[v] for v in layer.nodes[0].reads[:2] if v in quantized]
         wide = any(constant.codes.itemsize == 2 for constant in constants)
         return 16 if wide else max(self._widths(layer), default=8)
@@ -108,10 +108,10 @@ class Paths:
         return all(reader in self.on_b for reader in tensor.readers)
 
     def _inputs(self, layer: Layer) -> list[Tensor]:
-        return [t for value in layer.inputs if (t := self._network.tensors[value]).coding]
+        return [t for value in layer.inputs if (t := self._network.tensors[value]).params]
 
     def _widths(self, layer: Layer) -> set[int]:
-        return {self._bits[t] for t in self._inputs(layer) + layer.outputs if t.coding}
+        return {self._bits[t] for t in self._inputs(layer) + layer.outputs if t.params}
 
     def _role(self, layer: Layer) -> str:
         """The layer's row in `_SINCE`, or nothing."""
@@ -123,7 +123,7 @@ class Paths:
             return "" if operands["group"] > 1 and changes_width else kind
         if kind in ("Gemm", "MatMul"):
             x, weights = layer.nodes[0].reads[:2]
-            plain = weights in self._network.constants and not operands.get("transB")
+            plain = weights.const is not None and not operands.get("transB")
             return "InnerProduct" if plain and math.prod(fixed_shape(x)[:-3]) == 1 else ""
         if kind in ("Add", "Sub", "Mul"):
             return "" if changes_width else "Mul" if kind == "Mul" else "Add"

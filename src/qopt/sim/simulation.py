@@ -13,13 +13,14 @@ from qopt.data.preprocessing import feeding_steps
 from qopt.errors import QoptError, unknown_name
 from qopt.files import Staging, check_writable, is_among, staging
 from qopt.graph.load import Shapes
-from qopt.graph.source import ModelLike
+from qopt.graph.source import ModelLike, open_model
 from qopt.options import DataOptions, PathLike, PerInput, Resize
 from qopt.sim.archive import Archive
 from qopt.sim.input_ranges import InputRanges
 from qopt.sim.network import Tensor
+from qopt.sim.profiles import choose_arithmetic
 from qopt.sim.reports import Measurement, SimulatedTensor, SimulateReport
-from qopt.sim.simulator import Engine
+from qopt.sim.simulator import GraphSimulator, load_quantized
 from qopt.sim.traces import FORMATS, Trace
 from qopt.sources import data_files
 
@@ -55,7 +56,9 @@ def simulate(
         raise unknown_name("trace format", trace_format, FORMATS)
     if output is not None:
         check_writable(Path(output))
-    engine = Engine(model, arithmetic, threads, sdk, soc, shapes)
+    source = open_model(model)
+    chosen = choose_arithmetic(arithmetic, sdk, soc, source.model)
+    engine = GraphSimulator(load_quantized(source, shapes), chosen, threads)
     if trace_format == "tidl" and (trace is None or engine.arithmetic.chip is None):
         raise QoptError(
             "--trace-format tidl is for a trace in TIDL's arithmetic",
@@ -64,7 +67,7 @@ def simulate(
     graph = engine.graph
     steps = feeding_steps(graph, DataOptions(mean=mean, std=std, swap_rb=swap_rb, resize=resize))
     feeds = Dataset(data, engine.inputs, steps, one_by_one=True, once=True)
-    read = engine.files + data_files(data, (value.name for value in engine.inputs))
+    read = source.files() + data_files(data, (value.name for value in engine.inputs))
     if output is not None and is_among(Path(output), read):
         raise QoptError(
             f"{output} is both read and written", "give --output another name or folder"
@@ -91,7 +94,7 @@ def simulate(
 
 
 class _Run:
-    def __init__(self, engine: Engine, names: list[str], every_layer: bool) -> None:
+    def __init__(self, engine: GraphSimulator, names: list[str], every_layer: bool) -> None:
         self._engine, self._names, self._every_layer = engine, names, every_layer
         self._ranges = InputRanges()
         self._measured: dict[str, Measurement] = {}

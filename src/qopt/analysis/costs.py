@@ -1,25 +1,21 @@
-"""One whole `qopt analyze`, from the models and their data to the report."""
+"""Run the inputs, rank the sources of error by their cost, and give each layer its row."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import chain
-from typing import Any
+from collections.abc import Iterable
 
-from qopt.analysis.findings import Case, cases, widen_together
+from qopt.analysis.findings import RankedCause, cases, widen_together
+from qopt.analysis.layer_runner import LayerRunner
 from qopt.analysis.measures import spread
-from qopt.analysis.original import Original
+from qopt.analysis.original import FloatModel
 from qopt.analysis.outputs import cost_of
-from qopt.analysis.reports import Effect, Histogram, TensorFigures
+from qopt.analysis.reports import Effect, TensorFigures
 from qopt.analysis.sensitivity import FLOAT_NOISE, Sensitivity, Source, affordable_inputs
-from qopt.analysis.stepper import Stepper
-from qopt.analysis.survey import Survey
-from qopt.errors import QoptError
+from qopt.analysis.survey import ErrorStatistics
 from qopt.graph.core import Array, Graph
 from qopt.graph.protos import dtype_name
-from qopt.graph.source import ModelLike
 from qopt.options import Progress
 from qopt.sim.network import Tensor
-from qopt.sim.simulator import Engine
+from qopt.sim.simulator import GraphSimulator
 from qopt.tasks.sqnr import decibels
 
 Feed = dict[str, Array]
@@ -30,39 +26,19 @@ _MEASURED_CASES = 8
 _CANCELLED = 10
 
 
-def start(
-    model: ModelLike, graph: Graph, engine: Engine, feeds: Iterable[Feed]
-) -> tuple[Survey, Iterator[Feed]]:
-    """An empty survey at the shapes of the first input, and all the inputs."""
-    rest = iter(feeds)
-    if (first := next(rest, None)) is None:
-        raise QoptError("the data holds no inputs", "give at least one")
-    build, _ = engine.prepare(first)
-    stepper = Stepper(build.network, engine.arithmetic.build(build.network))
-
-    def whole(feed: Mapping[str, Array]) -> dict[str, Any]:
-        return build.run([feed[value.name] for value in engine.inputs])
-
-    def checked(feed: Feed) -> Feed:
-        for name, array in feed.items():
-            if array.shape != first[name].shape:
-                raise QoptError(
-                    f"the data for {name!r} have the shapes {list(first[name].shape)} and "
-                    f"{list(array.shape)}, and are analyzed at one",
-                    "give arrays of one shape, or pin the size of images with --shape",
-                )
-        return feed
-
-    survey = Survey(stepper, Original(model, graph, stepper, first), whole)
-    return survey, map(checked, chain([first], rest))
+def start(original: Graph, simulator: GraphSimulator, first: Feed) -> ErrorStatistics:
+    """Empty statistics, at the shapes of the first input."""
+    network = simulator.prepare(first)[0].network
+    runner = LayerRunner(network, simulator.arithmetic.build(network))
+    return ErrorStatistics(runner, FloatModel(original, runner, first), simulator.run)
 
 
 class Analysis:
-    def __init__(self, survey: Survey, threads: int, progress: Progress) -> None:
+    def __init__(self, survey: ErrorStatistics, threads: int, progress: Progress) -> None:
         self.survey, self._progress = survey, progress
-        self.sensitivity = Sensitivity(survey.stepper, survey.ends, threads)
+        self.sensitivity = Sensitivity(survey.runner, survey.ends, threads)
         self.costs: dict[Source, float] = {}
-        self.cases: list[Case] = []
+        self.cases: list[RankedCause] = []
         self._gains: dict[frozenset[Source], float] = {}
 
     def run(
@@ -70,7 +46,7 @@ class Analysis:
     ) -> None:
         """Sensitivities come from `probed` of the inputs, spread evenly if they are counted."""
         survey = self.survey
-        probed = affordable_inputs(survey.stepper) if probed is None else probed
+        probed = affordable_inputs(survey.runner) if probed is None else probed
         probed = min(probed, count or probed) if survey.ends.parts else 0
         chosen = {index * (count or probed) // probed for index in range(probed)}
         due = 0
@@ -143,39 +119,43 @@ class Analysis:
             measured=gain is not None,
         )
 
-    def tensors(self, wide: Survey | None) -> list[TensorFigures]:
+    def tensors(self, wide: ErrorStatistics | None) -> list[TensorFigures]:
         at_16 = wide.tensors.items() if wide else ()
         sqnrs = {wide.original.name(t): figures.accumulated.sqnr for t, figures in at_16 if wide}
         total, rows = sum(self.costs.values()), self.survey.original.rows
         return [self._row(tensor, name, total, sqnrs.get(name)) for tensor, name in rows.items()]
 
     def _row(self, tensor: Tensor, name: str, total: float, wide: float | None) -> TensorFigures:
-        stepper, figures, layer = self.survey.stepper, self.survey.tensors[tensor], tensor.producer
+        runner, figures, layer = self.survey.runner, self.survey.tensors[tensor], tensor.producer
         assert layer is not None
-        coding, seen = stepper.shown(tensor), figures.distribution
-        low, high, counts = seen.histogram()
+        params, seen = runner.shown(tensor), figures.distribution
+        # The weights of a fused layer may lie in an earlier part of it.
+        parts = (part.output for part in runner.network.fused.get(layer, ()) if part is not layer)
+        with_figures = [tensor, *filter(self.survey.tensors.__contains__, parts)]
+        weighted = max(with_figures, key=lambda t: self.survey.tensors[t].weights.ratio)
+        weights = self.survey.tensors[weighted].weights
         return TensorFigures(
             name=name,
             matched=tensor in self.survey.original.names,
-            ops=[node.op for node in dict.fromkeys(layer.nodes + layer.folded)],
+            ops=[op for op, _ in runner.network.nodes_of(layer)],
             shape=list(tensor.shape),
-            dtype=coding.dtype.name if coding else dtype_name(tensor.value.dtype),
-            scale=coding.scale if coding else None,
-            zero_point=coding.zero_point if coding else None,
-            range=list(stepper.span(tensor)) if coding else None,
+            dtype=params.dtype.name if params else dtype_name(tensor.value.dtype),
+            scale=params.scale if params else None,
+            zero_point=params.zero_point if params else None,
+            range=list(runner.span(tensor)) if params else None,
             seen=[seen.low, seen.high],
             sqnr_db=figures.accumulated.sqnr,
             cosine=figures.accumulated.cosine,
             local_sqnr_db=figures.local.sqnr,
             local_cosine=figures.local.cosine,
-            weights_sqnr_db=figures.weights.sqnr if figures.weights.ratio > FLOAT_NOISE else None,
+            weights_sqnr_db=weights.sqnr if weights.ratio > FLOAT_NOISE else None,
             wide_sqnr_db=wide,
             clipped=figures.clipped / figures.values,
-            levels=figures.levels if coding else None,
+            levels=figures.levels if params else None,
             channel_spread=spread(seen.channel_peaks),
             sensitivity=self._effect(Source(tensor, False), total),
-            weights_sensitivity=self._effect(Source(tensor, True), total),
+            weights_sensitivity=self._effect(Source(weighted, True), total),
             notes=list(layer.notes),
-            histogram=Histogram(low=low, high=high, counts=counts),
+            histogram=seen.histogram(),
             points=figures.points.listed(),
         )

@@ -13,7 +13,7 @@ import numpy as np
 from qopt.graph.core import Array, Value
 from qopt.graph.protos import FLOATS, numpy_dtype
 from qopt.qgraph.params import QuantParams
-from qopt.sim.floats import FloatNodes
+from qopt.qgraph.runner import FloatNodes
 from qopt.sim.layers import lower
 from qopt.sim.layers.lowering import Lowering
 from qopt.sim.network import ADOPT, QUANTIZE, RESCALE, Layer, Network, Tensor
@@ -29,7 +29,7 @@ _FLAT_BEYOND = {"Sigmoid": 8.0, "Tanh": 4.0}
 
 
 def is_real(tensor: Tensor) -> bool:
-    return tensor.coding is not None or tensor.value.dtype in FLOATS
+    return tensor.params is not None or tensor.value.dtype in FLOATS
 
 
 def passes_on(layer: Layer) -> bool:
@@ -64,7 +64,7 @@ def narrower(a: Bounds, b: Bounds) -> Bounds:
     return max(a[0], b[0]), min(a[1], b[1])
 
 
-class Stepper:
+class LayerRunner:
     def __init__(self, network: Network, profile: Profile) -> None:
         self.network, self._profile = network, profile
         self.layers = network.live
@@ -90,12 +90,18 @@ class Stepper:
         }
         self._floats: dict[Layer, FloatNodes] = {}
 
+    def row_of(self, tensor: Tensor) -> Tensor:
+        """The result of the fused layer that the tensor lies inside; else the tensor itself."""
+        while tensor.producer and not self.network.is_listed(tensor.producer):
+            tensor = next(r.output for t in tensor.producer.outputs for r in t.readers)
+        return tensor
+
     def results(self) -> Iterator[tuple[Layer, Tensor]]:
         return ((layer, tensor) for layer in self.layers for tensor in layer.outputs)
 
     def _lower(self, layer: Layer, with_sums: bool) -> tuple[Program, int | None]:
         lowering = Lowering(self.network, self._profile, layer.outputs if with_sums else ())
-        lowering.codings = self.held
+        lowering.held = self.held
         for tensor in self.reads[layer]:
             held = self.held.get(tensor)
             dtype = held.dtype if held else numpy_dtype(tensor.value.dtype)
@@ -132,13 +138,12 @@ class Stepper:
         """As `in_float`, but before any Relu or Clip."""
         if layer.kind in (QUANTIZE, RESCALE, ADOPT):
             results = [np.array(reals[self.reads[layer][0]], np.float32)]
-            if layer.kind == ADOPT and (coding := layer.output.coding):
-                results = [_decoded(results[0], coding)]
+            if layer.kind == ADOPT and (params := layer.output.params):
+                results = [params.dequantize(results[0])]
         else:
             if layer not in self._floats:
-                graph, real = self.network.graph, self.network.constants.real
-                ends = layer.nodes[-1].results
-                self._floats[layer] = FloatNodes(graph, layer.nodes, layer.inputs, ends, real)
+                graph, ends = self.network.graph, layer.nodes[-1].results
+                self._floats[layer] = FloatNodes(graph, layer.nodes, layer.inputs, ends)
             results = self._floats[layer](*(self._as_read(v, reals) for v in layer.inputs))
         for index, tensor in enumerate(layer.outputs):
             if is_real(tensor):
@@ -155,8 +160,8 @@ class Stepper:
 
     def _as_read(self, value: Value, reals: Mapping[Tensor, Array]) -> Array:
         tensor = self.network.tensors[value]
-        if (coding := tensor.coding) and value.dtype not in FLOATS:
-            return coding.saturate(np.rint(reals[tensor] / coding.scale) + coding.zero_point)
+        if (params := tensor.params) and value.dtype not in FLOATS:
+            return params.quantize(reals[tensor])
         return reals[tensor].astype(numpy_dtype(value.dtype), copy=False)
 
     def encode(self, tensor: Tensor, real: Array) -> Array:
@@ -218,10 +223,6 @@ class Stepper:
             if self._last_reader[tensor] is layer and tensor not in keep:
                 for store in stores:
                     store.pop(tensor, None)
-
-
-def _decoded(codes: Array, coding: QuantParams) -> Array:
-    return np.asarray((codes - np.float32(coding.zero_point)) * np.float32(coding.scale))
 
 
 def _before_softmax(layers: list[Layer]) -> set[Tensor]:

@@ -11,7 +11,7 @@ from planted import CNN, built, changed, feeds_for, quantized
 from test_findings import DETECTOR
 
 import qopt
-from qopt.analysis.cures import widen
+from qopt.analysis.fixes import widen
 from qopt.cli import main
 
 
@@ -25,7 +25,7 @@ def follow(finding):
     assert result.exit_code == 0, result.output
 
 
-def test_a_cure_calibrates_with_the_same_preprocessing(tmp_path):
+def test_a_fix_calibrates_with_the_same_preprocessing(tmp_path):
     (tmp_path / "DATA").mkdir()
     pixels = np.random.default_rng(0).integers(0, 256, (4, 12, 12, 3), np.uint8)
     for index, image in enumerate(pixels):
@@ -41,7 +41,7 @@ def test_a_cure_calibrates_with_the_same_preprocessing(tmp_path):
     assert qopt.analyze("model.onnx", "OUT", data=case.feeds).findings == []
 
 
-def test_a_cure_pins_the_free_dimensions():
+def test_a_fix_pins_the_free_dimensions():
     case = quantized(built(DETECTOR))
     for dim, name in zip(
         case.model.graph.input[0].type.tensor_type.shape.dim[2:], "HW", strict=True
@@ -53,7 +53,7 @@ def test_a_cure_pins_the_free_dimensions():
     assert [dim.dim_value for dim in dims] == [1, 3, 8, 8]
 
 
-def test_a_cure_does_not_start_from_the_uncut_model():
+def test_a_fix_does_not_start_from_the_uncut_model():
     onnx.save(model := built(CNN), "model.onnx")
     cut = quantized(qopt.rewrite(model, "rvc4", end=["deep"]).model, feeds_for(model))
     report = qopt.analyze("model.onnx", cut.scaled("branch", 40).qdq, data=cut.feeds)
@@ -77,7 +77,7 @@ def test_the_first_cure_that_widens_takes_in_the_others():
     assert len(report.findings[1].options) == 2
 
 
-def test_a_cure_keeps_what_the_model_was_quantized_with():
+def test_a_fix_keeps_what_the_model_was_quantized_with():
     onnx.save(model := built(CNN), "model.onnx")
     feeds = feeds_for(model)
     asked = {"effort": "best", "precision": {"deep": "int16"}, "max_16bit": 0.01}
@@ -88,8 +88,8 @@ def test_a_cure_keeps_what_the_model_was_quantized_with():
     assert found.command.endswith("DATA --effort best --precision deep=int16 --max-16bit 0.01")
 
 
-def test_a_cure_overrides_only_what_it_sets_itself():
-    earlier = [("--precision", "a=int8"), ("--precision", "b=int16"), ("--max-16bit", "0.1")]
+def test_a_fix_overrides_only_what_it_sets_itself():
+    earlier = {"precision": {"a": "int8", "b": "int16"}, "max_16bit": 0.1}
     assert widen("", "a").shell_line("m", [], [], earlier) == (
         "qopt quantize m OUT --data DATA --precision b=int16 --max-16bit 0.1 --precision a=int16"
     )
