@@ -3,7 +3,7 @@
 from glob import glob
 
 from Cython.Build import cythonize
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 
 native = Extension(
     "qopt.kernels._native",
@@ -20,4 +20,4 @@ native = Extension(
 (native,) = cythonize([native], build_dir="build/cython")
 native.optional = True  # cythonize does not copy it
 
-setup(ext_modules=[native])
+setup(packages=[*find_packages("src"), "qopt._rules"], ext_modules=[native])

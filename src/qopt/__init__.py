@@ -12,23 +12,17 @@ from qopt.errors import QoptError
 if TYPE_CHECKING:
     from qopt.api.analyze import AnalyzeReport, TracesReport, analyze, traces
     from qopt.api.catalog import check_rules, list_rules, list_targets
-    from qopt.api.check import check
+    from qopt.api.check import check, check_alls
+    from qopt.api.convert import ConvertReport, convert
+    from qopt.api.export import export, finish
     from qopt.api.quantize import QuantizeResult, quantize
     from qopt.api.rewrite import RewriteResult, rewrite, verify
-    from qopt.conversion.api import ConvertReport, convert
     from qopt.quant.reports import QuantizeReport
     from qopt.reports import CheckReport, RewriteReport, VerifyReport
     from qopt.sim.reports import SimulateReport
     from qopt.sim.simulation import simulate
     from qopt.sim.simulator import Simulator
-    from qopt.vendors.api import (
-        ExportReport,
-        FinishReport,
-        ScriptReport,
-        check_alls,
-        export,
-        finish,
-    )
+    from qopt.vendors.reports import ExportReport, FinishReport, ScriptReport
 
 # onnxruntime reads this once, on import.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -69,22 +63,16 @@ __all__ = [
 _MODULES = {
     "api.analyze": ("AnalyzeReport", "TracesReport", "analyze", "traces"),
     "api.catalog": ("check_rules", "list_rules", "list_targets"),
-    "api.check": ("check",),
+    "api.check": ("check", "check_alls"),
+    "api.convert": ("ConvertReport", "convert"),
+    "api.export": ("export", "finish"),
     "api.quantize": ("QuantizeReport", "QuantizeResult", "quantize"),
     "api.rewrite": ("RewriteResult", "rewrite", "verify"),
-    "conversion.api": ("ConvertReport", "convert"),
     "reports": ("CheckReport", "RewriteReport", "VerifyReport"),
     "sim.reports": ("SimulateReport",),
     "sim.simulation": ("simulate",),
     "sim.simulator": ("Simulator",),
-    "vendors.api": (
-        "ExportReport",
-        "FinishReport",
-        "ScriptReport",
-        "check_alls",
-        "export",
-        "finish",
-    ),
+    "vendors.reports": ("ExportReport", "FinishReport", "ScriptReport"),
 }
 
 

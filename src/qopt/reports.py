@@ -18,7 +18,7 @@ class PageReport(_Report):
 
     def to_html(self) -> str:
         """One page that needs no other file. Save it as UTF-8."""
-        from qopt.report import render  # Jinja2 loads only for a page
+        from qopt.pages import render  # Jinja2 loads only for a page
 
         return render(self.page, self.to_dict())
 

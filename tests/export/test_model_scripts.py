@@ -188,7 +188,7 @@ def test_the_command_needs_no_model_and_counts_the_images_itself(folder):
     ("arguments", "message"),
     [
         ("check", "Missing argument 'MODEL'"),
-        ("check --alls model.alls --target tidl", "--alls is for Hailo's scripts"),
+        ("check --alls model.alls --target tidl", "--alls is for hailo"),
         ("check --alls model.alls --images 0", "--images cannot be 0"),
         ("check --alls missing.alls", "cannot read missing.alls"),
         ("check m.onnx --images 3", "add --alls"),

@@ -22,7 +22,7 @@ from qopt.rewriter.rewriting import Rewriting, no_collections, rewrite_graph
 from qopt.rewriter.verify.pair import verify_pair
 from qopt.sources import GivenModel
 from qopt.targets.choice import TargetRequest
-from qopt.vendors import name_layers
+from qopt.vendors.vendor import vendor_of
 
 
 class RewriteResult:
@@ -79,8 +79,9 @@ def rewrite(
     with no_collections():
         given = GivenModel(model, TargetRequest(target, sdk, soc), shapes)
         rewriting = rewrite_graph(given, options, pixels, data)
-        after = name_layers(rewriting.report.after, rewriting.graph, given.target, None)
-        rewriting = replace(rewriting, report=replace(rewriting.report, after=after))
+        if vendor := vendor_of(given.target, {}):
+            after = vendor.review(rewriting.report.after, rewriting.graph, None, False)
+            rewriting = replace(rewriting, report=replace(rewriting.report, after=after))
         return RewriteResult(rewriting, given.files[:1], given.files_read(data, options.rules))
 
 

@@ -16,7 +16,7 @@ from qopt.cli.progress import showing_progress
 from qopt.cli.terminal import counted, paragraph, say, say_json
 
 if TYPE_CHECKING:
-    from qopt.conversion.api import ConvertReport
+    from qopt.api.convert import ConvertReport
 
 _FINDINGS_SHOWN = 3
 _OF_REWRITE = (

@@ -5,7 +5,7 @@ import math
 import pickle
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from pathlib import Path
@@ -55,6 +55,7 @@ class Dataset:
             self._read = _Spool(self._reader.read(_every)).read
         self._indices: Sequence[int] | None = None
         self._changes: tuple[Callable[[Feed], Feed], ...] = ()
+        self._replaced: set[str] = set()
 
     @staticmethod
     def for_model(
@@ -104,13 +105,16 @@ class Dataset:
         """A sample of `count` inputs, and all the others."""
         return self.sample(count), self.sample(self.size(), skip=count)
 
-    def map(self, change: Callable[[Feed], Feed]) -> "Dataset":
+    def map(self, change: Callable[[Feed], Feed], replaces: Collection[str] = ()) -> "Dataset":
+        """With each feed changed. The inputs that the change `replaces` are images no longer."""
         changed = copy(self)
+        changed.steps = {name: step for name, step in self.steps.items() if name not in replaces}
+        changed._replaced = {*self._replaced, *replaces}
         changed._changes += (change,)
         return changed
 
     def prepare_with(self, steps: Mapping[str, Preprocessing]) -> None:
-        """Change the preprocessing, before anything is read."""
+        """Change the preprocessing, before the data are read or mapped."""
         self.steps.update(steps)
 
     @property
@@ -125,12 +129,12 @@ class Dataset:
     @property
     def prepared(self) -> list[str]:
         """The inputs that have been given images."""
-        return list(self._reader.images)
+        return [name for name in self._reader.images if name not in self._replaced]
 
     @property
     def deep(self) -> list[str]:
         """The inputs that have been given images of more than 8 bits."""
-        return [name for name, images in self._reader.images.items() if images.is_deep]
+        return [name for name in self.prepared if self._reader.images[name].is_deep]
 
 
 def _every(index: int) -> bool:

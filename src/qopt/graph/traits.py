@@ -53,6 +53,10 @@ def variables(node: Node) -> list[Value]:
     return [value for value in node.reads if is_activation(value)]
 
 
+def has_weights(node: Node) -> bool:
+    return node.kind in PRODUCTS and node.reads[1].const is not None
+
+
 def moves_data(graph: Graph, node: Node) -> bool:
     """Whether each element of the results is one of the first input's, or zero."""
     operands = read(node, graph.opset) if node.kind in MOVES else None

@@ -164,9 +164,7 @@ def _whole_model_risks(graph: Graph, target: Target, partition: Partition) -> It
         yield risk(
             "too_many_nodes",
             f"A subgraph has {largest} nodes, and the limit is {most}.",
-            "TIDL splits it evenly, unless advanced_options:max_num_subgraph_nodes is raised."
-            if target.vendor == "ti"
-            else "Cut the model in two with --end, and compile each part.",
+            "Cut the model in two with --end, and compile each part.",
         )
     if 0 < target.top_ir_version < graph.header.ir_version and not _only_for_pairs(graph):
         yield risk(

@@ -1,117 +1,120 @@
-"""Have the vendor's writer fill a folder, compare it with the given model, and report."""
+"""Have the vendor fill a folder, compare that with the given model, and report."""
 
-from pathlib import Path
-
+from qopt.errors import QoptError
+from qopt.graph.core import Graph
+from qopt.graph.dims import show_shape
 from qopt.graph.runtime import RunError
+from qopt.graph.source import ModelLike
+from qopt.options import ExportOptions
+from qopt.targets.target import Target
 from qopt.vendors.common import agreement, text
 from qopt.vendors.common.folder import MANIFEST, Draft
-from qopt.vendors.common.handover import Written
-from qopt.vendors.preparing import Prepared
+from qopt.vendors.common.handover import Handover, Written
 from qopt.vendors.reports import Agreement, ExportReport
-from qopt.vendors.request import Request, require_fixed_inputs, takes_float_weights, writer_of
-
-__all__ = ["Export", "Request", "require_fixed_inputs", "takes_float_weights", "writer_of"]
+from qopt.vendors.vendor import Vendor, all_vendors, vendor_of
 
 _LEAST_DB = {False: 40, True: 10}  # by whether the given model is quantized
 
 
-class Export:
-    def __init__(self, request: Request) -> None:
-        self._request, self._given = request, Prepared(request)
-        self._handover = self._given.handover
-
-    def write(self, draft: Draft) -> tuple[ExportReport, dict[str, object]]:
-        """Returns the report, and the facts for the manifest."""
-        handover, samples = self._handover, self._handover.samples
-        written: Written = self._given.writer.write(handover, draft)
-        tails = {f"tail{i + 1 if i else ''}.onnx": tail for i, tail in enumerate(handover.tails)}
-        for name, tail in tails.items():
-            draft.model(name, tail)
-        own_tails = list(tails)[: len(tails) - self._given.takes_tail]
-        agreed = self._agreement(
-            [draft.path / name for name in written.float_models + own_tails], written
+def exporting_vendor(
+    graph: Graph, target: Target, options: ExportOptions, has_weights: bool = False
+) -> Vendor:
+    """The target's vendor, once all that needs no long work is checked."""
+    flags = {"--deny": bool(options.deny), "--weights": has_weights, "--no-nms": not options.nms}
+    if (vendor := vendor_of(target, flags)) is None:
+        raise QoptError(
+            f"the target {target.name} names no vendor, so qopt knows no files to write for it",
+            "give its compiler the model of `qopt rewrite` or `qopt quantize`, or set vendor in "
+            f"its target.toml to one of {', '.join(all_vendors())}",
         )
-        verified = not self._request.verify if agreed is None else self._agrees(agreed)
-        denied = {node.label for nodes in handover.denied.values() for node in nodes}
-        denied.update(node.label for node in handover.host)
-        refused = [node for node in written.check.cpu_nodes if node.name not in denied]
-        self._remark(len(refused), written.check.obstacles)
-        own = {value.name for value in handover.graph.inputs}
-        page = text.readme(
-            handover.target.vendor,
-            target=handover.target,
-            form=written.form,
-            commands=written.commands,
-            quantized=self._given.was_quantized,
-            calibration=samples.written if samples else 0,
-            tails=tails,
-            tails_read_inputs=any(v.name in own for tail in tails.values() for v in tail.inputs),
-            sizings={v.name: p.sizing for v, p in handover.pictures.items() if p.sizing},
-            risks=written.check.warnings,
-            notes=handover.notes,
-            warnings=handover.warnings,
-            **written.readme,
+    for value in graph.inputs:
+        if not value.is_fixed and value.name not in graph.defaults:
+            raise QoptError(
+                f"input {value.name!r} has shape {show_shape(value.shape)}, which is not fixed",
+                f"pin it with --shape {value.name}=SIZES",
+            )
+    return vendor
+
+
+def write_folder(
+    vendor: Vendor, handover: Handover, draft: Draft, given: ModelLike, verify: bool
+) -> ExportReport:
+    """`given` is the model that the handover was made from, for the folder to agree with."""
+    given_tails, probes = len(handover.tails), agreement.probes(handover)
+    written = vendor.write(handover, draft)
+    tails = {f"tail{i + 1 if i else ''}.onnx": tail for i, tail in enumerate(handover.tails)}
+    for name, tail in tails.items():
+        draft.model(name, tail)
+    parts = written.float_models + list(tails)[: len(tails) - given_tails]
+    try:
+        agreed = agreement.compare(given, [draft.path / p for p in parts], probes, written.feed)
+    except RunError as error:
+        handover.warnings.append(f"the folder's models were not compared with yours: {error}")
+        agreed = None
+    verified = not verify if agreed is None else _agrees(handover, agreed)
+    on_purpose = {node.label for node in handover.denied + handover.host}
+    refused = sum(node.name not in on_purpose for node in written.check.cpu_nodes)
+    _remark(handover, refused, written.check.obstacles)
+    draft.text("README.md", _readme(handover, written, tails))
+    renamed = {"tensors": handover.renamed_tensors, "nodes": handover.renamed_nodes}
+    draft.facts = {"vendor": handover.target.vendor, "renamed": renamed, "plan": written.plan}
+    return ExportReport(
+        ok=verified and not refused and not written.check.obstacles,
+        folder=str(draft.destination),
+        files=draft.listing(),
+        form=written.form,
+        calibration_inputs=handover.inputs_written,
+        renamed=handover.renamed_tensors,
+        commands=written.commands,
+        agreement=agreed,
+        verified=verified,
+        check=written.check,
+        notes=handover.notes,
+        warnings=handover.warnings,
+    )
+
+
+def _agrees(handover: Handover, found: Agreement) -> bool:
+    quantized = handover.was_quantized
+    # On noise a quantized model may be far from its float form, and all be well.
+    telling = handover.dataset.has_data or not quantized
+    if not telling or found.sqnr_db is None or found.sqnr_db >= _LEAST_DB[quantized]:
+        return True
+    handover.warnings.append(
+        f"the exported model agrees with the given one to only {found.sqnr_db} dB"
+        + "; `qopt analyze` shows whether quantization loses that much" * quantized
+    )
+    return False
+
+
+def _remark(handover: Handover, refused: int, obstacles: list[str]) -> None:
+    handover.warnings += obstacles
+    if refused:
+        handover.warnings.append(
+            f"{refused:,} of the model's nodes are off the NPU; {handover.help}"
         )
-        draft.text("README.md", page)
-        report = ExportReport(
-            ok=verified and not refused and not written.check.obstacles,
-            folder=str(self._request.folder),
-            files=draft.listing(),
-            form=written.form,
-            calibration_inputs=samples.written if samples else 0,
-            renamed=self._given.renamed_tensors,
-            commands=written.commands,
-            agreement=agreed,
-            verified=verified,
-            check=written.check,
-            notes=handover.notes,
-            warnings=handover.warnings,
+    if count := len(handover.renamed_tensors) + len(handover.renamed_nodes):
+        handover.notes.append(
+            f"{count:,} names were unfit for the vendor's files and were changed; "
+            f"{MANIFEST} maps them"
         )
-        renamed = {"tensors": self._given.renamed_tensors, "nodes": self._given.renamed_nodes}
-        return report, {"vendor": handover.target.vendor, "renamed": renamed, "plan": written.plan}
+    handover.notes += handover.dataset.notes
 
-    def _remark(self, refused: int, obstacles: list[str]) -> None:
-        handover, samples = self._handover, self._handover.samples
-        handover.warnings += obstacles
-        if refused:
-            handover.warnings.append(
-                f"{refused:,} of the model's nodes are off the NPU; {handover.help}"
-            )
-        if handover.is_trial:
-            handover.warnings.append("this is only a trial: --range stood in for some of the data")
-        if count := len(self._given.renamed_tensors) + len(self._given.renamed_nodes):
-            handover.notes.append(
-                f"{count:,} names were unfit for the vendor's files and were changed; "
-                f"{MANIFEST} maps them"
-            )
-        if samples:
-            handover.notes += samples.feeds.notes
-            if 0 < samples.written < max(samples.seen, samples.feeds.count or 0):
-                how = "spread evenly over the data" if samples.feeds.count else "the first ones"
-                handover.notes.append(f"{samples.written:,} inputs are enough here: {how}")
 
-    def _agreement(self, files: list[Path], written: Written) -> Agreement | None:
-        given, warnings = self._given, self._handover.warnings
-        renamed, real = given.renamed_tensors, self._handover.samples is not None
-        whose = f"the first {len(given.probes)} of your inputs" if real else "one random input"
-        codings = {renamed.get(v.name, v.name): coding for v, coding in given.codings.items()}
-        try:
-            found = agreement.compare(
-                self._request.model, files, given.probes, written.feed, renamed, codings, whose
-            )
-        except RunError as error:
-            warnings.append(f"the folder's models were not compared with yours: {error}")
-            return None
-        if not self._agrees(found):
-            why = "; `qopt analyze` shows whether quantization loses that much"
-            warnings.append(
-                f"the exported model agrees with the given one to only {found.sqnr_db} dB"
-                + why * given.was_quantized
-            )
-        return found
-
-    def _agrees(self, found: Agreement) -> bool:
-        quantized = self._given.was_quantized
-        # On noise a quantized model may be far from its float form, and all be well.
-        telling = self._handover.samples is not None or not quantized
-        return not telling or found.sqnr_db is None or found.sqnr_db >= _LEAST_DB[quantized]
+def _readme(handover: Handover, written: Written, tails: dict[str, Graph]) -> str:
+    own = {value.name for value in handover.graph.inputs}
+    return text.readme(
+        handover.target.vendor,
+        target=handover.target,
+        form=written.form,
+        commands=written.commands,
+        quantized=handover.was_quantized,
+        calibration=handover.inputs_written,
+        tails=tails,
+        tails_read_inputs=any(v.name in own for tail in tails.values() for v in tail.inputs),
+        sizings={v.name: p.sizing for v, p in handover.pictures.items() if p.sizing},
+        risks=written.check.warnings,
+        notes=handover.notes,
+        warnings=handover.warnings,
+        **written.readme,
+    )

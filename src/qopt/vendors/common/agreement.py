@@ -1,38 +1,54 @@
 """Run the float models of a folder one after the other, against the model that was given."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import onnxruntime
 
-from qopt.graph.core import Array, Graph, Value
+from qopt.data.feeds import Feed
 from qopt.graph.cost import elements
 from qopt.graph.protos import FLOATS, is_plain, numpy_dtype
 from qopt.graph.runtime import RunError, Session
 from qopt.graph.source import ModelLike, open_model
 from qopt.qgraph.params import QuantParams
-from qopt.vendors.common.choices import Choices
-from qopt.vendors.common.inputs import Picture, Sample
+from qopt.tasks.sqnr import ErrorSum
+from qopt.vendors.common.handover import Handover
 from qopt.vendors.reports import Agreement
 
 _MOST_RANDOM_ELEMENTS = 1 << 27
 
 
-def random_samples(
-    graph: Graph, choices: Choices, pictures: Mapping[Value, Picture]
-) -> list[Sample]:
+class Probes(NamedTuple):
+    """Taken before the vendor changes the handover. All names are the new ones."""
+
+    feeds: list[Feed]
+    whose: str
+    renamed: dict[str, str]
+    output_params: dict[str, QuantParams]  # for the outputs that the given model has as integers
+
+
+def probes(handover: Handover) -> Probes:
+    first, params = handover.first, handover.params
+    outputs = {value.name: params[value] for value in handover.graph.outputs if value in params}
+    whose = f"the first {len(first)} of your inputs" if first else "one random input"
+    return Probes(first or _random_feeds(handover), whose, handover.renamed_tensors, outputs)
+
+
+def _random_feeds(handover: Handover) -> list[Feed]:
     """One, or none if it would be huge."""
+    graph = handover.graph
     if sum(map(elements, graph.inputs)) > _MOST_RANDOM_ELEMENTS:
         return []
     random, sample = np.random.default_rng(0), {}
     for value in (value for value in graph.inputs if is_plain(value.dtype)):
         shape = tuple(map(int, value.shape or ()))
-        if picture := pictures.get(value):
+        if picture := handover.pictures.get(value):
             array = picture.step.apply(random.integers(0, 256, shape), picture.axis)
-        elif coding := choices.codings.get(value):
-            array = random.uniform(*coding.span, shape) / 2
+        elif params := handover.params.get(value):
+            array = random.uniform(*params.span, shape) / 2
         else:
             array = random.random(shape) if value.dtype in FLOATS else np.ones(shape)
         sample[value.name] = np.asarray(array, numpy_dtype(value.dtype))
@@ -40,51 +56,41 @@ def random_samples(
 
 
 def compare(
-    given: ModelLike,
-    files: Sequence[Path],
-    samples: Sequence[Sample],
-    feed: Callable[[Sample], Sample],
-    renamed: Mapping[str, str],
-    codings: Mapping[str, QuantParams],
-    whose: str,
+    given: ModelLike, files: Sequence[Path], probes: Probes, feed: Callable[[Feed], Feed]
 ) -> Agreement:
-    """`samples` are for `given`. Raises `RunError` if that or a file does not run."""
-    if not samples:
+    """Raises `RunError` if `given` or a file does not run."""
+    if not probes.feeds:
         raise RunError("the inputs are too large to make up; add --data")
-    source = open_model(given, runnable=True)
+    source, renamed = open_model(given, runnable=True), probes.renamed
     session = Session(source.model.SerializeToString(), source.folder)
     types = {info.name: info.type.tensor_type.elem_type for info in source.model.graph.input}
+    old = {new: name for name, new in renamed.items()}
+    feeds = ({old.get(name, name): a for name, a in fed.items()} for fed in probes.feeds)
     expected = [
-        session.run({name: a.astype(numpy_dtype(types[name])) for name, a in sample.items()})
-        for sample in samples
+        session.run({name: a.astype(numpy_dtype(types[name])) for name, a in fed.items()})
+        for fed in feeds
     ]
     del source, session
-    tensors = [feed({renamed.get(name, name): a for name, a in s.items()}) for s in samples]
+    tensors = [feed(dict(fed)) for fed in probes.feeds]
     for file in files:
         part = open_model(file, runnable=True)
         session = Session(part.model.SerializeToString(), part.folder)
         for known in tensors:
             known |= session.run({info.name: known[info.name] for info in part.model.graph.input})
-    worst = math.inf
-    for name, first in expected[0].items():
-        new = renamed.get(name, name)
-        if not isinstance(first, np.ndarray) or tensors[0][new].dtype.kind != "f":
-            continue
-        if any(e[name].shape != t[new].shape for e, t in zip(expected, tensors, strict=True)):
-            raise RunError(f"the two give {name!r} different shapes")
-        wanted = np.concatenate([results[name].ravel() for results in expected]).astype(np.float64)
-        if first.dtype.kind != "f":
-            wanted = (wanted - codings[new].zero_point) * codings[new].scale
-        worst = min(worst, _sqnr(wanted, np.concatenate([t[new].ravel() for t in tensors])))
+    errors: dict[str, ErrorSum] = defaultdict(ErrorSum)
+    for results, known in zip(expected, tensors, strict=True):
+        for name, wanted in results.items():
+            found = known[new := renamed.get(name, name)]
+            if not isinstance(wanted, np.ndarray) or found.dtype.kind != "f":
+                continue
+            if wanted.shape != found.shape:
+                raise RunError(f"the two give {name!r} different shapes")
+            if wanted.dtype.kind != "f":
+                wanted = probes.output_params[new].dequantize(wanted)
+            with np.errstate(all="ignore"):
+                errors[name].add(wanted.astype(np.float64), found.astype(np.float64) - wanted)
+    worst = min((error.sqnr for error in errors.values() if error.noise), default=None)
     return Agreement(
-        sqnr_db=None if worst == math.inf else round(worst, 1),
-        checked_against=f"onnxruntime {onnxruntime.__version__}, on {whose}",
+        sqnr_db=None if worst is None else round(worst, 1),
+        checked_against=f"onnxruntime {onnxruntime.__version__}, on {probes.whose}",
     )
-
-
-def _sqnr(wanted: Array, found: Array) -> float:
-    finite = np.isfinite(wanted)
-    signal = float(np.square(wanted[finite]).sum())
-    with np.errstate(all="ignore"):
-        noise = float(np.nan_to_num(np.square(wanted - found)[finite].sum(), nan=1e30, posinf=1e30))
-    return 10 * math.log10(max(signal, 1e-30) / noise) if noise else math.inf

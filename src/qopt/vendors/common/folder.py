@@ -31,8 +31,9 @@ _NEW_FOLDER = "give a new or empty folder"
 class Draft:
     """The new folder's files, while they are out of sight."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, destination: Path) -> None:
+        self.path, self.destination = path, destination
+        self.facts: dict[str, Any] = {}  # for the manifest
 
     def file(self, name: str) -> Path:
         path = self.path / name
@@ -53,9 +54,9 @@ class Draft:
         names = {path.name + "/" * path.is_dir() for path in self.path.iterdir()}
         return sorted(names | {MANIFEST})
 
-    def seal(self, **facts: Any) -> None:
+    def seal(self) -> None:
         files = {name: _checksum(path) for name, path in _files(self.path)}
-        self.json(MANIFEST, {"version": VERSION, **facts, "files": files})
+        self.json(MANIFEST, {"version": VERSION, **self.facts, "files": files})
 
 
 def as_json(content: Any) -> str:
@@ -150,7 +151,9 @@ def drafting(folder: Path) -> Iterator[Draft]:
     with _file_errors(folder):
         try:
             new.mkdir(parents=True)
-            yield Draft(new)
+            draft = Draft(new, folder)
+            yield draft
+            draft.seal()
             check_destination(folder)  # again, as the work may have taken long
             if existed:
                 _exchange(folder, new, old)

@@ -1,46 +1,94 @@
 """What a vendor's writer is given, and what it answers."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
+from qopt.data.dataset import Dataset
+from qopt.data.feeds import Feed
 from qopt.graph.core import Graph, Node, Value
 from qopt.graph.cost import macs
 from qopt.graph.extract import extract
+from qopt.graph.protos import FLOATS
+from qopt.options import ExportOptions, Progress
+from qopt.qgraph.graph import QuantizedGraph
+from qopt.qgraph.params import QuantizedArray, QuantParams
+from qopt.quant.widths import INT8, INT16
 from qopt.reports import CheckReport
 from qopt.targets.target import Target
-from qopt.vendors.common.choices import Choices
-from qopt.vendors.common.inputs import Picture, Sample, Samples
+from qopt.vendors.common.inputs import Picture
 
 MODEL = "model.onnx"
 
 
+def keep_on_host(target: Target, nodes: Iterable[Node]) -> Target:
+    names = {value.name for node in nodes for value in node.results}
+    return replace(target, on_host=target.on_host | names)
+
+
 @dataclass(kw_only=True)
 class Handover:
-    target: Target
-    graph: Graph  # in float, with fixed shapes and plain names
-    choices: Choices
+    target: Target  # with the denied nodes on the host
+    quantized: QuantizedGraph  # with fixed shapes and plain names; a float model has no params
+    was_quantized: bool  # the given model, even if `quantized` has only its widths
+    default_precision: str
+    precisions: dict[Value, str]  # of the tensors that differ from that and have no params
+    options: ExportOptions
+    dataset: Dataset
+    first: list[Feed]  # of the dataset
     pictures: dict[Value, Picture]
-    samples: Samples | None
     tails: list[Graph]  # for the host, in the order in which they run
-    denied: dict[str, list[Node]]  # by operator; those that were named one by one under ""
+    denied: list[Node]
     host: list[Node]  # what must stay in float although the chip takes it, such as a decoding
-    nms: bool
     own_weights: bool  # whether the weights are a float model's, not the quantized one's
+    renamed_tensors: dict[str, str]
+    renamed_nodes: dict[str, str]
     help: str  # for what the target does not take
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    progress: Progress
+    notes: list[str]
+    warnings: list[str]
+    inputs_written: int = 0
+
+    @property
+    def graph(self) -> Graph:
+        return self.quantized.graph
+
+    @property
+    def params(self) -> dict[Value, QuantParams]:
+        return self.quantized.params
+
+    @property
+    def constants(self) -> dict[Value, QuantizedArray]:
+        return self.quantized.constants
 
     @cached_property
     def values(self) -> dict[str, Value]:
-        """For finding the choices that go with a tensor of a part that was cut out."""
+        """For finding the tensor that one of a cut-out part is a copy of."""
         return self.graph.values()
 
-    @property
-    def target_without_host(self) -> Target:
-        names = frozenset(value.name for node in self.host for value in node.results)
-        return replace(self.target, on_host=names)
+    def precision(self, value: Value) -> str:
+        if value in self.params:
+            return INT16 if self.params[value].bits == 16 else INT8
+        if value in self.constants:
+            return INT16 if self.constants[value].codes.itemsize == 2 else INT8
+        return self.precisions.get(value, self.default_precision)
+
+    def is_16_bit(self, value: Value) -> bool:
+        return value.dtype in FLOATS and self.precision(value) != INT8
+
+    def calibration_inputs(self, most: int) -> Iterator[Feed]:
+        """At most so many, spread evenly over the data if their number is known."""
+        total = self.dataset.count
+        chosen = self.dataset if total is None else self.dataset.sample(most)
+        for feed in islice(chosen, most):
+            yield feed
+            self.inputs_written += 1
+            self.progress("writing calibration input", self.inputs_written, chosen.count)
+        if self.inputs_written != self.dataset.count:
+            how = "spread evenly over the data" if total else "the first ones"
+            self.notes.append(f"{self.inputs_written:,} inputs are enough here: {how}")
 
     def cut_off_host(self) -> None:
         """Make a tail of the host's nodes at the model's end. The graph keeps its tensors."""
@@ -49,7 +97,7 @@ class Handover:
         for node in graph.ordered():
             later.update([node] if not later.isdisjoint(graph.producers(node)) else [])
         for node in reversed(graph.ordered()):
-            stays = node not in host and any(v in self.choices.codings for v in node.results)
+            stays = node not in host and any(v in self.params for v in node.results)
             if node in later and not stays and leaving.issuperset(graph.consumers(node)):
                 leaving.update([node] if node in host or not macs(node) else [])
         read = [value for node in graph.ordered() if node in leaving for value in node.reads]
@@ -67,11 +115,6 @@ class Handover:
         self.host = [node for node in self.host if node not in leaving]
         self.notes.append(f"the host runs the last {len(leaving):,} nodes in float, as tail.onnx")
 
-    @property
-    def is_trial(self) -> bool:
-        made = self.graph.info.quantization
-        return made is not None and bool(made.trial)
-
 
 @dataclass(kw_only=True)
 class Written:
@@ -81,4 +124,4 @@ class Written:
     readme: dict[str, Any]  # for the vendor's README template
     plan: dict[str, Any]  # kept in the manifest for `finish`
     float_models: list[str]  # the files that run before the tails, in order
-    feed: Callable[[Sample], Sample] = dict  # what those take, from what the given model takes
+    feed: Callable[[Feed], Feed] = dict  # what those take, from what the given model takes

@@ -2,23 +2,18 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import chain, islice
-from pathlib import Path
 
 import numpy as np
 
 from qopt.data.dataset import Dataset
-from qopt.data.feeds import Data
+from qopt.data.feeds import Feed
 from qopt.data.image_inputs import image_layout
 from qopt.data.preprocessing import Preprocessing, feeding_steps
 from qopt.errors import QoptError
 from qopt.graph.core import Array, Graph, Value
 from qopt.graph.layout import channel_count, layout_of, traced_layout
 from qopt.graph.protos import FLOATS
-from qopt.options import DataOptions, PerInput, Progress, Resize
-
-Sample = dict[str, Array]
-_KEPT = 2
+from qopt.options import NO_PREPROCESSING, DataOptions
 
 
 @dataclass(frozen=True)
@@ -29,7 +24,8 @@ class Picture:
     channels: int
     step: Preprocessing  # what the model does not do itself
     folded: bool
-    deep: bool = False  # its pixels have more than 8 bits
+    deep: bool  # its pixels have more than 8 bits
+    from_images: bool  # its calibration data are image files
 
     @property
     def is_8_bit_colour(self) -> bool:
@@ -73,18 +69,14 @@ class Picture:
         return ", then ".join(steps)
 
 
-def preprocessing_steps(
-    graph: Graph, mean: PerInput, std: PerInput, swap_rb: bool, resize: Resize
-) -> dict[str, Preprocessing]:
-    steps = feeding_steps(graph, DataOptions(mean=mean, std=std, swap_rb=swap_rb, resize=resize))
-    remembered = feeding_steps(graph, DataOptions(resize=resize))
-    for name in steps.keys() & graph.info.preprocessing.keys():
+def refuse_other_preprocessing(graph: Graph, options: DataOptions) -> None:
+    steps, remembered = feeding_steps(graph, options), feeding_steps(graph, NO_PREPROCESSING)
+    for name in steps.keys() & remembered.keys() & graph.info.preprocessing.keys():
         if not _is_alike(steps[name], remembered[name]):
             raise QoptError(
                 f"input {name!r} was quantized with other preprocessing than is given now",
                 "leave out --mean, --std and --swap-rb: the model remembers them",
             )
-    return steps
 
 
 def _is_alike(a: Preprocessing, b: Preprocessing) -> bool:
@@ -94,61 +86,19 @@ def _is_alike(a: Preprocessing, b: Preprocessing) -> bool:
     )
 
 
-class Samples:
-    """The calibration data, which can be streamed once. The `first` few are at hand."""
-
-    def __init__(
-        self, graph: Graph, data: Data, steps: Mapping[str, Preprocessing], progress: Progress
-    ) -> None:
-        self._given = {value.name: value for value in graph.inputs}
-        # Copies, since the graph's own may get other names.
-        self.feeds = Dataset(data, graph.inputs, steps, once=True)
-        self._progress, self._rest = progress, iter(self.feeds)
-        self.first = list(islice(self._rest, _KEPT))
-        self.written = self.seen = 0
-        if not self.first:
-            raise QoptError("the data hold no inputs", "give at least one")
-
-    @property
-    def sources(self) -> list[Path]:
-        return [file for files in self.feeds.files.values() for file in files]
-
-    def are_images(self, value: Value) -> bool:
-        return any(self._given[name] is value for name in self.feeds.prepared)
-
-    def renamed(self, sample: Sample) -> Sample:
-        return {self._given[name].name: array for name, array in sample.items()}
-
-    def count(self, most: int) -> int | None:
-        return self.feeds.count and min(self.feeds.count, most)
-
-    def stream(self, most: int) -> Iterator[Sample]:
-        """At most so many, spread evenly over the data if their number is known."""
-        total = max(self.feeds.count or 0, most)
-        for index, sample in enumerate(chain(self.first, self._rest)):
-            self.seen = index + 1
-            if self.written == most:
-                break
-            if index == self.written * total // most:
-                yield self.renamed(sample)
-                self.written += 1
-                self._progress("writing calibration input", self.written, self.count(most))
-
-
-def find_pictures(
-    graph: Graph, steps: Mapping[str, Preprocessing], samples: Samples | None
-) -> dict[Value, Picture]:
+def find_pictures(graph: Graph, dataset: Dataset) -> dict[Value, Picture]:
+    """Once some of the data have been read, which shows whether they are images."""
     recorded, pictures = graph.info.preprocessing, {}
     for value in graph.inputs:
-        step, entry = steps.get(value.name, Preprocessing()), recorded.get(value.name)
-        from_images = samples is not None and samples.are_images(value)
+        step, entry = dataset.steps.get(value.name, Preprocessing()), recorded.get(value.name)
+        from_images = value.name in dataset.prepared
         if not (entry or from_images or step != Preprocessing()):
             continue
         layout = image_layout(value)
         channels = int(channel_count(value, layout))
         folded = entry is not None and entry.folded
-        deep = step.is_for_more_bits or (samples is not None and value.name in samples.feeds.deep)
-        picture = Picture(layout.channels, channels, step, folded, deep)
+        deep = step.is_for_more_bits or value.name in dataset.deep
+        picture = Picture(layout.channels, channels, step, folded, deep, from_images)
         fits = {len(step.mean), len(step.std)} <= {1, channels}
         if fits and (value.dtype in FLOATS or not picture.describe()):
             pictures[value] = picture
@@ -178,14 +128,14 @@ def unscaled_notes(pictures: Mapping[Value, Picture]) -> Iterator[str]:
             )
 
 
-def range_warnings(pictures: Mapping[Value, Picture], samples: Samples | None) -> Iterator[str]:
+def range_warnings(pictures: Mapping[Value, Picture], first: list[Feed]) -> Iterator[str]:
     for value, picture in pictures.items():
         if picture.is_8_bit_colour and max(map(abs, picture.step.std)) < 1:
             yield (
                 f"the --std of {value.name!r} is below 1, and divides pixels of 0 to 255: multiply "
                 "a --mean and --std for pixels of 0 to 1 by 255, and invert a factor such as 0.0039"
             )
-    for sample in map(samples.renamed, samples.first[:1]) if samples else ():
+    for sample in first[:1]:
         for value, picture in pictures.items():
             pixels = picture.pixels(sample[value.name])
             low, high = float(pixels.min()), float(pixels.max())

@@ -7,6 +7,7 @@ from typing import Any
 
 import jinja2
 
+import qopt.vendors
 from qopt.graph.core import Value
 from qopt.graph.dims import show_shape
 from qopt.graph.protos import dtype_name
@@ -14,7 +15,7 @@ from qopt.graph.protos import dtype_name
 
 def readme(vendor: str, **facts: Any) -> str:
     templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("qopt", "vendors"),
+        loader=jinja2.FileSystemLoader(list(qopt.vendors.__path__)),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

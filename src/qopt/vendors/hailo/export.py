@@ -13,16 +13,15 @@ from qopt.errors import QoptError
 from qopt.graph.core import Array, Graph, Node, Value
 from qopt.graph.cost import elements
 from qopt.graph.extract import extract
-from qopt.graph.runtime import RunError, Session
-from qopt.graph.save import to_model
-from qopt.graph.traits import PRODUCTS
+from qopt.graph.runtime import RunError
+from qopt.graph.traits import PRODUCTS, has_weights, is_activation
+from qopt.qgraph.runner import Step
 from qopt.rewriter.edits.chip_part import needed_cut
 from qopt.rewriter.edits.cuts import cut
 from qopt.targets.judge import Judge
 from qopt.targets.survey import survey
-from qopt.vendors.common.choices import has_weights, is_activation
 from qopt.vendors.common.folder import Draft
-from qopt.vendors.common.handover import MODEL, Handover, Written
+from qopt.vendors.common.handover import MODEL, Handover, Written, keep_on_host
 from qopt.vendors.common.inputs import Picture, channels_last
 from qopt.vendors.common.names import word
 from qopt.vendors.common.text import as_yaml
@@ -54,8 +53,8 @@ def write(handover: Handover, draft: Draft) -> Written:
     check = survey(Judge(part, handover.target))
     inputs = [_input(handover, part, value, pictures.get(value.name)) for value in part.inputs]
     _write_calibration(handover, draft, part, inputs, pictures, front)
-    images = handover.samples.written if handover.samples else 0
-    detector = _detector(handover, part) if handover.nms and not front else None
+    images = handover.inputs_written
+    detector = _detector(handover, part) if handover.options.nms and not front else None
     ends = list(dict.fromkeys(_node(value) for value in part.outputs if value.producer))
     plan = Plan(
         inputs=inputs,
@@ -63,7 +62,7 @@ def write(handover: Handover, draft: Draft) -> Written:
         wide_ends=_wide_ends(handover, part, detector),
         weighted=[node.name for node in part.ordered() if has_weights(node)],
         attention=[n for risk in check.warnings if risk.rule == shortcuts.RULE for n in risk.nodes],
-        heads=[[_node(head.box), _node(head.classes)] for head in detector.heads]
+        heads=[(_node(head.box), _node(head.classes)) for head in detector.heads]
         if detector
         else [],
     )
@@ -120,7 +119,7 @@ def _node(value: Value) -> str:
 def _chip_part(handover: Handover) -> tuple[Graph, Graph | None]:
     """The part that the chip runs, and what comes before it. What follows joins the tails."""
     whole = handover.graph
-    needed = needed_cut(whole, handover.target_without_host)
+    needed = needed_cut(whole, keep_on_host(handover.target, handover.host))
     if needed is None:
         return whole, None
     if not needed.end_nodes:
@@ -172,12 +171,12 @@ def _input(handover: Handover, part: Graph, value: Value, picture: Picture | Non
         mean=mean,
         std=std,
         swap_rb=picture is not None and picture.step.swap_rb,
-        wide=not is_bytes and _is_wide(handover, value),
+        wide=not is_bytes and _is_16_bit(handover, value),
     )
 
 
-def _is_wide(handover: Handover, copy: Value) -> bool:
-    return handover.choices.is_wide(handover.values.get(copy.name, copy))
+def _is_16_bit(handover: Handover, copy: Value) -> bool:
+    return handover.is_16_bit(handover.values.get(copy.name, copy))
 
 
 def _wide_nodes(handover: Handover, part: Graph) -> list[str]:
@@ -189,16 +188,14 @@ def _wide_nodes(handover: Handover, part: Graph) -> list[str]:
 
     def touches_wide(node: Node) -> bool:
         tensors = [value for value in node.reads + node.results if is_activation(value)]
-        weights = [
-            v for v in node.reads[1:2] if handover.values[v.name] in handover.choices.constants
-        ]
-        return any(_is_wide(handover, value) for value in tensors + weights * has_weights(node))
+        weights = [v for v in node.reads[1:2] if handover.values[v.name] in handover.constants]
+        return any(_is_16_bit(handover, value) for value in tensors + weights * has_weights(node))
 
     return [node.name for node in part.ordered() if may_be_wide(node) and touches_wide(node)]
 
 
 def _wide_ends(handover: Handover, part: Graph, detector: Detector | None) -> list[str]:
-    wide = {value for value in part.outputs if value.producer and _is_wide(handover, value)}
+    wide = {value for value in part.outputs if value.producer and _is_16_bit(handover, value)}
     for head in detector.heads if detector else ():
         if not wide.isdisjoint(pair := (head.box, head.classes)):  # HailoRT needs one type for both
             wide.update(pair)
@@ -226,16 +223,13 @@ def _write_calibration(
     pictures: dict[str, Picture],
     front: Graph | None,
 ) -> None:
-    samples = handover.samples
-    if samples is None:
+    if not handover.dataset.has_data:
         handover.notes.append("there are no calibration data: add --data, or see the README")
         return
     stacks, as_bytes = {entry.name: Stack(draft.file(entry.file)) for entry in inputs}, set[str]()
     for value, picture in handover.pictures.items():
-        size = 4 * elements(value) * (samples.count(levels.MOST_IMAGES) or 0)
-        whole = (
-            picture.is_8_bit_colour and samples.are_images(value) and picture.step.fit.amount <= 255
-        )
+        size = 4 * elements(value) * min(handover.dataset.count or 0, levels.MOST_IMAGES)
+        whole = picture.is_8_bit_colour and picture.from_images and picture.step.fit.amount <= 255
         if whole and value.name in pictures and size > _MOST_FLOAT_BYTES:
             as_bytes.add(value.name)
             handover.notes.append(
@@ -244,10 +238,9 @@ def _write_calibration(
             )
     orders = {value.name: channels_last(part, value) for value in part.inputs}
     try:
-        session = Session(to_model(front).SerializeToString()) if front else None
-        for sample in samples.stream(levels.MOST_IMAGES):
-            if session and front:
-                sample |= session.run({value.name: sample[value.name] for value in front.inputs})
+        run_front = Step(front, front.ordered(), front.outputs) if front else None
+        for sample in handover.calibration_inputs(levels.MOST_IMAGES):
+            sample |= run_front(sample) if run_front else {}
             for name, stack in stacks.items():
                 array = _before_the_script(sample[name], orders[name], pictures.get(name))
                 stack.append(

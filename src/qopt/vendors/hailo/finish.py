@@ -7,7 +7,6 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from qopt.errors import QoptError
 from qopt.files import read_text
@@ -49,28 +48,7 @@ class Plan:
     wide_ends: list[str]
     weighted: list[str]  # each of these becomes a layer
     attention: list[str]
-    heads: list[list[str]]  # for each stride, the boxes' Conv and the classes'
-
-    @staticmethod
-    def read(stored: dict[str, Any]) -> "Plan":
-        inputs = [
-            Input(
-                str(entry["name"]),
-                str(entry["file"]),
-                list(map(int, entry["shape"])),
-                list(map(float, entry["mean"])),
-                list(map(float, entry["std"])),
-                bool(entry["swap_rb"]),
-                bool(entry["wide"]),
-            )
-            for entry in stored["inputs"]
-        ]
-        names = (
-            list(map(str, stored[key])) for key in ("wide", "wide_ends", "weighted", "attention")
-        )
-        wide, ends, weighted, attention = names
-        heads = [[str(box), str(classes)] for box, classes in stored["heads"]]
-        return Plan(inputs, wide, ends, weighted, attention, heads)
+    heads: list[tuple[str, str]]  # for each stride, the boxes' Conv and the classes'
 
     def pending(self, heads_are_ambiguous: bool) -> list[str]:
         """What a script lacks until it has the names."""

@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from qopt.data.feeds import Feed
 from qopt.graph.core import Value
 from qopt.graph.protos import FLOATS, dtype_name, numpy_dtype
 from qopt.qgraph.params import QuantParams
 from qopt.quant.widths import FLOAT16, INT8, INT16
 from qopt.targets.judge import Judge
 from qopt.targets.survey import survey
-from qopt.vendors.common.choices import Choices
 from qopt.vendors.common.folder import Draft
 from qopt.vendors.common.handover import MODEL, Handover, Written
-from qopt.vendors.common.inputs import Picture, Sample, channels_last
+from qopt.vendors.common.inputs import Picture, channels_last
 from qopt.vendors.common.names import word
 from qopt.vendors.common.text import as_yaml
 from qopt.vendors.qualcomm.finish import CONFIG, DLC, layout_of
@@ -37,11 +37,11 @@ class _Input(NamedTuple):
 
 def write(handover: Handover, draft: Draft) -> Written:
     handover.cut_off_host()
-    graph, choices = handover.graph, handover.choices
-    in_halves, was_quantized = choices.everywhere == FLOAT16, choices.is_quantized
+    graph = handover.graph
+    in_float16, was_quantized = handover.default_precision == FLOAT16, bool(handover.params)
     inputs = [_input(handover, number, value) for number, value in enumerate(graph.inputs)]
 
-    def feed(sample: Sample) -> Sample:
+    def feed(sample: Feed) -> Feed:
         pixels = {i.value.name: i.picture for i in inputs if i.takes_pixels and i.picture}
         sample = sample | {name: picture.pixels(sample[name]) for name, picture in pixels.items()}
         return {
@@ -49,8 +49,8 @@ def write(handover: Handover, draft: Draft) -> Written:
         }
 
     # From dark frames SNPE would choose a range in which a camera's 255 is not 255.
-    is_dark = not in_halves and _write_calibration(handover, draft, inputs, feed) < _NEARLY_WHITE
-    encodings = None if in_halves else _encodings(handover, inputs, was_quantized, is_dark)
+    is_dark = not in_float16 and _write_calibration(handover, draft, inputs, feed) < _NEARLY_WHITE
+    encodings = None if in_float16 else _encodings(handover, inputs, was_quantized, is_dark)
     keeps_ports = encodings is not None and (is_dark or _keeps_ports(handover, inputs))
     if encodings:
         draft.json(OVERRIDES, encodings)
@@ -60,7 +60,7 @@ def write(handover: Handover, draft: Draft) -> Written:
     )
     config = _archive_config(handover, inputs)
     draft.json(CONFIG, config)
-    form = f"a float model for {choices.everywhere}"
+    form = f"a float model for {handover.default_precision}"
     if was_quantized and encodings:
         widths = [entries[0] for entries in encodings["activation_encodings"].values()]
         counts = {
@@ -82,11 +82,11 @@ def write(handover: Handover, draft: Draft) -> Written:
             "inputs": [_for_readme(handover, entry, stored) for entry, stored in described],
             # Otherwise SNPE chooses their ranges.
             "outputs": {
-                value.name: choices.codings[value].with_sign(False)
+                value.name: handover.params[value].with_sign(False)
                 for value in graph.outputs
-                if keeps_ports and value in choices.codings
+                if keeps_ports and value in handover.params
             },
-            "in_halves": in_halves,
+            "in_float16": in_float16,
             "keeps_ports": keeps_ports,
         },
         plan={},
@@ -96,13 +96,13 @@ def write(handover: Handover, draft: Draft) -> Written:
 
 
 def _input(handover: Handover, number: int, value: Value) -> _Input:
-    choices, picture = handover.choices, handover.pictures.get(value)
+    picture = handover.pictures.get(value)
     folder, dai_type = f"calibration/{number}_{word(value.name)}", None
     order = channels_last(handover.graph, value)
     is_frame = len(order) == 4 and _sizes(value)[0] == 1
-    if len(order) == 4 and not is_frame and choices.everywhere != FLOAT16:
+    if len(order) == 4 and not is_frame and handover.default_precision != FLOAT16:
         handover.warnings.append(f"SNPE quantizes at a batch of 1, and {value.name!r} has more")
-    if picture is None and is_frame and _takes_bytes(choices, value):
+    if picture is None and is_frame and _takes_bytes(handover, value):
         dai_type = {1: "GRAY8", 3: "RGB888i"}.get(_sizes(value)[order[-1]])
         if value.name in handover.graph.info.two_bytes:
             dai_type = "RAW8"
@@ -117,7 +117,7 @@ def _input(handover: Handover, number: int, value: Value) -> _Input:
                 f"{value.name!r} has a swap of red and blue folded in, and qopt feeds it RGB; "
                 f"if the swap is meant for BGR frames, say BGR888i in {CONFIG}"
             )
-    if choices.everywhere == FLOAT16 or (
+    if handover.default_precision == FLOAT16 or (
         value.dtype in FLOATS and dtype_name(value.dtype) != "float32"
     ):
         dai_type = None
@@ -128,28 +128,32 @@ def _swaps_inside(handover: Handover, value: Value) -> bool:
     return handover.graph.info.preprocessing[value.name].swap_rb
 
 
-def _takes_bytes(choices: Choices, value: Value) -> bool:
-    coding = choices.codings.get(value)
+def _takes_bytes(handover: Handover, value: Value) -> bool:
+    params = handover.params.get(value)
     return dtype_name(value.dtype) == "uint8" or (
-        coding is not None and coding.with_sign(False) == BYTES
+        params is not None and params.with_sign(False) == BYTES
     )
 
 
 def _encodings(
     handover: Handover, inputs: list[_Input], quantized: bool, is_dark: bool
 ) -> dict[str, Any] | None:
-    choices = handover.choices
     frames = [entry.value for entry in inputs if entry.dai_type and entry.value.dtype in FLOATS]
-    if not choices.codings and not choices.named and choices.everywhere == INT8 and not is_dark:
+    if (
+        not handover.params
+        and not handover.precisions
+        and handover.default_precision == INT8
+        and not is_dark
+    ):
         return None
     # A frame's bytes become the input's codes as they are, whatever its calibration saw.
-    choices.codings |= dict.fromkeys(frames, BYTES)
+    handover.quantized.params |= dict.fromkeys(frames, BYTES)
     return overrides(handover, complete=quantized)
 
 
 def _keeps_ports(handover: Handover, inputs: list[_Input]) -> bool:
     """modelconverter would reset each input and output to 8 bits, with a range of its own."""
-    outputs = {_stored_type(handover.choices, value) for value in handover.graph.outputs}
+    outputs = {_stored_type(handover, value) for value in handover.graph.outputs}
     return outputs != {"uint8"} or not all(entry.dai_type for entry in inputs)
 
 
@@ -157,18 +161,18 @@ def _write_calibration(
     handover: Handover,
     draft: Draft,
     inputs: list[_Input],
-    feed: Callable[[Sample], Sample],
+    feed: Callable[[Feed], Feed],
 ) -> float:
     """Return how bright the darkest camera input gets."""
     for entry in inputs:
         # Even if empty: without a folder, modelconverter would calibrate on noise.
         draft.file(entry.folder).mkdir()
-    if handover.samples is None:
+    if not handover.dataset.has_data:
         handover.notes.append("there are no calibration data: add --data, or see the README")
         return _NEARLY_WHITE
     frames = [entry.value for entry in inputs if entry.dai_type and entry.value.dtype in FLOATS]
     lines, brightest = [], {value.name: 0.0 for value in frames}
-    for number, sample in enumerate(map(feed, handover.samples.stream(_MOST_INPUTS))):
+    for number, sample in enumerate(map(feed, handover.calibration_inputs(_MOST_INPUTS))):
         files = {entry.value.name: f"{entry.folder}/{number:04}.raw" for entry in inputs}
         for (name, file), entry in zip(files.items(), inputs, strict=True):
             array = sample[name].transpose(entry.order)
@@ -183,7 +187,7 @@ def _write_calibration(
 def _converter_settings(
     handover: Handover, inputs: list[_Input], overridden: bool, keeps_ports: bool
 ) -> dict[str, Any]:
-    choices, entries = handover.choices, []
+    entries = []
     for value, _, _, dai_type, folder, order in inputs:
         shape = _sizes(value)
         entry: dict[str, Any] = {
@@ -197,11 +201,12 @@ def _converter_settings(
             dai_type or "", "NONE"
         )
         entries.append(
-            entry | ({} if choices.everywhere == FLOAT16 else {"calibration": {"path": folder}})
+            entry
+            | ({} if handover.default_precision == FLOAT16 else {"calibration": {"path": folder}})
         )
     settings: dict[str, Any] = {"quantization_mode": "FP16_STANDARD"}
-    if choices.everywhere != FLOAT16:
-        wide = ["--act_bitwidth", "16"] * (choices.everywhere == INT16)
+    if handover.default_precision != FLOAT16:
+        wide = ["--act_bitwidth", "16"] * (handover.default_precision == INT16)
         settings = {
             "quantization_mode": "CUSTOM",
             "snpe_dlc_quant_args": ["--bias_bitwidth", "32", *wide],
@@ -224,9 +229,11 @@ def _sizes(value: Value) -> list[int]:
     return [size for size in value.shape or () if isinstance(size, int)]
 
 
-def _stored_type(choices: Choices, value: Value) -> str:
+def _stored_type(handover: Handover, value: Value) -> str:
     if value.dtype in FLOATS:
-        return _STORED[FLOAT16 if choices.everywhere == FLOAT16 else choices.precision(value)]
+        return _STORED[
+            FLOAT16 if handover.default_precision == FLOAT16 else handover.precision(value)
+        ]
     return {"bool": "boolean", "int64": "int32"}.get(
         dtype_name(value.dtype), dtype_name(value.dtype)
     )
@@ -234,37 +241,37 @@ def _stored_type(choices: Choices, value: Value) -> str:
 
 def _archive_config(handover: Handover, inputs: list[_Input]) -> dict[str, Any]:
     """SNPE lays inputs out channels last. The outputs' shapes are known only from the DLC."""
-    choices, described = handover.choices, []
+    described = []
     for value, _, _, dai_type, _, order in inputs:
         shape = [_sizes(value)[axis] for axis in order] or [1]
         described.append(
             {
                 "name": value.name,
-                "dtype": "uint8" if dai_type else _stored_type(choices, value),
+                "dtype": "uint8" if dai_type else _stored_type(handover, value),
                 "input_type": "image" if dai_type else "raw",
                 "shape": shape,
                 "layout": layout_of(len(shape), channels_are_last=True),
                 "preprocessing": {"dai_type": dai_type} if dai_type else {},
             }
         )
-    precision = "float16" if choices.everywhere == FLOAT16 else "int8"
+    precision = "float16" if handover.default_precision == FLOAT16 else "int8"
     outputs = dict.fromkeys(handover.graph.outputs)
     return {
         "config_version": "1.0",
         "model": {
             "metadata": {"name": "model", "path": DLC, "precision": precision},
             "inputs": described,
-            "outputs": [{"name": v.name, "dtype": _stored_type(choices, v)} for v in outputs],
+            "outputs": [{"name": v.name, "dtype": _stored_type(handover, v)} for v in outputs],
             "heads": [],
         },
     }
 
 
 def _for_readme(handover: Handover, entry: _Input, stored: dict[str, Any]) -> dict[str, Any]:
-    coding: QuantParams | None = handover.choices.codings.get(entry.value)
+    params: QuantParams | None = handover.params.get(entry.value)
     facts = {
-        "coding": coding and coding.with_sign(False),
-        "span": coding and coding.span,
+        "params": params and params.with_sign(False),
+        "span": params and params.span,
         "nn_type": _NN_DATA.get(stored["dtype"], "INT"),
     }
     return entry._asdict() | stored | facts | {"is_float": entry.value.dtype in FLOATS}

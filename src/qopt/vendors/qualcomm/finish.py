@@ -7,7 +7,6 @@ import math
 import tarfile
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -33,15 +32,6 @@ _AS_NN_DATA = 'set its input_type to "raw", remove its dai_type, and send it as 
 _Ports = dict[str, dict[str, tuple[list[int], str]]]  # by group and name, the shape and the type
 
 
-@dataclass(frozen=True)
-class Plan:
-    """All that is needed is in config.json, which the user may have edited."""
-
-    @staticmethod
-    def read(_: Any) -> "Plan":
-        return Plan()
-
-
 def layout_of(rank: int, channels_are_last: bool) -> str:
     """One letter for each axis. SNPE leaves the layouts that end in C as they are."""
     if rank == 4 and not channels_are_last:
@@ -49,7 +39,8 @@ def layout_of(rank: int, channels_are_last: bool) -> str:
     return {1: "F", 2: "NF", 3: "NFC", 4: "NHWC", 5: "NDHWC"}.get(rank) or "NABCDEFGHIJKLM"[:rank]
 
 
-def finish(folder: Path, _: Plan, file: Path) -> FinishReport:
+def finish(folder: Path, file: Path) -> FinishReport:
+    """All that is needed is in config.json, which the user may have edited."""
     if file.suffix.lower() != ".dlc" or not file.stat().st_size:
         raise QoptError(f"{file} is not a DLC", "give the .dlc file that modelconverter wrote")
     info, warnings = file.with_name(_INFO), list[str]()
@@ -65,7 +56,7 @@ def finish(folder: Path, _: Plan, file: Path) -> FinishReport:
             _check_image(entry)
     except (ValueError, KeyError, TypeError, AttributeError, IndexError, RecursionError) as error:
         raise QoptError(
-            f"{folder / CONFIG} is damaged: {error}", "mend it, or export again"
+            f"{folder / CONFIG} is damaged: {error}", "fix it, or export again"
         ) from None
     if not is_described:
         warnings.append(

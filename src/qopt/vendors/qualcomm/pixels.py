@@ -29,23 +29,22 @@ _SLACK = 1.1
 
 def holds_bytes(handover: Handover, value: Value, picture: Picture) -> bool:
     """Whether the pixels are a camera's. A depth frame has one channel too, and larger values."""
-    if value.dtype == _UINT16 or handover.choices.codings.get(value) == _WORDS:
+    if value.dtype == _UINT16 or handover.params.get(value) == _WORDS:
         return False
     if picture.deep or picture.axis not in (1, 3) or len(value.shape or ()) != 4:
         return False
     if picture.channels != 1:
         return picture.channels == 3
-    samples, coding = handover.samples, handover.choices.codings.get(value)
-    seen = [samples.renamed(sample)[value.name] for sample in samples.first] if samples else []
+    seen, params = [feed[value.name] for feed in handover.first], handover.params.get(value)
     if any(pixels.min() < -1 or pixels.max() > 256 for pixels in map(picture.pixels, seen)):
         return False
     ends = picture.step.apply(np.array([[0.0, 255.0]]), 0)
-    return coding is None or max(map(abs, coding.span)) <= _SLACK * np.abs(ends).max()
+    return params is None or max(map(abs, params.span)) <= _SLACK * np.abs(ends).max()
 
 
 def take_pixels(handover: Handover, old: Value, picture: Picture) -> Value:
     """The input, which then takes pixels in the model's order of channels."""
-    graph, choices, new = handover.graph, handover.choices, old
+    graph, new = handover.graph, old
     if picture.normalizes and old.dtype != _FLOAT:
         raise QoptError(
             f"input {old.name!r} is {dtype_name(old.dtype)}, and its normalization needs float32",
@@ -61,18 +60,18 @@ def take_pixels(handover: Handover, old: Value, picture: Picture) -> Value:
             builder.one("Transpose", x, perm=[0, 2, 3, 1])
         results = [node.results[0] for node in builder.nodes]
         replace_input(graph, old, new, results[-1], builder)
-        if coding := choices.codings.pop(old, None):
-            choices.codings |= {
-                v: BYTES if i < results.index(x) else coding for i, v in enumerate(results)
+        if params := handover.params.pop(old, None):
+            handover.quantized.params |= {
+                v: BYTES if i < results.index(x) else params for i, v in enumerate(results)
             }
             assert weights.const is not None
             codes = (np.sign(weights.const) * _TOP_CODE).astype(np.int8)
             scale = np.abs(weights.const) / np.float32(_TOP_CODE)
-            choices.constants[weights] = QuantizedArray(
+            handover.constants[weights] = QuantizedArray(
                 codes, scale, np.zeros((1, 1, 1, 1), np.int64)
             )
-        if old in choices.named:
-            choices.named |= dict.fromkeys(results, choices.named.pop(old))
+        if old in handover.precisions:
+            handover.precisions |= dict.fromkeys(results, handover.precisions.pop(old))
     if not picture.folded:
         record = replace(picture.step, swap_rb=False).folded_record()
         update_info(graph.header, preprocessing=graph.info.preprocessing | {new.name: record})
@@ -84,7 +83,7 @@ def take_words(handover: Handover, value: Value) -> None:
 
     The chip refuses that Cast, and the same 16 bits are then sent to it.
     """
-    graph, choices = handover.graph, handover.choices
+    graph = handover.graph
     casts = graph.readers(value)
     results = [node.results[0] for node in casts if node.kind == "Cast"]
     is_cast = len(results) == len(casts) and {result.dtype for result in results} == {_FLOAT}
@@ -98,7 +97,7 @@ def take_words(handover: Handover, value: Value) -> None:
     for node, result in zip(casts, results, strict=True):
         graph.remove(node)
         redirect(graph, result, value)
-        choices.codings.pop(result, None)
+        handover.params.pop(result, None)
     graph.assign(value, dtype=_FLOAT)
-    choices.codings[value] = _WORDS
+    handover.params[value] = _WORDS
     handover.notes.append(f"the Cast of {value.name!r} is gone: its 16 bits are the input's codes")

@@ -1,1 +1,45 @@
-"""Texas Instruments: the compile options, script and quantization prototxt of TIDL."""
+"""Texas Instruments: the files for edgeai-tidl-tools."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from qopt.vendors.vendor import Vendor
+
+if TYPE_CHECKING:
+    from qopt.graph.core import Graph
+    from qopt.reports import CheckReport
+    from qopt.vendors.common.folder import Draft
+    from qopt.vendors.common.handover import Handover, Written
+    from qopt.vendors.reports import FinishReport
+
+
+class TexasInstruments(Vendor):
+    flags = ("--deny",)
+
+    def write(self, handover: Handover, draft: Draft) -> Written:
+        from qopt.vendors.ti.export import write
+
+        return write(handover, draft)
+
+    def finish(self, folder: Path, plan: Any, file: Path) -> FinishReport:
+        from qopt.vendors.ti.finish import Plan, finish
+
+        return finish(folder, msgspec.convert(plan, Plan), file)
+
+    def review(
+        self, report: CheckReport, graph: Graph, har: Path | None, compiler: bool
+    ) -> CheckReport:
+        remedy = "TIDL splits it evenly, unless advanced_options:max_num_subgraph_nodes is raised."
+        risks = [
+            replace(risk, remedy=remedy) if risk.rule == "too_many_nodes" else risk
+            for risk in report.warnings
+        ]
+        return replace(report, warnings=risks)
+
+
+VENDOR = TexasInstruments()

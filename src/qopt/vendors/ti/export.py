@@ -1,16 +1,16 @@
 """Write the folder for TI's edgeai-tidl-tools."""
 
-from dataclasses import replace
+from collections.abc import Callable
 from importlib import resources
 from typing import Any
 
 import numpy as np
 
-from qopt.errors import QoptError
-from qopt.graph.core import Node, Value
+from qopt.graph.core import Graph, Node, Value
 from qopt.graph.opsets import move_to_opset
 from qopt.graph.spelling import Unbuildable
-from qopt.qgraph.graph import QuantizedGraph
+from qopt.graph.traits import has_weights, is_activation
+from qopt.qgraph.layers import fused_layers
 from qopt.qgraph.writer import write_qdq
 from qopt.quant.widths import INT16
 from qopt.rulelang.values import Version
@@ -18,10 +18,9 @@ from qopt.sim.profiles.tidl_paths import takes_symmetric_type
 from qopt.targets.judge import Judge
 from qopt.targets.partition import Partition
 from qopt.targets.survey import survey
-from qopt.vendors.common.choices import has_weights, is_activation
+from qopt.targets.target import Target
 from qopt.vendors.common.folder import Draft
-from qopt.vendors.common.handover import MODEL, Handover, Written
-from qopt.vendors.ti.layers import layer_end
+from qopt.vendors.common.handover import MODEL, Handover, Written, keep_on_host
 
 OPTIONS_VERSION = 1
 SCRIPT, FLOAT_MODEL = "tidl.py", "float.onnx"
@@ -33,20 +32,25 @@ _ADVANCED = "advanced_options:"
 
 
 def write(handover: Handover, draft: Draft) -> Written:
-    graph, target, choices = handover.graph, handover.target, handover.choices
-    for value, coding in choices.codings.items():
-        if coding.dtype == np.uint8 and coding.zero_point == 128:  # symmetric, which is int8 here
-            choices.codings[value] = coding.with_sign(True)
-    judge = _judge(handover)
+    graph, target = handover.graph, keep_on_host(handover.target, handover.host)
+    for value, params in handover.params.items():
+        if params.dtype == np.uint8 and params.zero_point == 128:  # symmetric, which is int8 here
+            handover.params[value] = params.with_sign(True)
+    if handover.host:
+        handover.notes.append(
+            f"{len(handover.host):,} nodes that integers would ruin are on the deny list, so that "
+            "the Arm cores run them in float"
+        )
+    judge, layer_end = Judge(graph, target), _layer_ends(graph, target)
     partition, check = Partition(judge), survey(judge)
     on_npu = [node for node in partition.nodes if partition.on_npu(node)]
-    features, parameters, bits = _widths(handover, judge, on_npu)
+    features, parameters, bits = _widths(handover, layer_end, on_npu)
     is_mixed = bool(features or parameters)
-    why_float = _why_not_qdq(handover, judge, on_npu, bits == 16 or is_mixed)
-    as_qdq = choices.is_quantized and not why_float
+    why_float = _why_not_qdq(handover, layer_end, on_npu, bits == 16 or is_mixed)
+    as_qdq = bool(handover.params) and not why_float
     frames = _write_calibration(handover, draft)
     is_symmetric = not target.scheme.per_channel or takes_symmetric_type(
-        graph, choices.codings.values(), choices.constants.values()
+        graph, handover.params.values(), handover.constants.values()
     )
     options: dict[str, Any] = {
         "tensor_bits": bits,
@@ -55,11 +59,13 @@ def write(handover: Handover, draft: Draft) -> Written:
         f"{_ADVANCED}quantization_scale_type": _SYMMETRIC if is_symmetric else _ASYMMETRIC,
         f"{_ADVANCED}calibration_iterations": _ITERATIONS,
     }
+    operators = {node.op for node in graph}.intersection(handover.options.deny)
+    named = [node for node in handover.denied if node.op not in operators]
     lists = {
         f"{_ADVANCED}output_feature_16bit_names_list": features,
         f"{_ADVANCED}params_16bit_names_list": parameters,
-        "deny_list:layer_type": list(filter(None, handover.denied)),
-        "deny_list:layer_name": [n.name for n in (*handover.denied.get("", ()), *handover.host)],
+        "deny_list:layer_type": [name for name in handover.options.deny if name in operators],
+        "deny_list:layer_name": [node.name for node in named + handover.host],
     }
     options |= {key: ",".join(dict.fromkeys(names)) for key, names in lists.items() if names}
     if target.patch:
@@ -68,9 +74,7 @@ def write(handover: Handover, draft: Draft) -> Written:
         options[f"{_ADVANCED}calibration_frames"] = frames
     if as_qdq:
         options[f"{_ADVANCED}prequantized_model"] = 1
-        draft.model(
-            MODEL, write_qdq(QuantizedGraph(graph, choices.codings, choices.constants), signed=True)
-        )
+        draft.model(MODEL, write_qdq(handover.quantized, signed=True))
     elif why_float:
         handover.notes.append(f"the model goes as float, since {why_float}")
     float_model = FLOAT_MODEL if as_qdq else MODEL
@@ -89,7 +93,7 @@ def write(handover: Handover, draft: Draft) -> Written:
     form = "an 8-bit QDQ model" if as_qdq else f"a float model for {bits} bits"
     if is_mixed:
         form += f", with {len({*features, *parameters}):,} of its layers listed for 16"
-    ranges = {value.name: _range(handover, value) for value in choices.codings}
+    ranges = {value.name: _range(handover, value) for value in handover.params}
     return Written(
         form=form,
         check=check,
@@ -98,7 +102,7 @@ def write(handover: Handover, draft: Draft) -> Written:
             "inputs": [(value, handover.pictures.get(value)) for value in graph.inputs],
             "as_qdq": as_qdq,
             "mixed": is_mixed,
-            "denied": bool(handover.denied or handover.host),
+            "denied": bool(operators or handover.denied or handover.host),
             "subgraphs": check.subgraphs,
         },
         plan={"ranges": ranges, "subgraphs": check.subgraphs},
@@ -106,70 +110,59 @@ def write(handover: Handover, draft: Draft) -> Written:
     )
 
 
-def _judge(handover: Handover) -> Judge:
-    denied = [node for nodes in handover.denied.values() for node in nodes]
-    plain = Judge(handover.graph, handover.target)
-    for node in handover.denied.get("", ()):
-        if pattern := plain.pattern_around(node):
-            raise QoptError(
-                f"{node!r} is part of {pattern[0]}, and TIDL's deny list does not reach into that",
-                "cut the model before it with `qopt rewrite --end`",
-            )
-    reached = [node for node in denied if not plain.pattern_around(node)]
-    if len(reached) < len(denied):
-        handover.notes.append("the deny list does not reach the nodes inside fused patterns")
-    if handover.host:
-        handover.notes.append(
-            f"{len(handover.host):,} nodes that integers would ruin are on the deny list, so that "
-            "the Arm cores run them in float"
-        )
-    names = frozenset(value.name for node in reached + handover.host for value in node.results)
-    return Judge(handover.graph, replace(handover.target, on_host=names))
+def _layer_ends(graph: Graph, target: Target) -> Callable[[Value], Value]:
+    """TIDL names a layer by the result of the last node that is fused into it."""
+    ends = {
+        value: layer.nodes[-1].results[0]
+        for layer in fused_layers(graph, target)
+        for node in layer.nodes[:-1]
+        for value in node.results
+    }
+    return lambda value: ends.get(value, value)
 
 
 def _widths(
-    handover: Handover, judge: Judge, on_npu: list[Node]
+    handover: Handover, layer_end: Callable[[Value], Value], on_npu: list[Node]
 ) -> tuple[list[str], list[str], int]:
     """The layers with a 16-bit output, those with only 16-bit weights, and `tensor_bits`."""
-    choices = handover.choices
     tensors = [value for node in on_npu for value in node.results if is_activation(value)]
-    known = [value for value in tensors if value in choices.codings or not choices.is_quantized]
-    if known and all(map(choices.is_wide, known)):
+    known = [value for value in tensors if value in handover.params or not handover.params]
+    if known and all(map(handover.is_16_bit, known)):
         return [], [], 16
-    wide = dict.fromkeys(layer_end(judge, value) for value in known if choices.is_wide(value))
+    wide = dict.fromkeys(layer_end(value) for value in known if handover.is_16_bit(value))
     # An input is no layer, so what reads a wide one is listed.
     for node in on_npu:
-        if not has_weights(node) and any(v.is_input and choices.is_wide(v) for v in node.reads):
-            wide |= {
-                layer_end(judge, value): None for value in node.results if is_activation(value)
-            }
+        if not has_weights(node) and any(v.is_input and handover.is_16_bit(v) for v in node.reads):
+            wide |= {layer_end(value): None for value in node.results if is_activation(value)}
     weighted = (
-        layer_end(judge, node.results[0])
+        layer_end(node.results[0])
         for node in filter(has_weights, on_npu)
-        if choices.is_wide(node.reads[0])
-        or (node.reads[1] in choices.constants and choices.precision(node.reads[1]) == INT16)
+        if handover.is_16_bit(node.reads[0])
+        or (node.reads[1] in handover.constants and handover.precision(node.reads[1]) == INT16)
     )
     return [value.name for value in wide], [v.name for v in weighted if v not in wide], 8
 
 
-def _why_not_qdq(handover: Handover, judge: Judge, on_npu: list[Node], is_wide: bool) -> str:
-    graph, target, choices = handover.graph, handover.target, handover.choices
-    if not choices.is_quantized:
+def _why_not_qdq(
+    handover: Handover, layer_end: Callable[[Value], Value], on_npu: list[Node], is_mixed: bool
+) -> str:
+    graph, target = handover.graph, handover.target
+    if not handover.params:
         return ""
-    if is_wide or any(map(choices.is_wide, [*choices.codings, *choices.constants])):
+    if is_mixed or any(map(handover.is_16_bit, [*handover.params, *handover.constants])):
         return "TIDL reads QDQ models of 8 bits only"
     if Version.key(target.sdk) < _QDQ_SINCE:
         return f"TI lists the QDQ operators only from SDK 11.0, not for {target.sdk}"
     for node in filter(has_weights, on_npu):
-        weights = choices.constants.get(node.reads[1])
-        if weights is None or layer_end(judge, node.results[0]) not in choices.codings:
+        weights = handover.constants.get(node.reads[1])
+        if weights is None or layer_end(node.results[0]) not in handover.params:
             return f"TIDL needs every layer quantized, and {node!r} is not"
         if weights.codes.dtype != np.int8 or weights.zero_point.any():
             return f"the weights of {node!r} are not symmetric int8"
-    if any(len(constant.axes) > 1 for constant in choices.constants.values()):
+    if any(len(constant.axes) > 1 for constant in handover.constants.values()):
         return "its weights are quantized in blocks"
-    per_channel = any(constant.axes for constant in choices.constants.values())
-    shifted = any(coding.zero_point for coding in choices.codings.values())
+    per_channel = any(constant.axes for constant in handover.constants.values())
+    shifted = any(params.zero_point for params in handover.params.values())
     if not target.scheme.per_channel and (per_channel or shifted):
         return f"the {target.soc} has neither zero points nor per-channel weights"
     try:
@@ -181,18 +174,18 @@ def _why_not_qdq(handover: Handover, judge: Judge, on_npu: list[Node], is_wide: 
 
 def _range(handover: Handover, value: Value) -> tuple[float, float]:
     """TIDL makes a symmetric range's larger end the top code, so the spare lowest one stays out."""
-    coding = handover.choices.codings[value]
-    low, high = coding.span
-    return (-high if coding.signed and not coding.zero_point else low), high
+    params = handover.params[value]
+    low, high = params.span
+    return (-high if params.signed and not params.zero_point else low), high
 
 
 def _write_calibration(handover: Handover, draft: Draft) -> int:
-    if handover.samples is None:
+    if not handover.dataset.has_data:
         handover.notes.append(
             f"there are no calibration data: add --data, or see `{SCRIPT} --help`"
         )
         return 0
-    for number, sample in enumerate(handover.samples.stream(_MOST_FRAMES)):
+    for number, sample in enumerate(handover.calibration_inputs(_MOST_FRAMES)):
         arrays = [sample[value.name] for value in handover.graph.inputs]
         np.savez(draft.file(f"calibration/{number:04}.npz"), *arrays)
-    return handover.samples.written
+    return handover.inputs_written

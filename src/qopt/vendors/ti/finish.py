@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from qopt.errors import QoptError, some_names
 from qopt.files import read_text, refuse_to_replace
@@ -22,11 +21,6 @@ _WRITE_AGAIN = "give the file that `python3 tidl.py compile --prototxt write` wr
 class Plan:
     ranges: dict[str, tuple[float, float]]
     subgraphs: int
-
-    @staticmethod
-    def read(stored: dict[str, Any]) -> "Plan":
-        ranges = {name: (float(low), float(high)) for name, (low, high) in stored["ranges"].items()}
-        return Plan(ranges, int(stored["subgraphs"]))
 
 
 def finish(folder: Path, plan: Plan, file: Path) -> FinishReport:

@@ -1,0 +1,199 @@
+"""`convert`: from a float model to the vendor's folder, through all the steps."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from qopt.analysis.analyzer import Invocation, analyze_graphs
+from qopt.analysis.reports import AnalyzeReport
+from qopt.api.edited_inputs import dataset_after_edits
+from qopt.api.quantize import for_quantizing
+from qopt.data.dataset import Dataset
+from qopt.data.feeds import Data
+from qopt.data.preprocessing import feeding_steps
+from qopt.errors import QoptError
+from qopt.graph.core import Graph
+from qopt.graph.extract import copy_of
+from qopt.graph.info import update_info
+from qopt.graph.load import Shapes
+from qopt.graph.source import ModelLike
+from qopt.options import (
+    NO_PREPROCESSING,
+    DataOptions,
+    ExportOptions,
+    PathLike,
+    Progress,
+    QuantizeOptions,
+    RewriteOptions,
+    flat_options,
+    no_progress,
+)
+from qopt.qgraph.writer import write_qdq
+from qopt.quant.quantizer import Quantization, quantize_graph
+from qopt.quant.reports import QuantizeReport
+from qopt.quant.widths import EVERY_TENSOR, FLOAT16, parse
+from qopt.reports import RewriteReport, _Report
+from qopt.rewriter.rewriting import Rewriting, rewrite_graph
+from qopt.sources import GivenModel
+from qopt.targets.choice import TargetRequest
+from qopt.targets.target import Target
+from qopt.vendors.common.folder import Draft, check_destination, drafting
+from qopt.vendors.common.handover import keep_on_host
+from qopt.vendors.exporting import exporting_vendor, write_folder
+from qopt.vendors.preparing import denied_nodes, prepare
+from qopt.vendors.reports import ExportReport
+from qopt.vendors.vendor import Vendor
+
+REWRITTEN, QUANTIZED = "rewritten.onnx", "quantized.onnx"
+PAGE, REPORT = "report.html", "report.json"
+_ANALYZED = 16  # inputs; each goes through the simulator with every tensor kept
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvertReport(_Report):
+    ok: bool  # the target takes the exported model, and `min_sqnr` was reached
+    rewrite: RewriteReport
+    quantize: QuantizeReport | None
+    analyze: AnalyzeReport | None
+    export: ExportReport
+
+
+@flat_options
+def convert(
+    model: ModelLike,
+    folder: PathLike,
+    target: PathLike | None = None,
+    *,
+    data: Data | None = None,
+    sdk: str | None = None,
+    soc: str | None = None,
+    shapes: Shapes | None = None,
+    pixels: DataOptions,
+    rewriting: RewriteOptions,
+    quantizing: QuantizeOptions,
+    exporting: ExportOptions,
+    analysis: bool = True,
+    sensitivity: int | None = None,
+    progress: Progress | None = None,
+) -> ConvertReport:
+    """From a float model to the vendor's folder, which also gets the two models and the report.
+
+    `data` is for the given model's inputs, also with `start` or `two_bytes`.
+    """
+    in_float16 = parse(quantizing.precision or {}) == {EVERY_TENSOR: FLOAT16}
+    if data is None and not (in_float16 or quantizing.ranges):
+        raise QoptError("there are no calibration data", "add --data PATH")
+    given = GivenModel(model, TargetRequest(target, sdk, soc), shapes)
+    vendor = exporting_vendor(given.graph, given.target, exporting)
+    check_destination(Path(folder), given.files_read(data, rewriting.rules))
+    steps = _Steps(given, vendor, Path(folder), exporting, progress or no_progress)
+
+    rewritten, dataset = steps.rewrite(rewriting, None if in_float16 else data, pixels, quantizing)
+    quantization = None if in_float16 else steps.quantize(rewritten.graph, dataset, quantizing)
+    analyzed = None
+    if quantization and analysis and not dataset.ranges:
+        analyzed = steps.analyze(rewritten.graph, quantization, dataset, sensitivity)
+    with drafting(Path(folder)) as draft:
+        exported = steps.export(rewritten, quantization, dataset, draft, rewriting.verify)
+        return _report(draft, rewritten.report, quantization, analyzed, exported)
+
+
+@dataclass
+class _Steps:
+    """Gives each step what `convert` has in memory."""
+
+    given: GivenModel
+    vendor: Vendor
+    folder: Path
+    exporting: ExportOptions
+    progress: Progress
+
+    def rewrite(
+        self,
+        options: RewriteOptions,
+        data: Data | None,
+        pixels: DataOptions,
+        quantizing: QuantizeOptions,
+    ) -> tuple[Rewriting, Dataset]:
+        original = copy_of(self.given.graph)
+        steps = feeding_steps(original, pixels)
+        folded = replace(pixels, resize=None) if options.fold_preprocessing else NO_PREPROCESSING
+        self.progress("rewriting" + " and verifying" * options.verify, 0, None)
+        done = rewrite_graph(self.given, for_quantizing(original, options), folded)
+        after = self.vendor.review(done.report.after, done.graph, None, False)
+        dataset = dataset_after_edits(original, done.graph, data, steps, quantizing.ranges or {})
+        return replace(done, report=replace(done.report, after=after)), dataset
+
+    def quantize(self, graph: Graph, dataset: Dataset, options: QuantizeOptions) -> Quantization:
+        return quantize_graph(graph, self._target(graph), dataset, options, self.progress)
+
+    def analyze(
+        self, graph: Graph, quantization: Quantization, dataset: Dataset, sensitivity: int | None
+    ) -> AnalyzeReport:
+        self.progress("analyzing", 0, None)
+        sample = dataset.sample(_ANALYZED)
+        return analyze_graphs(
+            graph,
+            quantization.quantized,
+            sample,
+            self._target(graph),
+            count=sample.count,
+            sensitivity=sensitivity,
+            progress=self.progress,
+            invocation=Invocation(str(self.folder / REWRITTEN), str(self.folder / QUANTIZED)),
+        )
+
+    def export(
+        self,
+        rewritten: Rewriting,
+        quantization: Quantization | None,
+        dataset: Dataset,
+        draft: Draft,
+        verify: bool,
+    ) -> ExportReport:
+        self.progress("exporting", 0, None)
+        graph, weights = rewritten.graph, None
+        draft.model(REWRITTEN, graph)
+        if quantization:
+            graph = write_qdq(quantization.quantized)
+            draft.model(QUANTIZED, graph)
+        if quantization and "--weights" in self.vendor.flags:
+            weights = quantization.prepared
+            update_info(weights.header, equalization=graph.info.equalization)
+        if dataset.ranges:  # the vendor's tool must not calibrate on noise
+            dataset = Dataset(None, graph.inputs, dataset.steps)
+        handover = prepare(
+            graph,
+            self.given,
+            dataset,
+            self.exporting,
+            precision=None if quantization else FLOAT16,
+            tail=rewritten.tail,
+            weights=weights,
+            progress=self.progress,
+        )
+        saved = draft.path / (QUANTIZED if quantization else REWRITTEN)
+        return write_folder(self.vendor, handover, draft, saved, verify)
+
+    def _target(self, graph: Graph) -> Target:
+        target = self.given.target
+        return keep_on_host(target, denied_nodes(graph, target, self.exporting.deny, []))
+
+
+def _report(
+    draft: Draft,
+    rewritten: RewriteReport,
+    quantization: Quantization | None,
+    analyzed: AnalyzeReport | None,
+    exported: ExportReport,
+) -> ConvertReport:
+    draft.text(PAGE, (analyzed or rewritten).to_html())
+    quantized = quantization.report if quantization else None
+    report = ConvertReport(
+        ok=exported.ok and not rewritten.unverified_changes and (not quantized or quantized.ok),
+        rewrite=rewritten,
+        quantize=quantized,
+        analyze=analyzed,
+        export=replace(exported, files=sorted([*draft.listing(), REPORT])),
+    )
+    draft.json(REPORT, report.to_dict())
+    return report

@@ -1,1 +1,0 @@
-"""`convert`: rewrite, quantize, analyze and export in one go."""

@@ -1,0 +1,76 @@
+"""What a vendor's package offers, and how it is found.
+
+The package `qopt.vendors.NAME` holds a `VENDOR`. `check` and `rewrite` load it too, so its methods
+import what they need when they are called.
+"""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+import qopt.vendors
+from qopt.errors import QoptError, unknown_name
+from qopt.targets.target import SETTINGS_FILE, Target, load_target, shipped_targets
+
+if TYPE_CHECKING:
+    from qopt.graph.core import Graph
+    from qopt.reports import CheckReport
+    from qopt.vendors.common.folder import Draft
+    from qopt.vendors.common.handover import Handover, Written
+    from qopt.vendors.reports import FinishReport, ScriptReport
+
+
+class Vendor(Protocol):
+    """Subclass this to get the defaults. Only `write` and `finish` have none."""
+
+    # The flags that it honours, of those that only some vendors do. All others are refused.
+    flags: tuple[str, ...] = ()
+
+    def write(self, handover: Handover, draft: Draft) -> Written:
+        """Fill the folder for the vendor's compiler."""
+
+    def finish(self, folder: Path, plan: Any, file: Path) -> FinishReport:
+        """Complete the folder with a file from the vendor's tool. `plan` is what `write` gave."""
+
+    def review(
+        self, report: CheckReport, graph: Graph, har: Path | None, compiler: bool
+    ) -> CheckReport:
+        """Add what the vendor's own files or compiler say to the verdicts of the target's rules."""
+        return report
+
+    def check_script(
+        self, script: Path, graph: Graph | None, har: Path | None, images: int | Path | None
+    ) -> ScriptReport:
+        """Explain the traps in a script for the vendor's compiler."""
+        raise QoptError("qopt cannot read this vendor's scripts", "leave out --alls")
+
+
+def vendor_named(name: str) -> Vendor | None:
+    if name not in _packages():
+        return None
+    return getattr(importlib.import_module(f"{qopt.vendors.__name__}.{name}"), "VENDOR", None)
+
+
+def all_vendors() -> dict[str, Vendor]:
+    return {name: vendor for name in _packages() if (vendor := vendor_named(name))}
+
+
+def _packages() -> list[str]:
+    return [found.name for found in pkgutil.iter_modules(qopt.vendors.__path__) if found.ispkg]
+
+
+def vendor_of(target: Target, flags: dict[str, bool]) -> Vendor | None:
+    """The target's vendor, if it has one. `flags` says which ones the user has given."""
+    vendor = vendor_named(target.vendor)
+    if target.vendor and vendor is None:
+        error = unknown_name("vendor", target.vendor, all_vendors(), "(or leave the setting out)")
+        raise QoptError(f"{target.folder / SETTINGS_FILE}: {error.message}", error.help)
+    for flag in (flag for flag, is_given in flags.items() if is_given):
+        if vendor is None or flag not in vendor.flags:
+            owners = [name for name, other in all_vendors().items() if flag in other.flags]
+            takers = " and ".join(t for t in shipped_targets() if load_target(t).vendor in owners)
+            raise QoptError(f"{flag} is for {takers}, and the target is {target.name}", "drop it")
+    return vendor
