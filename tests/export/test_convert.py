@@ -4,13 +4,13 @@ import json
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from handed_models import (
     PIXELS,
     POSE,
     checked,
     command,
-    constants,
     contents,
     depths,
     inputs,
@@ -52,6 +52,15 @@ def convert(arguments):
     return command("convert", *arguments.split())
 
 
+def assert_is_unrounded(path):
+    found, wanted = (
+        onnxruntime.InferenceSession(made.SerializeToString()).run(None, {"image": inputs(1)})
+        for made in (checked(path), net())
+    )
+    for a, b in zip(found, wanted, strict=True):
+        np.testing.assert_allclose(a, b, atol=1e-5 * np.abs(b).max())
+
+
 @pytest.mark.parametrize("target", ["tidl", "hailo", "rvc4"])
 def test_it_gives_what_the_steps_give_one_by_one(tmp_path, out, target):
     done = convert(f"net.onnx out -t {target} {GIVEN} --precision r2=int16 --json")
@@ -75,6 +84,9 @@ def test_it_gives_what_the_steps_give_one_by_one(tmp_path, out, target):
         assert command(*step.split()).exit_code == 0
     by_steps = contents(tmp_path / "steps")
     del by_steps["qopt.json"]
+    if target == "hailo":  # convert hands over the equalized float model, which has no file
+        del by_steps["model.onnx"]
+        assert_is_unrounded(out / "model.onnx")
     assert by_steps.items() <= contents(out).items()
     assert convert(f"net.onnx out -t {target} {GIVEN} --no-analysis").exit_code == 0
 
@@ -145,9 +157,7 @@ def test_data_that_can_be_read_only_once_reach_every_step(out):
         16,
         20,
     )
-    np.testing.assert_array_equal(
-        constants(checked(out / "model.onnx"))["w1"], constants(net())["w1"]
-    )
+    assert_is_unrounded(out / "model.onnx")
 
 
 @pytest.mark.parametrize("precision", ["fp16", "float16", {"": "FP16"}])

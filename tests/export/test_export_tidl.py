@@ -173,7 +173,9 @@ def test_calibration_frames_are_the_models_inputs_and_few_enough(tmp_path, out):
     pixels = photos(tmp_path / "photos", 100)
     report = qopt.export(quantized("tidl"), out, data=tmp_path / "photos")
     frames = [np.load(file)["arr_0"] for file in sorted((out / "calibration").iterdir())]
-    np.testing.assert_array_equal(np.concatenate(frames), normalized(pixels[::2]))
+    every = [row.tobytes() for row in normalized(pixels).astype("float32")]
+    places = [every.index(frame.tobytes()) for frame in frames]
+    assert set(np.diff([-1, *places, 100])) <= {1, 2, 3, 4}
     assert options(out)["advanced_options:calibration_frames"] == report.calibration_inputs == 50
     assert "(pixel - [120, 110, 100]) / [60, 55, 50]" in (out / "README.md").read_text()
 

@@ -1,5 +1,6 @@
 """`convert`: from a float model to the vendor's folder, through all the steps."""
 
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -130,7 +131,8 @@ class _Steps:
         self, graph: Graph, quantization: Quantization, dataset: Dataset, sensitivity: int | None
     ) -> AnalyzeReport:
         self.progress("analyzing", 0, None)
-        sample = dataset.sample(_ANALYZED)
+        sample, named = dataset.sample(_ANALYZED), self.given.request.name
+        paths = str(self.folder / REWRITTEN), str(self.folder / QUANTIZED)
         return analyze_graphs(
             graph,
             quantization.quantized,
@@ -139,7 +141,7 @@ class _Steps:
             count=sample.count,
             sensitivity=sensitivity,
             progress=self.progress,
-            invocation=Invocation(str(self.folder / REWRITTEN), str(self.folder / QUANTIZED)),
+            invocation=Invocation(*paths, os.fspath(named) if named else None, dataset.steps),
         )
 
     def export(

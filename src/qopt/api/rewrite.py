@@ -18,8 +18,8 @@ from qopt.options import DataOptions, PathLike, RewriteOptions, flat_options
 from qopt.reports import (
     VerifyReport,
 )
+from qopt.rewriter.comparing import verify_pair
 from qopt.rewriter.rewriting import Rewriting, no_collections, rewrite_graph
-from qopt.rewriter.verify.pair import verify_pair
 from qopt.sources import GivenModel
 from qopt.targets.choice import TargetRequest
 from qopt.vendors.vendor import vendor_of

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _FINDINGS_SHOWN = 3
 _OF_REWRITE = (
     *("enable", "disable", "rules", "unshare", "start", "end", "cut_tail", "fold_preprocessing"),
-    *("nhwc", "uint8", "float32", "int32_inputs", "two_bytes", "no_verify", "strict"),
+    *("nhwc", "uint8", "float32", "int32_inputs", "two_bytes", "verify", "strict"),
 )
 
 
@@ -32,11 +32,15 @@ _OF_REWRITE = (
 @options.shape
 @options.calibration
 @options.handover
-@click.option("--no-analysis", is_flag=True, help="Skip the search for the layers that lose most.")
+@click.option(
+    "--no-analysis",
+    "analysis",
+    flag_value=False,
+    default=True,
+    help="Skip the search for the layers that lose most.",
+)
 @options.as_json
-def convert(
-    no_verify: bool, no_analysis: bool, no_nms: bool, strict: bool, as_json: bool, **arguments: Any
-) -> None:
+def convert(strict: bool, as_json: bool, **arguments: Any) -> None:
     """Rewrite, quantize, analyze and export MODEL, into a DIR for the vendor's compiler.
 
     \b
@@ -45,9 +49,6 @@ def convert(
     """
     with showing_progress() as progress:
         report = qopt.convert(
-            verify=not no_verify,
-            analysis=not no_analysis,
-            nms=not no_nms,
             progress=progress,
             **arguments,
         )

@@ -32,10 +32,14 @@ _COLOURS = {"error": "red", "warning": "yellow"}
 )
 @options.handover
 @click.option(
-    "--no-verify", is_flag=True, help="Accept a folder that cannot be compared with MODEL."
+    "--no-verify",
+    "verify",
+    flag_value=False,
+    default=True,
+    help="Accept a folder that cannot be compared with MODEL.",
 )
 @options.as_json
-def export(no_nms: bool, no_verify: bool, as_json: bool, **arguments: Any) -> None:
+def export(as_json: bool, **arguments: Any) -> None:
     """Write DIR for the vendor's compiler, from a float or a QDQ model.
 
     \b
@@ -43,7 +47,7 @@ def export(no_nms: bool, no_verify: bool, as_json: bool, **arguments: Any) -> No
       qopt export qdq.onnx out/ --target rvc4 --data photos/
     """
     with showing_progress() as progress:
-        report = qopt.export(nms=not no_nms, verify=not no_verify, progress=progress, **arguments)
+        report = qopt.export(progress=progress, **arguments)
     if as_json:
         say_json(report.to_dict())
     else:

@@ -106,7 +106,13 @@ def check(
 @click.option(
     "--two-bytes", multiple=True, metavar="INPUT", help="Take this 16-bit input as pairs of bytes."
 )
-@click.option("--no-verify", is_flag=True, help="Do not compare the result with the original.")
+@click.option(
+    "--no-verify",
+    "verify",
+    flag_value=False,
+    default=True,
+    help="Do not compare the result with the original.",
+)
 @click.option("--strict", is_flag=True, help="Exit with 1 if nodes are left off the NPU.")
 @click.option("--all", "everything", is_flag=True, help="List every change and every node left.")
 @pages.option
@@ -114,7 +120,6 @@ def check(
 def rewrite(
     out: str,
     tail: str | None,
-    no_verify: bool,
     strict: bool,
     everything: bool,
     html: str | None,
@@ -132,8 +137,8 @@ def rewrite(
     _check_destinations(out, tail, arguments)
     pages.check(html, arguments["model"], out, tail, arguments["data"], *arguments["rules"])
     with showing_progress() as progress:
-        progress("rewriting" if no_verify else "rewriting and verifying", 0, 1)
-        result = qopt.rewrite(verify=not no_verify, **arguments)
+        progress("rewriting" + " and verifying" * arguments["verify"], 0, 1)
+        result = qopt.rewrite(**arguments)
     written = result.save(out, tail)
     pages.write(html, result.report)
     if as_json:

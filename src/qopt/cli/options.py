@@ -256,6 +256,10 @@ handover = _together(
         help="For tidl: keep this node or operator on the CPU.",
     ),
     click.option(
-        "--no-nms", is_flag=True, help="For hailo: leave a detector's decoding to the tail."
+        "--no-nms",
+        "nms",
+        flag_value=False,
+        default=True,
+        help="For hailo: leave a detector's decoding to the tail.",
     ),
 )

@@ -32,12 +32,14 @@ _POOR_DB = 15
 )
 @click.option("--save-stats", metavar="FILE", help="Also write the calibration's statistics.")
 @click.option(
-    "--no-verify", is_flag=True, help="Do not compare the rewritten model with the original."
+    "--no-verify",
+    "verify",
+    flag_value=False,
+    default=True,
+    help="Do not compare the rewritten model with the original.",
 )
 @options.as_json
-def quantize(
-    out: str, save_stats: str | None, no_verify: bool, as_json: bool, **arguments: Any
-) -> None:
+def quantize(out: str, save_stats: str | None, as_json: bool, **arguments: Any) -> None:
     """Rewrite IN for the target, quantize it, and write OUT as a QDQ model.
 
     \b
@@ -50,7 +52,7 @@ def quantize(
     refuse_to_lose(Path(out), [Path(model)], "is quantized")
     check_destinations([out, save_stats], model, arguments["data"], model, arguments["stats"])
     with showing_progress() as progress:
-        result = qopt.quantize(verify=not no_verify, progress=progress, **arguments)
+        result = qopt.quantize(progress=progress, **arguments)
     written, report = list(map(str, result.save(out, save_stats))), result.report
     if as_json:
         say_json(report.to_dict() | {"files": written})
