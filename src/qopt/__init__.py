@@ -17,10 +17,10 @@ if TYPE_CHECKING:
     from qopt.api.export import export, finish
     from qopt.api.quantize import QuantizeResult, quantize
     from qopt.api.rewrite import RewriteResult, rewrite, verify
+    from qopt.api.simulate import simulate
     from qopt.quant.reports import QuantizeReport
     from qopt.reports import CheckReport, RewriteReport, VerifyReport
     from qopt.sim.reports import SimulateReport
-    from qopt.sim.simulation import simulate
     from qopt.sim.simulator import Simulator
     from qopt.vendors.reports import ExportReport, FinishReport, ScriptReport
 
@@ -68,9 +68,9 @@ _MODULES = {
     "api.export": ("export", "finish"),
     "api.quantize": ("QuantizeReport", "QuantizeResult", "quantize"),
     "api.rewrite": ("RewriteResult", "rewrite", "verify"),
+    "api.simulate": ("simulate",),
     "reports": ("CheckReport", "RewriteReport", "VerifyReport"),
     "sim.reports": ("SimulateReport",),
-    "sim.simulation": ("simulate",),
     "sim.simulator": ("Simulator",),
     "vendors.reports": ("ExportReport", "FinishReport", "ScriptReport"),
 }

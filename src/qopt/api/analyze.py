@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from qopt.analysis.analyzer import Invocation, analyze_graphs, check_options
 from qopt.analysis.reports import AnalyzeReport, TracesReport
@@ -13,7 +13,7 @@ from qopt.data.feeds import Data
 from qopt.data.preprocessing import feeding_steps
 from qopt.graph.load import Shapes, load
 from qopt.graph.source import ModelLike, open_model
-from qopt.options import DataOptions, PathLike, PerInput, Progress, Resize
+from qopt.options import DataOptions, PathLike, Progress, flat_options, no_progress
 from qopt.sim.profiles import arithmetic_of, choose_arithmetic
 from qopt.sim.simulator import load_quantized
 from qopt.targets.choice import TargetRequest
@@ -21,6 +21,7 @@ from qopt.targets.choice import TargetRequest
 __all__ = ["AnalyzeReport", "TracesReport", "analyze", "traces"]
 
 
+@flat_options
 def analyze(
     model: ModelLike,
     quantized: ModelLike | None = None,
@@ -31,10 +32,7 @@ def analyze(
     soc: str | None = None,
     arithmetic: str | None = None,
     shapes: Shapes | None = None,
-    mean: PerInput = None,
-    std: PerInput = None,
-    swap_rb: bool = False,
-    resize: Resize = None,
+    pixels: DataOptions,
     sensitivity: int | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
@@ -44,7 +42,7 @@ def analyze(
     Without `quantized`, the model is quantized plainly, in 8 bits and in 16. Sensitivities are
     measured on `sensitivity` of the inputs, by default on as many as the model's size affords.
     """
-    tell = progress or (lambda *_: None)
+    tell = progress or no_progress
     graph, request = load(open_model(model)), TargetRequest(target, sdk, soc)
     check_options(graph, sensitivity, threads)
 
@@ -58,17 +56,13 @@ def analyze(
             sdk=sdk,
             soc=soc,
             shapes=shapes,
-            mean=mean,
-            std=std,
-            swap_rb=swap_rb,
-            resize=resize,
+            **asdict(pixels),
             effort="plain",
             precision=precision,
             verify=False,
             progress=lambda what, done, total: tell(what, done, total) if done else None,
         ).model
 
-    pixels = DataOptions(mean=mean, std=std, swap_rb=swap_rb, resize=resize)
     wide, narrow = None, quantized
     if narrow is None:
         if isinstance(data, Iterator):

@@ -32,13 +32,7 @@ _OF_REWRITE = (
 @options.shape
 @options.calibration
 @options.handover
-@click.option(
-    "--no-analysis",
-    "analysis",
-    flag_value=False,
-    default=True,
-    help="Skip the search for the layers that lose most.",
-)
+@options.switch_off("analysis", "Skip the search for the layers that lose most.")
 @options.as_json
 def convert(strict: bool, as_json: bool, **arguments: Any) -> None:
     """Rewrite, quantize, analyze and export MODEL, into a DIR for the vendor's compiler.

@@ -31,13 +31,7 @@ _COLOURS = {"error": "red", "warning": "yellow"}
     "--weights", metavar="FLOAT", help="For hailo: take the unrounded weights from the float model."
 )
 @options.handover
-@click.option(
-    "--no-verify",
-    "verify",
-    flag_value=False,
-    default=True,
-    help="Accept a folder that cannot be compared with MODEL.",
-)
+@options.switch_off("verify", "Accept a folder that cannot be compared with MODEL.")
 @options.as_json
 def export(as_json: bool, **arguments: Any) -> None:
     """Write DIR for the vendor's compiler, from a float or a QDQ model.

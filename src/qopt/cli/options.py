@@ -127,6 +127,13 @@ def names(_: Any, __: Any, given: tuple[str, ...]) -> list[str]:
     return [name for text in given for name in _parts(text, ",")]
 
 
+def switch_off(name: str, help: str) -> Decorator[Any]:
+    """The flag --no-NAME, for an argument that is otherwise true."""
+    return click.option(
+        f"--no-{name}", name, is_flag=True, callback=lambda _, __, given: not given, help=help
+    )
+
+
 as_json = click.option(
     "--json", "as_json", is_flag=True, help="Print the report as one JSON object."
 )
@@ -255,11 +262,5 @@ handover = _together(
         metavar="NAME",
         help="For tidl: keep this node or operator on the CPU.",
     ),
-    click.option(
-        "--no-nms",
-        "nms",
-        flag_value=False,
-        default=True,
-        help="For hailo: leave a detector's decoding to the tail.",
-    ),
+    switch_off("nms", "For hailo: leave a detector's decoding to the tail."),
 )

@@ -31,13 +31,7 @@ _POOR_DB = 15
     "--stats", metavar="FILE", help="Take the statistics from here; --data may then be left out."
 )
 @click.option("--save-stats", metavar="FILE", help="Also write the calibration's statistics.")
-@click.option(
-    "--no-verify",
-    "verify",
-    flag_value=False,
-    default=True,
-    help="Do not compare the rewritten model with the original.",
-)
+@options.switch_off("verify", "Do not compare the rewritten model with the original.")
 @options.as_json
 def quantize(out: str, save_stats: str | None, as_json: bool, **arguments: Any) -> None:
     """Rewrite IN for the target, quantize it, and write OUT as a QDQ model.

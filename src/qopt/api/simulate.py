@@ -1,7 +1,7 @@
-"""One whole `qopt simulate`: stream the data through the model, and write what was asked for."""
+"""`simulate`: stream the data through the model, and write what was asked for."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from qopt.errors import QoptError, unknown_name
 from qopt.files import Staging, check_writable, is_among, staging
 from qopt.graph.load import Shapes
 from qopt.graph.source import ModelLike, open_model
-from qopt.options import DataOptions, PathLike, PerInput, Resize
+from qopt.options import DataOptions, PathLike, flat_options, listed
 from qopt.sim.archive import Archive
 from qopt.sim.input_ranges import InputRanges
 from qopt.sim.network import Tensor
@@ -27,6 +27,7 @@ from qopt.sources import data_files
 Progress = Callable[[int, int | None], None]
 
 
+@flat_options
 def simulate(
     model: ModelLike,
     data: Data,
@@ -37,10 +38,7 @@ def simulate(
     soc: str | None = None,
     threads: int = 1,
     shapes: Shapes | None = None,
-    mean: PerInput = None,
-    std: PerInput = None,
-    swap_rb: bool = False,
-    resize: Resize = None,
+    pixels: DataOptions,
     tensors: str | Iterable[str] = (),
     layers: bool = False,
     trace: PathLike | None = None,
@@ -64,8 +62,7 @@ def simulate(
             "--trace-format tidl is for a trace in TIDL's arithmetic",
             "add --trace DIR and --arithmetic tidl",
         )
-    graph = engine.graph
-    steps = feeding_steps(graph, DataOptions(mean=mean, std=std, swap_rb=swap_rb, resize=resize))
+    steps = feeding_steps(engine.graph, pixels)
     feeds = Dataset(data, engine.inputs, steps, one_by_one=True, once=True)
     read = source.files() + data_files(data, (value.name for value in engine.inputs))
     if output is not None and is_among(Path(output), read):
@@ -73,7 +70,7 @@ def simulate(
             f"{output} is both read and written", "give --output another name or folder"
         )
 
-    run = _Run(engine, [tensors] if isinstance(tensors, str) else list(tensors), layers)
+    run = _Run(engine, listed(tensors), layers)
     done = False
     try:
         with staging() as stage, ExitStack() as stack:
@@ -94,7 +91,7 @@ def simulate(
 
 
 class _Run:
-    def __init__(self, engine: GraphSimulator, names: list[str], every_layer: bool) -> None:
+    def __init__(self, engine: GraphSimulator, names: Sequence[str], every_layer: bool) -> None:
         self._engine, self._names, self._every_layer = engine, names, every_layer
         self._ranges = InputRanges()
         self._measured: dict[str, Measurement] = {}
