@@ -3,14 +3,14 @@
 # Qualcomm's compiler is 243 MB, proprietary and for x86-64 Linux, so `make test` leaves it out.
 test-qnn: $(READY)
 	$(call install-extra,qnn)
-	$(BIN)/pytest -q -n auto tests/chips/qnn_checks.py tests/export/qnn_export_checks.py
+	$(BIN)/pytest -q -n auto tests/chips/qnn_checks.py tests/vendors/qnn_export_checks.py
 
 .PHONY: test-luxonis
 
 # modelconverter is 1.3 GB and pins its own onnx, so it gets a venv of its own.
 LUXONIS ?= build/luxonis
 test-luxonis: $(READY) $(LUXONIS)/.ready
-	LUXONIS_PYTHON=$(abspath $(LUXONIS))/bin/python $(BIN)/pytest -q tests/export/luxonis_checks.py
+	LUXONIS_PYTHON=$(abspath $(LUXONIS))/bin/python $(BIN)/pytest -q tests/vendors/luxonis_checks.py
 
 $(LUXONIS)/.ready:
 	$(PYTHON) -m venv $(LUXONIS)

@@ -17,7 +17,7 @@ from PIL import Image
 import qopt
 from qopt.vendors.qualcomm.session import open_session, refused_nodes
 
-sys.path[:0] = [str(Path(__file__).parents[1] / folder) for folder in ("tests", "tests/export")]
+sys.path[:0] = [str(Path(__file__).parents[1] / folder) for folder in ("tests", "tests/vendors")]
 from handed_models import sqnr  # noqa: E402
 from oracle import session  # noqa: E402
 from overrides_reader import with_overrides  # noqa: E402

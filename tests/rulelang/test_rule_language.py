@@ -182,7 +182,7 @@ def test_file_without_rules_is_refused(write):
 
 
 def test_rule_pages_are_up_to_date():
-    script = runpy.run_path(str(Path(__file__).parents[1] / "docs" / "rule_pages.py"))
+    script = runpy.run_path(str(Path(__file__).parents[2] / "docs" / "rule_pages.py"))
     pages = script["pages"]()
     assert pages
     for path, text in pages.items():

@@ -8,7 +8,7 @@ from oracle import assert_equal, feeds_for, ops, rewritten
 
 import qopt
 
-TRAPS = Path(__file__).parent / "traps"
+TRAPS = Path(__file__).parents[1] / "traps"
 NAMES = sorted(path.stem for path in TRAPS.glob("*.onnxtxt"))
 CHIPS = [(target.name, None, None) for target in qopt.list_targets()]
 CHIPS += [("tidl", "10.0", "AM62A"), ("tidl", "11.2", "AM67A")]

@@ -14,7 +14,7 @@ from oracle import model
 from PIL import Image
 from yolo_models import yolo
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 POSE = """(float[N,3,256,192] input) => (x, y)
     <float[8,3,4,4] w, float[48,32] u, float[48,32] v, int64[3] rows={0,8,48}, float tiny={0.001}> {
     c = Conv<strides=[4,4]>(input, w)  r = Relu(c)  p = MaxPool<kernel_shape=[8,8], strides=[8,8]>(r)
