@@ -267,7 +267,7 @@ def test_metadata_and_names_survive_and_new_nodes_say_where_they_came_from():
     assert json.loads(entries["qopt"]) == {
         "tail": None,
         "version": 1,
-        "target": {"name": "tidl", "sdk": "10.1", "soc": "AM62A"},
+        "target": {"name": "tidl", "sdk": "10.1", "soc": "AM62A", "arithmetic": "tidl"},
     }
     assert qopt.check(result).target.soc == "AM62A"
 
