@@ -11,19 +11,25 @@ from qopt.graph.load import load
 from qopt.graph.source import open_model
 from qopt.qgraph.layers import fused_layers
 from qopt.targets.target import load_target
+from qopt.vendors.common.unquantize import unquantize
 
 TARGETS = ["tidl", "hailo", "rvc4"]
 FAMILIES = ["conv", "pool", "product", "affine", "movement", "reduction"]
 
 
 def layers_of(model, target):
-    """Each layer's operators, by the tensors that it gives."""
-    layers = fused_layers(load(open_model(model)), load_target(target, None, None))
-    return {v.name: [node.op for node in layer.nodes] for layer in layers for v in layer.results}
+    """Each layer's operators, by the tensors that it gives; but not what is left to the host."""
+    graph = unquantize(load(open_model(model)))[0].graph
+    host = graph.info.quantization.host if graph.info.quantization else ()
+    layers = fused_layers(graph, load_target(target, None, None))
+    found = {v.name: [node.op for node in layer.nodes] for layer in layers for v in layer.results}
+    return {name: ops for name, ops in found.items() if name not in host}
 
 
 def computing(layers):
-    return {layer.name: layer.ops for layer in layers if layer.ops != ["QuantizeLinear"]}
+    """Without the conversions. An output that is made in 16 bits has its name after one."""
+    kept = (layer for layer in layers if layer.scale and layer.ops != ["QuantizeLinear"])
+    return {layer.name.removesuffix("__wide"): layer.ops for layer in kept}
 
 
 def off_the_npu(model, target):
@@ -31,13 +37,18 @@ def off_the_npu(model, target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4, 12))
 def test_the_layers_quantized_are_those_simulated_analyzed_and_exported(seed, target, tmp_path):
     model, feeds = random_network(seed)
     model, feeds = qopt.rewrite(model, target=target, verify=False).model, feeds[:2]
-    qdq = qopt.quantize(model, feeds, target, effort="plain", verify=False).model
-    quantized = layers_of(model, target)
-    assert quantized
+    planned = layers_of(model, target)
+    wide = {next(iter(planned)): "int16"} if seed % 2 else None
+    qdq = qopt.quantize(model, feeds, target, effort="plain", precision=wide, verify=False).model
+    quantized = layers_of(qdq, target)
+    # The quantizer may add a Mul that undoes its scaling of a layer's channels.
+    assert [ops for ops in quantized.values() if ops != ["Mul"]] == [
+        ops for ops in planned.values() if ops != ["Mul"]
+    ]
 
     assert computing(qopt.Simulator(qdq).layers) == quantized
     assert computing(qopt.analyze(model, qdq, data=feeds, sensitivity=0).tensors) == quantized

@@ -11,7 +11,6 @@ import qopt
 
 # Hailo has no CPU fallback, and no cut of these leaves it a part to run.
 NOTHING_FOR_HAILO = {
-    "gather_negative_scalar_index",
     "matmul_add_1d_operands",
     "maxpool_indices_output",
     "reshape_allowzero",

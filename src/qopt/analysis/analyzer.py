@@ -63,7 +63,7 @@ def analyze_graphs(
     check_options(original, sensitivity, threads)
     chosen, rest = arithmetic or arithmetic_of(target), iter(inputs)
     if (first := next(rest, None)) is None:
-        raise QoptError("the data holds no inputs", "give at least one")
+        raise QoptError("the data hold no inputs", "give at least one")
 
     def started(graph: QuantizedGraph) -> ErrorStatistics:
         return start(original, GraphSimulator(_without_port_casts(graph), chosen), first)

@@ -23,8 +23,6 @@ from qopt.sim.program import Program
 Arrays = dict[Tensor, Array]
 Bounds = tuple[float, float]
 UNBOUNDED = (-math.inf, math.inf)
-# On the way to a Softmax, a value below the first is a mask, and any below the second does as well.
-_MASK, _ENOUGH_OF_A_MASK = -1e3, -8
 _FLAT_BEYOND = {"Sigmoid": 8.0, "Tanh": 4.0}
 
 
@@ -83,11 +81,6 @@ class LayerRunner:
         self._encoders = {t: profile.quantizer(held) for t, held in self.held.items()}
         self._decoders = {t: profile.dequantizer(held) for t, held in self.held.items()}
         self._limits = {t: profile.limits(t, held) for t, held in self.held.items()}
-        self._mask_floors = {
-            tensor: low
-            for tensor in _before_softmax(self.layers)
-            if -math.inf < (low := self.span(tensor)[0]) <= _ENOUGH_OF_A_MASK
-        }
         self._floats: dict[Layer, FloatNodes] = {}
 
     def row_of(self, tensor: Tensor) -> Tensor:
@@ -151,11 +144,9 @@ class LayerRunner:
         return results
 
     def meant(self, tensor: Tensor, values: Array) -> Array:
-        """Cut off, in place, what is meant to go: by a Relu or a Clip, or a mask's huge size."""
+        """Cut off, in place, what a Relu or a Clip is meant to."""
         if self.bounds[tensor] != UNBOUNDED:
             np.clip(values, *self.bounds[tensor], out=values)
-        if (floor := self._mask_floors.get(tensor)) is not None:
-            values[values < min(floor, _MASK)] = floor
         return values
 
     def _as_read(self, value: Value, reals: Mapping[Tensor, Array]) -> Array:
@@ -223,19 +214,6 @@ class LayerRunner:
             if self._last_reader[tensor] is layer and tensor not in keep:
                 for store in stores:
                     store.pop(tensor, None)
-
-
-def _before_softmax(layers: list[Layer]) -> set[Tensor]:
-    """The tensors that are only added, moved and quantized until a Softmax reads them."""
-    found: set[Tensor] = set()
-
-    def leads_on(layer: Layer) -> bool:
-        passes = layer.moves or layer.kind == QUANTIZE or layer.ops == ["Add"]
-        return layer.kind == "Softmax" or (passes and found.issuperset(layer.outputs))
-
-    for layer in reversed(layers):
-        found.update(t for t in layer.outputs if t.readers and all(map(leads_on, t.readers)))
-    return found
 
 
 def cut_later(tensor: Tensor) -> Bounds:

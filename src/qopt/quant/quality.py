@@ -100,15 +100,15 @@ class FloatReference:
         names = (value.name for value in comparable_tensors(quantized.graph))
         own_names = dict(zip(self.comparable, names, strict=True))
         threads = min(os.cpu_count() or 1, _MOST_THREADS)
-        engine = GraphSimulator(exposed, arithmetic_of(target), threads)
+        simulator = GraphSimulator(exposed, arithmetic_of(target), threads)
         errors, varieties = np.zeros(len(self._parts)), [Variety() for _ in self._parts]
         for at, feed in enumerate(self.feeds):
-            outputs = engine.run(feed)
+            outputs = simulator.run(feed)
             outputs |= {name: outputs[own] for name, own in own_names.items()}
             errors += self._sums(at, outputs)
             self._observe(varieties, outputs)
         qualities = [self._quality(at, errors[at], seen) for at, seen in enumerate(varieties)]
-        return qualities, engine.arithmetic.description
+        return qualities, simulator.arithmetic.description
 
     def _quality(self, index: int, error: float, seen: Variety) -> OutputQuality:
         part, expected = self._parts[index], self._varieties[index]

@@ -1,4 +1,4 @@
-"""The public class: check a call, and hand it to the build for its input shapes."""
+"""The public class: check a call, and hand it to the model as compiled for its input shapes."""
 
 import threading
 from collections.abc import Iterable, Mapping
@@ -14,12 +14,12 @@ from qopt.graph.protos import dtype_name, is_plain, numpy_dtype
 from qopt.graph.source import ModelLike, Source, open_model
 from qopt.qgraph.graph import QuantizedGraph
 from qopt.qgraph.reader import read_qdq
-from qopt.sim.build import CompiledModel
+from qopt.sim.compiled import CompiledModel
 from qopt.sim.network import Tensor, fixed_shape
 from qopt.sim.profiles import Arithmetic, choose_arithmetic
 from qopt.sim.reports import SimulatedLayer, SimulatedTensor
 
-_BUILDS_KEPT = 4
+_SHAPES_KEPT = 4
 _MOST_THREADS = 256
 
 
@@ -37,14 +37,14 @@ class GraphSimulator:
         self.inputs = [v for v in self.graph.inputs if v.name not in self.graph.defaults]
         self.latest: CompiledModel | None = None
         self._threads = int(threads)
-        self._builds: dict[tuple[tuple[int, ...], ...], CompiledModel] = {}
+        self._compiled: dict[tuple[tuple[int, ...], ...], CompiledModel] = {}
         if all(value.is_fixed for value in self.inputs):
             self.latest = CompiledModel(quantized.copy(), arithmetic, self._threads)
-            self._builds[tuple(map(fixed_shape, self.inputs))] = self.latest
+            self._compiled[tuple(map(fixed_shape, self.inputs))] = self.latest
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
-        build, arrays = self.prepare(feeds)
-        return build.run(arrays)
+        compiled, arrays = self.prepare(feeds)
+        return compiled.run(arrays)
 
     def prepare(self, feeds: Mapping[str, Any]) -> tuple[CompiledModel, list[Array]]:
         if not isinstance(feeds, Mapping):
@@ -58,14 +58,14 @@ class GraphSimulator:
             raise unknown_name("input", str(name), names)
         arrays = [_checked(value, feeds) for value in self.inputs]
         key = tuple(array.shape for array in arrays)
-        build = self._builds.pop(key, None)
-        if build is None:
+        compiled = self._compiled.pop(key, None)
+        if compiled is None:
             graph = self._pinned(dict(zip(names, key, strict=True)))
-            build = CompiledModel(graph, self.arithmetic, self._threads)
-        self._builds[key] = self.latest = build
-        if len(self._builds) > _BUILDS_KEPT:
-            del self._builds[next(iter(self._builds))]
-        return build, arrays
+            compiled = CompiledModel(graph, self.arithmetic, self._threads)
+        self._compiled[key] = self.latest = compiled
+        if len(self._compiled) > _SHAPES_KEPT:
+            del self._compiled[next(iter(self._compiled))]
+        return compiled, arrays
 
     def _pinned(self, shapes: dict[str, tuple[int, ...]]) -> QuantizedGraph:
         pinned = self.quantized.copy()
@@ -98,33 +98,35 @@ class Simulator:
     ) -> None:
         source = open_model(model)
         chosen = choose_arithmetic(arithmetic, sdk, soc, source.model)
-        self._engine = GraphSimulator(load_quantized(source, shapes), chosen, threads)
+        self._simulator = GraphSimulator(load_quantized(source, shapes), chosen, threads)
         self._lock = threading.Lock()
 
     @property
     def layers(self) -> list[SimulatedLayer]:
         """How each layer runs, at the shapes of the latest call."""
-        if self._engine.latest is None:
+        if self._simulator.latest is None:
             raise QoptError("the model's shapes are not known yet", "run it first, or pass shapes=")
-        return self._engine.latest.layers
+        return self._simulator.latest.layers
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """The model's outputs, by name."""
         with self._lock:
-            return self._engine.run(feeds)
+            return self._simulator.run(feeds)
 
     def inspect(
         self, feeds: Mapping[str, Any], names: str | Iterable[str] | None = None
     ) -> dict[str, SimulatedTensor]:
         """These tensors, or every layer's, with what saturated on the way to each."""
         with self._lock:
-            build, arrays = self._engine.prepare(feeds)
+            compiled, arrays = self._simulator.prepare(feeds)
             if names is None:
-                wanted = {tensor.name: tensor for tensor in build.every_tensor()}
+                wanted = {tensor.name: tensor for tensor in compiled.every_tensor()}
             else:
-                wanted = {n: build.find(n) for n in ([names] if isinstance(names, str) else names)}
+                wanted = {
+                    n: compiled.find(n) for n in ([names] if isinstance(names, str) else names)
+                }
             seen: dict[Tensor, SimulatedTensor] = {}
-            build.run(arrays, list(wanted.values()), seen.__setitem__)
+            compiled.run(arrays, list(wanted.values()), seen.__setitem__)
             return {name: seen[tensor] for name, tensor in wanted.items()}
 
 

@@ -187,6 +187,8 @@ class Profile(ABC):
     def bounds(self, tensor: Tensor, y: QuantParams) -> tuple[int, int]:
         """The limits, narrowed by a folded Relu or Clip."""
         assert tensor.producer is not None
+        if tensor.producer.bounds == (-np.inf, np.inf):
+            return self.limits(tensor, y)  # making a quantizer for nothing takes long
         low, high = np.clip(self.quantize(tensor.producer.bounds, y), *self.limits(tensor, y))
         return int(low), int(high)
 
