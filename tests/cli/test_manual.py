@@ -70,7 +70,7 @@ def test_pose_on_am62a():
 def test_detector_at_8_bits():
     save(model(DETECTOR), "detector.onnx")
     step = steps("detector-at-8-bits.md")
-    assert "at 16 bits" in step()
+    assert "(16-bit " in step()
     step()
     assert "output_feature_16bit_names_list" in Path("out/options.json").read_text()
 
