@@ -1,1 +1,38 @@
-"""Judge a model by its outputs: by the score on its task, or by their noise."""
+"""Recognise what a model is for, decode its outputs, and score them."""
+
+from qopt.tasks.decoding import decode, decode_raw
+from qopt.tasks.detections import Thresholds
+from qopt.tasks.drawing import caption, draw
+from qopt.tasks.head import TASKS, Head
+from qopt.tasks.labels.reading import read_labels
+from qopt.tasks.placement import Placement, on_photo, photo_size
+from qopt.tasks.predictions import Label, Prediction
+from qopt.tasks.recognition.recognize import recognize
+from qopt.tasks.scoring.difference import difference
+from qopt.tasks.scoring.estimate import estimated_share_kept
+from qopt.tasks.scoring.scores import agreement, score
+from qopt.tasks.scoring.uncertainty import Interval, Score, share_kept
+
+__all__ = [
+    "TASKS",
+    "Head",
+    "Interval",
+    "Label",
+    "Placement",
+    "Prediction",
+    "Score",
+    "Thresholds",
+    "agreement",
+    "caption",
+    "decode",
+    "decode_raw",
+    "difference",
+    "draw",
+    "estimated_share_kept",
+    "on_photo",
+    "photo_size",
+    "read_labels",
+    "recognize",
+    "score",
+    "share_kept",
+]

@@ -1,0 +1,86 @@
+"""The names of a model's classes, or a text model's characters: from its metadata or a file."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from qopt.errors import QoptError
+from qopt.files import read_text
+from qopt.graph.core import Graph
+from qopt.tasks.head import Head
+
+Names = str | os.PathLike[str] | Sequence[str]
+
+
+def metadata(graph: Graph, key: str) -> str:
+    return next((entry.value for entry in graph.header.metadata_props if entry.key == key), "")
+
+
+def stored_names(graph: Graph) -> tuple[str, ...]:
+    """PP-OCR stores `character`, a line for each; Ultralytics stores `names`, a Python dict."""
+    import ast
+
+    if characters := metadata(graph, "character"):
+        return _lines(characters)
+    try:
+        return listed(ast.literal_eval(metadata(graph, "names")))
+    except (ValueError, SyntaxError, TypeError, RecursionError):
+        return ()
+
+
+def listed(names: Any) -> tuple[str, ...]:
+    """From a list, or a mapping whose keys count from 0; otherwise none."""
+    if isinstance(names, dict):
+        by_number = {str(key): name for key, name in names.items()}
+        names = [by_number.get(str(number)) for number in range(len(names))]
+    if not isinstance(names, list | tuple) or None in names:
+        return ()
+    return tuple(map(str, names))
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """Every value stays text, so that a class called "no" does not become False."""
+    import yaml
+
+    try:
+        data = yaml.load(read_text(path), yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        problem = " ".join(str(error).split())
+        raise QoptError(f"{path} is not valid YAML: {problem}", "fix the file") from None
+    return data if isinstance(data, dict) else {"names": data}
+
+
+def given_names(names: Names, characters: bool = False) -> tuple[str, ...]:
+    """From a sequence, a file with one on each line, or the `names` of a YAML or JSON file."""
+    if not isinstance(names, str | os.PathLike):
+        return tuple(map(str, names))
+    path = Path(names)
+    if path.suffix.lower() in (".yaml", ".yml", ".json"):
+        data = read_yaml(path)
+        found = listed(data.get("names", data.get("id2label", data)))
+    elif characters:
+        found = _lines(read_text(path))
+    else:
+        found = tuple(filter(None, map(str.strip, _lines(read_text(path)))))
+    if not found:
+        raise QoptError(f"{path} holds no class names", "write one name on each line")
+    return found
+
+
+def _lines(text: str) -> tuple[str, ...]:
+    # Not splitlines or strip: a space or a line separator can be one of the characters.
+    return tuple(line for line in text.replace("\r\n", "\n").split("\n") if line)
+
+
+def with_names(head: Head, names: Sequence[str]) -> Head | None:
+    """None if their number does not fit the model's classes."""
+    full = list(names)
+    if head.background is not None and len(full) < head.classes:
+        full.insert(head.background, "" if head.task == "text" else "background")
+        if head.task == "text" and len(full) == head.classes - 1:
+            full.append(" ")  # PP-OCR leaves the space out of its list
+    if head.task == "segmentation" and not head.classes:
+        head = replace(head, classes=len(full))
+    return replace(head, class_names=tuple(full)) if len(full) == head.classes else None

@@ -1,0 +1,1 @@
+"""Score predictions against labels, or against the float model's predictions."""

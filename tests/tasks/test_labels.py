@@ -1,0 +1,202 @@
+"""Labels in each format give the same objects, and labels that do not fit are refused."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from PIL import Image
+from pycocotools import mask
+
+from qopt import QoptError
+from qopt.tasks import Head, read_labels
+
+DETECTOR = Head("detection", "yolov8", ("y",), (64, 64), classes=2, class_names=("dog", "cat"))
+CLASSIFIER = replace(DETECTOR, task="classification")
+READER = Head("text", "ctc", ("y",), classes=8, class_names=("", *'ab0 ,;"'), background=0)
+
+
+@pytest.fixture
+def images(tmp_path):
+    paths = [tmp_path / "images/val" / name for name in ("a.1.jpg", "B.png")]
+    paths[0].parent.mkdir(parents=True)
+    for path in paths:
+        Image.new("RGB", (200, 100)).save(path)
+    return paths
+
+
+@pytest.fixture
+def write(tmp_path):
+    def written(name, text):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text if isinstance(text, str) else json.dumps(text))
+        return tmp_path / name
+
+    return written
+
+
+def coco(categories=((3, "Cat"), (7, "dog")), used=3, width=200, **fields):
+    return {
+        "images": [{"id": n, "file_name": f"x\\{name}", "width": width, "height": 100} for n, name in enumerate(["a.1.jpg", "b.PNG"])],
+        "annotations": [{"id": 1, "image_id": 0, "category_id": used, "bbox": [80, 30, 40, 40], **fields}],
+        "categories": [{"id": number, "name": name} for number, name in categories],
+    }  # fmt: skip
+
+
+def voc(*names):
+    box = "<bndbox><xmin>80</xmin><ymin>30</ymin><xmax>120</xmax><ymax>70</ymax></bndbox>"
+    return f"<annotation>{''.join(f'<object><name>{n}</name>{box}</object>' for n in names)}</annotation>"
+
+
+def test_each_format_gives_the_same_cat(images, write, tmp_path):
+    write("labels/val/a.1.txt", "0 0.5 0.5 0.2 0.4\n\n")
+    write("labels/train/a.1.txt", "1 0.1 0.1 0.1 0.1")
+    write("polygons/a.1.txt", "1 0.4 0.3 0.6 0.3 0.5 0.7")
+    write("commas/a.1.txt", "1\t0,5\t0,5\t0,2\t0,4")
+    write("voc/a.1.xml", voc("cat"))
+    write("voc/B.xml", voc())
+    for given in (
+        write("coco.json", coco()),
+        write("data.yaml", "names:\n  0: cat\n  1: dog"),
+        *(tmp_path / name for name in ("polygons", "commas", "voc")),
+        [{"boxes": [(80, 30, 120, 70)], "classes": [1]}, {"boxes": [], "classes": []}],
+    ):
+        first, second = read_labels(given, images, DETECTOR)
+        np.testing.assert_allclose(first.boxes, [(80, 30, 120, 70)])
+        assert (first.classes.tolist(), len(second)) == ([1], 0)
+
+
+@pytest.mark.parametrize(("family", "classes", "background", "expected"), [("yolox", 80, None, 11), ("ssd", 81, 0, 12), ("detr", 92, 91, 13)])  # fmt: skip
+def test_the_gaps_in_cocos_ids_are_bridged(images, write, family, classes, background, expected):
+    head = Head("detection", family, ("y",), classes=classes, background=background)
+    as_coco = write("coco.json", coco([(13, "stop sign")], 13))
+    for given in (as_coco, write("labels/a.1.txt", "11 0.5 0.5 0.2 0.4").parent):
+        assert read_labels(given, images, head)[0].classes.tolist() == [expected]
+
+
+def test_yolo_lines_hold_outlines_keypoints_and_corners(images, write):
+    def first(line, task, **fields):
+        folder = write("labels/a.1.txt", line).parent
+        return read_labels(folder, images, replace(DETECTOR, task=task, **fields))[0]
+
+    assert mask.area(first("0 .1 .1 .3 .1 .3 .4 .1 .4", "instance-segmentation").masks[0]) == 1200
+    posed = first("0 .5 .5 .2 .4 .5 .4 2 0 0 0", "pose", keypoint_shape=(2, 3))
+    assert posed.keypoints.tolist() == [[[100, 40, 2], [0, 0, 0]]]
+    turned = first("0 .1 .1 .25 .5 .21 .56 .06 .16", "oriented-detection")
+    np.testing.assert_allclose(turned.boxes[0, 2:] - turned.boxes[0, :2], (50, 10))
+    assert turned.angles[0] == pytest.approx(np.arctan2(4, 3))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("labels/other.txt", "0 .5 .5 .2 .4", "no label for 2 of the 2 images"),
+        ("labels/a.1.txt", "2 .5 .5 .2 .4", "has the class 2, and the model's go from 0 to 1"),
+        ("labels/a.1.txt", "0 100 50 40 40", r"a\.1\.txt:1: the coordinates are not between"),
+        ("labels/a.1.txt", "\ncat .5 .5 .2 .4", r"txt:2: this is not a YOLO label"),
+        ("labels/a.1.txt", "0 .5 .5 .2 .4 .9", "5 numbers make no box"),
+        ("labels/a.1.xml", voc("cat"), "no label for 1 of the 2 images: 'B.png'"),
+        ("labels/c.json", coco([(3, "horse")]), "classes that the model lacks: 'horse'"),
+        ("labels/c.json", coco(width=400), "at 400x100 pixels, and the image has 200x100"),
+        ("labels/c.json", {"images": [{}]}, "lacks the field 'file_name'"),
+        ("labels/c.json", "[1, 2]", "not in COCO's format"),
+    ],
+)
+def test_labels_that_do_not_fit_are_refused(images, write, name, text, message):
+    with pytest.raises(QoptError, match=message):
+        read_labels(write(name, text).parent, images, DETECTOR)
+
+
+def test_a_mask_model_needs_outlines(images, write):
+    with pytest.raises(QoptError, match="--task detection"):
+        read_labels(
+            write("c.json", coco()), images, replace(DETECTOR, task="instance-segmentation")
+        )
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a.1.jpg,1\nB.png,0",
+        "val/a.1.jpg 1\r\nval/B.png   0\r\nother.jpg 7",
+        "My labels\n\nFile;Label;Notes\nb.png;Dog;x, y\n;;\na.1.jpg;cat;",
+        'label\timage\n"cat"\ta.1\n"dog"\tB',
+        ",file,class\n0,a.1.jpg,1.0\n1,B.png,0.0",
+        'a.1.jpg, "cat"\nB.png, "dog"',
+        "cat\ndog\n",
+    ],
+)
+def test_a_list_of_classes_is_read_however_it_was_saved(images, write, text):
+    assert read_labels(write("labels.csv", text), images, CLASSIFIER) == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("a.1.jpg,1,0\nB.png,0,1", "add a header"), ("a.1.jpg,1\na.1.jpg,0\nB.png,0", "2 different labels"),
+     ("c.jpg,1\nd.jpg,0", "no label for 2"), ("a.1.jpg,1\nB.png,", "no label for 1")],
+)  # fmt: skip
+def test_an_unclear_list_is_refused(images, write, text, message):
+    with pytest.raises(QoptError, match=message):
+        read_labels(write("labels.csv", text), images, CLASSIFIER)
+
+
+def test_folders_are_classes_by_name_or_else_in_alphabetical_order(write, tmp_path):
+    images = [write("set/dog/1.jpg", ""), write("set/cat/1.jpg", "")]
+    nameless = replace(CLASSIFIER, class_names=())
+    assert read_labels(tmp_path / "set", images, CLASSIFIER) == [0, 1]
+    assert read_labels(tmp_path / "set", images, nameless) == [1, 0]
+    with pytest.raises(QoptError, match="names 2 classes"):
+        read_labels(tmp_path / "set", images, replace(nameless, classes=10))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("gt.txt", 'a.1.jpg\t"a, b"\nB.png\t00'), ("gt.txt", 'a.1.jpg "a, b"\nB.png 00'), ("gt.csv", 'a.1.jpg,"""a, b"""\nB.png,00')],
+)  # fmt: skip
+def test_a_transcription_stays_text(images, write, name, text):
+    assert read_labels(write(name, text), images, READER) == ['"a, b"', "00"]
+
+
+def test_masks_are_class_numbers_or_black_and_white(images, tmp_path):
+    head = Head("segmentation", "segmentation", ("y",), classes=3)
+    (tmp_path / "masks").mkdir()
+
+    def read(values, head):
+        Image.fromarray(np.array(values, np.uint8)).save(tmp_path / "masks/B_mask.png")
+        return read_labels(tmp_path / "masks", images[1:], head)[0].classes.values.tolist()
+
+    assert read([[2, 255]], head) == [[2, -1]]
+    assert read([[0, 255]], replace(head, classes=2)) == [[0, 1]]
+    for values, message in (
+        ([[0, 3]], "has the class 3"),
+        ([[0]], "1x1 pixels"),
+        ([[(9, 0, 0)] * 2], "colour"),
+    ):
+        with pytest.raises(QoptError, match=message):
+            read(values, head)
+
+
+def test_python_labels_are_checked_too():
+    assert (
+        read_labels(np.array([1, 0]), 2, CLASSIFIER)
+        == read_labels(["cat", "dog"], 2, CLASSIFIER)
+        == [1, 0]
+    )
+    for labels, message in (
+        ([1], "1 labels for 2"),
+        ([0, 2], "has the class 2"),
+        ([0.5, 1], "not classes"),
+    ):
+        with pytest.raises(QoptError, match=message):
+            read_labels(labels, 2, CLASSIFIER)
+
+
+def test_an_accent_may_be_stored_apart_from_its_letter():
+    head = replace(CLASSIFIER, class_names=("tea", "caf\xe9"))
+    assert read_labels(["cafe\u0301"], 1, head) == [1]
+    assert read_labels(["a\xa0b"], 1, READER) == ["a b"]
+
+
+def test_an_empty_data_yaml_is_refused(images, write):
+    with pytest.raises(QoptError, match="does not list its classes"):
+        read_labels(write("data.yaml", ""), images, DETECTOR)

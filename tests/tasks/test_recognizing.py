@@ -1,0 +1,227 @@
+"""Heads are recognised from structure, and a head that is not understood stays unknown."""
+
+import numpy as np
+import pytest
+from head_models import (
+    ANCHORS,
+    STRIDES,
+    built,
+    detr,
+    graph_of,
+    in_float16,
+    nanodet,
+    outputs_of,
+    ssd,
+    yolov5,
+    yolov8,
+    yolox,
+)
+
+import qopt
+from qopt.graph.extract import extract
+from qopt.graph.save import to_model
+from qopt.tasks import decode, decode_raw, read_labels, recognize
+
+# name: (model, task, family, classes, proved)
+DETECTORS = {
+    "v5": (yolov5, "detection", "yolov5", 3, True),
+    "v5 masks": (lambda: yolov5(extra="masks"), "instance-segmentation", "yolov5", 3, True),
+    "v7 pose": (lambda: yolov5(1, extra="keypoints"), "pose", "yolov5", 1, True),
+    "v6 without DFL": (lambda: yolov8(bins=1, ending="rows"), "detection", "yolov6", 3, True),
+    "x": (yolox, "detection", "yolox", 3, False),
+    "x decoded, one class": (lambda: yolox(1, True), "detection", "yolox", 1, True),
+    "v8": (yolov8, "detection", "yolov8", 3, True),
+    "v8, as many classes as box channels": (lambda: yolov8(64), "detection", "yolov8", 64, True),
+    "v8 pose": (lambda: yolov8(1, "keypoints"), "pose", "yolov8", 1, True),
+    "v8 masks": (lambda: yolov8(8, "masks"), "instance-segmentation", "yolov8", 8, True),
+    "v8 oriented": (lambda: yolov8(1, "angle"), "oriented-detection", "yolov8", 1, True),
+    "v8 with NMS": (lambda: yolov8(ending="nms"), "detection", "yolov8", 3, True),
+    "v10": (lambda: yolov8(ending="topk"), "detection", "yolov10", 3, True),
+    "v6": (lambda: yolov8(bins=17), "detection", "yolov6", 3, True),
+    "26": (lambda: yolov8(4, bins=1, ending="topk"), "detection", "yolo26", 4, True),
+    "nanodet": (nanodet, "detection", "nanodet", 3, False),
+    "ssd": (ssd, "detection", "ssd", 4, True),
+    "ssd raw": (lambda: ssd(decoded=False), "detection", "ssd", 4, False),
+}
+
+
+def cut(model, head):
+    graph = graph_of(model)
+    return to_model(extract(graph, [], [graph.values()[name] for name in head.raw_tensors]))
+
+
+@pytest.mark.parametrize("name", DETECTORS)
+def test_a_detector_gives_the_same_objects_from_its_outputs_and_its_raw_tensors(name):
+    make, *expected = DETECTORS[name]
+    model = make()
+    head = recognize(graph_of(model))
+    assert [head.task, head.family, head.classes, head.proved] == expected
+    assert head.strides == STRIDES
+    (a,), (b,) = decode(head, outputs_of(model)), decode_raw(head, outputs_of(cut(model, head)))
+    assert len(a) >= 10
+    assert a.classes[:10].tolist() == b.classes[:10].tolist()
+    for field in ("boxes", "scores", "angles", "keypoints"):
+        if getattr(a, field) is not None:
+            np.testing.assert_allclose(getattr(a, field)[:10], getattr(b, field)[:10], atol=2e-3)
+
+
+@pytest.mark.parametrize("target", ["tidl", "hailo", "rvc4"])
+@pytest.mark.parametrize("name", ["v5", "x", "v8 pose", "v8 oriented", "ssd"])
+def test_a_rewrite_leaves_the_head_as_it_was(name, target):
+    model = DETECTORS[name][0]()
+    before = recognize(graph_of(model))
+    after = recognize(graph_of(qopt.rewrite(model, target, verify=False).model))
+    assert (after.description, after.coding, after.proved) == (
+        before.description,
+        before.coding,
+        before.proved,
+    )
+
+
+@pytest.mark.parametrize("name", ["v5", "x", "v8", "v8 pose", "v8 masks", "v8 oriented", "26"])
+def test_a_cut_model_gives_its_tensors_the_same_roles(name):
+    model = DETECTORS[name][0]()
+    whole = recognize(graph_of(model))
+    head = recognize(graph_of(cut(model, whole)))
+    assert (head.task, head.coding) == (whole.task, whole.coding)
+    assert [level.tensors for level in head.levels] == [level.tensors for level in whole.levels]
+    assert not head.proved
+    assert head.assumptions
+
+
+def test_anchors_are_read_off_the_graph():
+    assert tuple(level.anchors for level in recognize(graph_of(yolov5())).levels) == ANCHORS
+    head = recognize(graph_of(ssd()))
+    np.testing.assert_allclose(head.levels[0].anchors, ANCHORS[0][:2], atol=1e-3)
+    assert (head.background, head.coding.variances) == (0, (0.1, 0.2))
+
+
+def test_a_head_is_proved_in_float16_too():
+    head = recognize(graph_of(in_float16(yolov5())))
+    assert (head.proved, tuple(level.anchors for level in head.levels)) == (True, ANCHORS)
+    assert recognize(graph_of(in_float16(yolov8(1, "keypoints")))).proved
+    assert recognize(graph_of(in_float16(yolov5(gain=1.9)))).task == "unknown"
+
+
+def test_missing_anchors_must_be_given_before_labels_are_used():
+    model = yolov5()
+    graph = graph_of(cut(model, recognize(graph_of(model))))
+    with pytest.raises(qopt.QoptError, match="does not hold its anchors"):
+        read_labels([], 0, recognize(graph))
+    head = recognize(graph, anchors=ANCHORS)
+    assert (head.anchors_missing, head.levels[2].anchors) == (False, ANCHORS[2])
+    with pytest.raises(qopt.QoptError, match="anchors do not fit"):
+        recognize(graph, anchors=ANCHORS[:2])
+
+
+def test_a_formula_that_is_slightly_different_is_not_recognised():
+    assert recognize(graph_of(yolov5(gain=1.9))).task == "unknown"
+
+
+def test_outputs_need_no_batch_axis():
+    def make(n):
+        rows = [
+            n("Transpose", n("Reshape", n.conv(n.features(s), c), [c, -1]))
+            for s in STRIDES
+            for c in (3, 32)
+        ]
+        return [*(n("Sigmoid", one) for one in rows[::2]), *rows[1::2]]
+
+    model = built(make)
+    head, outputs = recognize(graph_of(model)), outputs_of(model)
+    (found,) = decode(head, outputs)
+    assert found.scores[0] == max(one.max() for one in list(outputs.values())[:3])
+
+
+def test_a_free_batch_gives_a_prediction_for_each_input():
+    model = yolov8(batch="n")
+    head, outputs = recognize(graph_of(model)), outputs_of(model, batch=2)
+    (table,) = outputs.values()
+    found = decode(head, outputs)
+    assert [one.scores[0] for one in found] == table[:, 4:].max((1, 2)).tolist()
+
+
+@pytest.mark.parametrize(("bias", "background"), [(0.0, 4), (-4.0, None)])
+def test_a_detr_has_a_class_for_nothing_unless_its_scores_are_sigmoids(bias, background):
+    model = detr(bias=bias)
+    head, outputs = recognize(graph_of(model)), outputs_of(model)
+    assert (head.family, head.background) == ("detr", background)
+    logits, boxes = (array[0] for array in outputs.values())
+    powers = np.exp(logits)
+    scores = (powers / powers.sum(1, keepdims=True))[:, :4] if background else powers / (1 + powers)
+    x, y, w, h = boxes[scores.max(1).argmax()] * [96, 64, 96, 64]
+    (found,) = decode(head, outputs)
+    assert found.scores[0] == pytest.approx(scores.max(), rel=1e-5)
+    np.testing.assert_allclose(
+        found.boxes[0], [x - w / 2, y - h / 2, x + w / 2, y + h / 2], atol=1e-4
+    )
+
+
+def _normalized(n):
+    x = n.linear(n.pooled(), 100)
+    return n("Div", x, n("ReduceL2", x, axes=[1]))
+
+
+def _upsampled(n, channels):
+    return n("Resize", n.conv(n.features(8), channels), "", [1.0, 1, 8, 8], mode="linear")
+
+
+def _simcc(n):
+    rows = n("Reshape", n.features(32), [1, 6, 6])
+    return n.linear(rows, 128), n.linear(rows, 192)
+
+
+OTHERS = {
+    "logits": (lambda n: n.linear(n.pooled(), 10), "classification"),
+    "softmax": (lambda n: n("Softmax", n.linear(n.pooled(), 128)), "classification"),
+    "projection": (lambda n: n.linear(n.pooled(), 128), "embedding"),
+    "normalized": (_normalized, "embedding"),
+    "several labels": (lambda n: n("Sigmoid", n.linear(n.pooled(), 10)), "unknown"),
+    "two heads": (lambda n: (n.linear(n.pooled(), 10), n.linear(n.pooled(), 4)), "unknown"),
+    "class maps": (lambda n: _upsampled(n, 5), "segmentation"),
+    "class numbers": (lambda n: n("ArgMax", _upsampled(n, 3), axis=1), "segmentation"),
+    "an image": (lambda n: _upsampled(n, 3), "map"),
+    "a matte": (lambda n: n("Sigmoid", _upsampled(n, 1)), "map"),
+    "depth": (lambda n: n("Relu", _upsampled(n, 1)), "depth"),
+    "heatmaps": (lambda n: n.conv(n.features(4), 17), "keypoints"),
+    "heatmaps or classes": (lambda n: n.conv(n.features(4), 21), "unknown"),
+    "simcc": (_simcc, "keypoints"),
+    "a feature pyramid": (lambda n: [n.conv(n.features(s), 96) for s in STRIDES], "unknown"),
+    "tokens": (lambda n: n.linear(n.tokens(), 30), "unknown"),
+}
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_tasks_are_only_named_where_the_graph_shows_them(name):
+    make, task = OTHERS[name]
+    assert recognize(graph_of(built(make))).task == task
+
+
+def test_a_text_model_reads_its_characters_from_the_metadata():
+    model = built(
+        lambda n: n("Softmax", n.linear(n.tokens(), 4)), (1, 3, 16, 112), character="a\nb"
+    )
+    head = recognize(graph_of(model))
+    steps = np.eye(4, dtype=np.float32)[[1, 1, 0, 1, 3, 2, 2]][None]
+    assert decode(head, {head.outputs[0]: steps})[0].text == "aa b"
+    assert steps.sum() == 7
+
+
+def test_class_names_come_from_the_metadata_or_a_file(tmp_path):
+    graph = graph_of(yolov8(names="{0: 'cat', 1: \"dog's\", 2: 'no'}"))
+    assert recognize(graph).class_names == ("cat", "dog's", "no")
+    (tmp_path / "data.yaml").write_text("names: [yes, no, 007]")
+    assert recognize(graph, class_names=tmp_path / "data.yaml").class_names == ("yes", "no", "007")
+    with pytest.raises(qopt.QoptError, match="2 class names were given"):
+        recognize(graph, class_names=["a", "b"])
+
+
+def test_a_task_overrides_the_graph_if_the_outputs_allow_it():
+    graph = graph_of(built(OTHERS["heatmaps or classes"][0]))
+    assert recognize(graph, "Segmentation").classes == 21
+    assert recognize(graph, "keypoints").keypoint_shape == (21, 3)
+    assert recognize(graph_of(yolov8(1, "keypoints")), "detection").task == "detection"
+    with pytest.raises(qopt.QoptError, match=r"cannot be read for the task 'depth'"):
+        recognize(graph, "depth")
+    with pytest.raises(qopt.QoptError, match="did you mean 'detection'"):
+        recognize(graph, "detecton")
