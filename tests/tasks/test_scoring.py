@@ -11,8 +11,8 @@ from test_recognizing import DETECTORS, OTHERS
 import qopt
 from qopt.data.preprocessing import Fit
 from qopt.tasks import (
+    Framing,
     Head,
-    Placement,
     agreement,
     decode,
     difference,
@@ -133,8 +133,8 @@ def test_text_is_scored_by_lines_and_characters():
     ],
 )
 def test_boxes_go_back_to_the_photo(fit, expected):
-    placement = Placement.of((100, 200), (100, 100), Fit.parse(fit))
-    np.testing.assert_allclose(on_photo(objects([(20, 20, 60, 60)]), placement).boxes, [expected])
+    framing = Framing.of((100, 200), (100, 100), Fit.parse(fit))
+    np.testing.assert_allclose(on_photo(objects([(20, 20, 60, 60)]), framing).boxes, [expected])
 
 
 def test_a_mask_is_its_coefficients_times_the_prototypes_within_its_box():
@@ -142,7 +142,7 @@ def test_a_mask_is_its_coefficients_times_the_prototypes_within_its_box():
     table, prototypes = np.zeros((1, 13, 126), np.float32), np.full((1, 8, 16, 24), -1, np.float32)
     table[0, :6, 0], prototypes[0, 0, :, :12] = (48, 32, 32, 16, 0.9, 1), 1
     (found,) = decode(head, dict(zip(head.outputs, (table, prototypes), strict=True)))
-    found = on_photo(found, Placement.of((128, 192), (64, 96), Fit()))
+    found = on_photo(found, Framing.of((128, 192), (64, 96), Fit()))
     expected = np.zeros((128, 192), bool)
     expected[48:80, 64:96] = True
     assert np.array_equal(found.mask(0, np.arange(192) + 0.5, np.arange(128) + 0.5), expected)
@@ -183,7 +183,7 @@ def test_agreement_is_full_for_the_same_model_and_falls_with_noise(name):
     assert apart[0] == pytest.approx(0, abs=1e-4)
     assert apart[1] < apart[2]
     photo = Image.new("RGB", (120, 90))
-    shown = on_photo(same[0], Placement.of((90, 120), head.input_size, Fit("letterbox")))
+    shown = on_photo(same[0], Framing.of((90, 120), head.input_size, Fit("letterbox")))
     picture = draw(head, shown, photo, longer_side=60, least_score=0.01)
     assert picture.width == 60
     assert np.asarray(picture).any() == (head.task not in ("embedding", "unknown"))

@@ -173,19 +173,11 @@ def _fitted(image: "Image", size: tuple[int, int], fit: Fit) -> Array:
     """(height, width, bands)."""
     from PIL.Image import Resampling
 
-    (width, height), (w, h) = size, image.size
-    new = size
-    if fit.mode == "crop":
-        cover = round(width / fit.amount), round(height / fit.amount)
-        new = max(cover[0], w * cover[1] // h), max(cover[1], h * cover[0] // w)
-    elif fit.mode == "letterbox":
-        ratio = min(width / w, height / h)
-        new = max(round(w * ratio), 1), max(round(h * ratio), 1)
+    width, height = size
+    new, (left, top) = fit.place(image.size, size)
     pixels = np.asarray(image.resize(new, Resampling.BILINEAR)).reshape(new[1], new[0], -1)
     if fit.mode == "letterbox":
         boxed = np.full((height, width, pixels.shape[2]), fit.amount, np.float32)
-        top, left = (height - new[1]) // 2, (width - new[0]) // 2
         boxed[top : top + new[1], left : left + new[0]] = pixels
         return boxed
-    top, left = round((new[1] - height) / 2), round((new[0] - width) / 2)
-    return pixels[top : top + height, left : left + width]
+    return pixels[-top : height - top, -left : width - left]

@@ -40,6 +40,24 @@ class Fit:
             )
         return Fit(mode, amount)
 
+    def place(
+        self, photo: tuple[int, int], size: tuple[int, int]
+    ) -> tuple[tuple[int, int], tuple[int, int]]:
+        """The size that a photo is scaled to, and where its corner then lies in an input.
+
+        All pairs are (x, y). The corner of a photo that is cropped lies outside the input.
+        """
+        (w, h), (width, height) = photo, size
+        if self.mode == "crop":
+            cover = round(width / self.amount), round(height / self.amount)
+            new = max(cover[0], w * cover[1] // h), max(cover[1], h * cover[0] // w)
+            return new, (-round((new[0] - width) / 2), -round((new[1] - height) / 2))
+        if self.mode == "letterbox":
+            ratio = min(width / w, height / h)
+            new = max(round(w * ratio), 1), max(round(h * ratio), 1)
+            return new, ((width - new[0]) // 2, (height - new[1]) // 2)
+        return size, (0, 0)
+
     def __str__(self) -> str:
         return self.mode if self.mode == "stretch" else f"{self.mode}:{self.amount:g}"
 

@@ -3,9 +3,9 @@
 from qopt.tasks.decoding import decode, decode_raw
 from qopt.tasks.detections import Thresholds
 from qopt.tasks.drawing import caption, draw
+from qopt.tasks.framing import Framing, on_photo, photo_size
 from qopt.tasks.head import TASKS, Head
 from qopt.tasks.labels.reading import read_labels
-from qopt.tasks.placement import Placement, on_photo, photo_size
 from qopt.tasks.predictions import Label, Prediction
 from qopt.tasks.recognition.recognize import recognize
 from qopt.tasks.scoring.difference import difference
@@ -15,10 +15,10 @@ from qopt.tasks.scoring.uncertainty import Interval, Score, share_kept
 
 __all__ = [
     "TASKS",
+    "Framing",
     "Head",
     "Interval",
     "Label",
-    "Placement",
     "Prediction",
     "Score",
     "Thresholds",

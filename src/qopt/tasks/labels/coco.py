@@ -9,11 +9,11 @@ import numpy as np
 
 from qopt.errors import QoptError
 from qopt.files import read_text
+from qopt.tasks.framing import photo_size
 from qopt.tasks.head import Head
 from qopt.tasks.labels.classes import from_categories
 from qopt.tasks.labels.matching import ByName
 from qopt.tasks.labels.objects import LabelledObject, gathered
-from qopt.tasks.placement import photo_size
 from qopt.tasks.predictions import Detections
 
 _MOST_BYTES = 1 << 30

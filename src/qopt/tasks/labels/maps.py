@@ -7,9 +7,9 @@ import numpy as np
 
 from qopt.errors import QoptError
 from qopt.graph.core import Array
+from qopt.tasks.framing import photo_size
 from qopt.tasks.head import Head
 from qopt.tasks.labels.matching import ByName, files_under
-from qopt.tasks.placement import photo_size
 from qopt.tasks.predictions import DenseMap, Raster, Segments, Size
 
 _SUFFIXES = (".png", ".tif", ".tiff", ".bmp", ".gif", ".pgm", ".npy")

@@ -11,6 +11,7 @@ import numpy as np
 from qopt.errors import QoptError, some_names
 from qopt.files import read_text
 from qopt.graph.core import Array
+from qopt.tasks.framing import photo_size
 from qopt.tasks.geometry import outlines
 from qopt.tasks.head import DETECTION_TASKS, Head
 from qopt.tasks.labels import classes, maps, yolo
@@ -19,7 +20,6 @@ from qopt.tasks.labels.matching import ByName, files_under, unlabelled
 from qopt.tasks.labels.objects import LabelledObject, gathered
 from qopt.tasks.labels.tables import read_table
 from qopt.tasks.labels.voc import read_voc
-from qopt.tasks.placement import photo_size
 from qopt.tasks.predictions import DenseMap, Detections, Embedding, Keypoints, Label, Segments
 from qopt.tasks.scoring.scores import check_scorable
 

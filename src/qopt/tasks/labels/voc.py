@@ -7,11 +7,11 @@ from xml.etree import ElementTree
 
 from qopt.errors import QoptError
 from qopt.files import read_text
+from qopt.tasks.framing import photo_size
 from qopt.tasks.head import Head
 from qopt.tasks.labels.classes import from_words
 from qopt.tasks.labels.matching import by_file_name, files_under
 from qopt.tasks.labels.objects import LabelledObject, gathered
-from qopt.tasks.placement import photo_size
 from qopt.tasks.predictions import Detections, Size
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")

@@ -14,11 +14,11 @@ import numpy as np
 from qopt.errors import QoptError
 from qopt.files import read_text
 from qopt.graph.core import Array
+from qopt.tasks.framing import photo_size
 from qopt.tasks.head import Head
 from qopt.tasks.labels.classes import from_categories, from_numbers
 from qopt.tasks.labels.matching import by_file_name, files_under, unlabelled
 from qopt.tasks.labels.objects import LabelledObject, gathered
-from qopt.tasks.placement import photo_size
 from qopt.tasks.predictions import Detections, Size
 from qopt.tasks.recognition.names import given_names, listed, read_yaml
 

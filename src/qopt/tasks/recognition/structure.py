@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from qopt.graph.core import Array, Graph, Node, Value
-from qopt.graph.cost import PRODUCTS, RESHAPES
 from qopt.graph.quantized import under_pairs
+from qopt.graph.traits import PRODUCTS, RESHAPES
 
 _MOVES = RESHAPES | {"Identity", "Cast", "Dropout", "Transpose"}
 _READS_NO_VALUES = ("Shape", "Size")

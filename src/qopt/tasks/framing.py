@@ -36,7 +36,7 @@ def photo_size(path: Path) -> Size:
 
 
 @dataclass(frozen=True)
-class Placement:
+class Framing:
     """Where a photo lies in the input: its point p is at p x scale + offset, both as (x, y)."""
 
     photo: Size
@@ -44,18 +44,10 @@ class Placement:
     offset: tuple[float, float]
 
     @staticmethod
-    def of(photo: Size, input_size: Size, fit: Fit) -> "Placement":
+    def of(photo: Size, input_size: Size, fit: Fit) -> "Framing":
         (h, w), (height, width) = photo, input_size
-        new, offset = (width, height), (0, 0)
-        if fit.mode == "crop":
-            cover = round(width / fit.amount), round(height / fit.amount)
-            new = max(cover[0], w * cover[1] // h), max(cover[1], h * cover[0] // w)
-            offset = -round((new[0] - width) / 2), -round((new[1] - height) / 2)
-        elif fit.mode == "letterbox":
-            ratio = min(width / w, height / h)
-            new = max(round(w * ratio), 1), max(round(h * ratio), 1)
-            offset = (width - new[0]) // 2, (height - new[1]) // 2
-        return Placement(photo, (new[0] / w, new[1] / h), offset)
+        new, offset = fit.place((w, h), (width, height))
+        return Framing(photo, (new[0] / w, new[1] / h), offset)
 
     def points(self, points: Array) -> Array:
         """From the input to the photo. Whatever follows x and y on the last axis is kept."""
@@ -67,29 +59,29 @@ class Placement:
         return Raster(raster.values, (x1, y1, x2, y2))
 
 
-def on_photo(prediction: Prediction, placement: Placement) -> Prediction:
+def on_photo(prediction: Prediction, framing: Framing) -> Prediction:
     """The prediction in the photo's pixels. Boxes are not clipped to it."""
     match prediction:
         case Detections():
-            return _detections(prediction, placement)
+            return _detections(prediction, framing)
         case Keypoints(points):
-            return Keypoints(placement.points(points), max(placement.photo))
+            return Keypoints(framing.points(points), max(framing.photo))
         case Segments(classes):
-            return replace(prediction, classes=placement.raster(classes))
+            return replace(prediction, classes=framing.raster(classes))
         case DenseMap(raster):
-            return DenseMap(placement.raster(raster))
+            return DenseMap(framing.raster(raster))
     return prediction
 
 
-def _detections(found: Detections, placement: Placement) -> Detections:
+def _detections(found: Detections, framing: Framing) -> Detections:
     if found.angles is None:
-        boxes, angles = placement.points(found.boxes.reshape(-1, 2)).reshape(-1, 4), None
+        boxes, angles = framing.points(found.boxes.reshape(-1, 2)).reshape(-1, 4), None
     else:
-        boxes, angles = from_outlines(placement.points(outlines(found.boxes, found.angles)))
-    keypoints = None if found.keypoints is None else placement.points(found.keypoints)
+        boxes, angles = from_outlines(framing.points(outlines(found.boxes, found.angles)))
+    keypoints = None if found.keypoints is None else framing.points(found.keypoints)
     masks = found.masks and tuple(
-        placement.raster(mask) if isinstance(mask, Raster) else mask for mask in found.masks
+        framing.raster(mask) if isinstance(mask, Raster) else mask for mask in found.masks
     )
     return replace(
-        found, size=placement.photo, boxes=boxes, angles=angles, keypoints=keypoints, masks=masks
+        found, size=framing.photo, boxes=boxes, angles=angles, keypoints=keypoints, masks=masks
     )
