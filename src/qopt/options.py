@@ -90,6 +90,15 @@ class RewriteOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class HeadOptions(Options):
+    """What the graph does not tell about the model's task."""
+
+    task: str | None = None
+    class_names: PathLike | Sequence[str] | None = None
+    anchors: Sequence[Sequence[Sequence[float]]] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class QuantizeOptions(Options):
     ranges: Ranges | None = None
     effort: str = "fast"

@@ -123,6 +123,19 @@ def _share(_: Any, option: click.Parameter, text: str | None) -> float | None:
         ) from None
 
 
+def _anchors(_: Any, __: Any, given: tuple[str, ...]) -> list[list[list[float]]] | None:
+    levels = []
+    for text in given:
+        try:
+            sides = [float(part) for part in _parts(text, ",;xX\u00d7")]
+            levels.append([[w, h] for w, h in zip(sides[::2], sides[1::2], strict=True)])
+        except ValueError:
+            raise QoptError(
+                f"cannot read --anchors {text!r}", "write one stride's as 10x13,16x30,33x23"
+            ) from None
+    return levels or None
+
+
 def names(_: Any, __: Any, given: tuple[str, ...]) -> list[str]:
     return [name for text in given for name in _parts(text, ",")]
 
@@ -157,6 +170,21 @@ target = _together(
     ),
     click.option("--sdk", metavar="VERSION", help="The vendor's SDK version."),
     click.option("--soc", metavar="NAME", help="The chip. Alone, it implies its newest SDK."),
+)
+head = _together(
+    click.option("--task", metavar="TASK", help="What the model does, if qopt guesses wrong."),
+    click.option(
+        "--class-names",
+        metavar="FILE",
+        help="The names of the classes, or a text model's characters, if the model lacks them.",
+    ),
+    click.option(
+        "--anchors",
+        multiple=True,
+        callback=_anchors,
+        metavar="WxH,WxH,...",
+        help="For a detector that lacks its anchors: give it once a stride, the finest first.",
+    ),
 )
 _pixels = _together(
     click.option(

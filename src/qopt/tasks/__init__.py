@@ -7,7 +7,7 @@ from qopt.tasks.framing import Framing, on_photo, photo_size
 from qopt.tasks.head import TASKS, Head
 from qopt.tasks.labels.reading import read_labels
 from qopt.tasks.predictions import Label, Prediction
-from qopt.tasks.recognition.recognize import recognize
+from qopt.tasks.recognition.recognize import head_of, recognize
 from qopt.tasks.scoring.difference import difference
 from qopt.tasks.scoring.estimate import estimated_share_kept
 from qopt.tasks.scoring.scores import agreement, score
@@ -29,6 +29,7 @@ __all__ = [
     "difference",
     "draw",
     "estimated_share_kept",
+    "head_of",
     "on_photo",
     "photo_size",
     "read_labels",

@@ -10,6 +10,7 @@ from qopt.errors import QoptError, unknown_name
 from qopt.graph.core import Graph, Value
 from qopt.graph.dims import show_shape
 from qopt.graph.parts import output_parts
+from qopt.options import HeadOptions
 from qopt.tasks.head import DETECTION_TASKS, TASKS, Head, Measured, Task
 from qopt.tasks.recognition.detectors import grid_detectors
 from qopt.tasks.recognition.names import Names, given_names, metadata, stored_names, with_names
@@ -57,6 +58,10 @@ def recognize(
     else:
         head = _with_given_names(head, given_names(class_names, head.task == "text"))
     return head if anchors is None else _with_anchors(head, anchors)
+
+
+def head_of(graph: Graph, options: HeadOptions) -> Head:
+    return recognize(graph, options.task, class_names=options.class_names, anchors=options.anchors)
 
 
 def _task(text: str) -> Task:

@@ -33,12 +33,12 @@ def check_scorable(head: Head) -> None:
     if head.anchors_missing:
         raise QoptError(
             "the model does not hold its anchors, so its boxes cannot be compared with labels",
-            "give the anchors, export the model with its decoding, or leave out --labels",
+            "add --anchors, export the model with its decoding, or leave out --labels",
         )
     if head.task == "text" and not head.class_names:
         raise QoptError(
             "the model does not say which characters it reads",
-            "give its character list, with one character on each line",
+            "add --class-names FILE, with one character on each line",
         )
 
 
