@@ -186,6 +186,11 @@ head = _together(
         help="For a detector that lacks its anchors: give it once a stride, the finest first.",
     ),
 )
+labels = click.option(
+    "--labels",
+    metavar="PATH",
+    help="The right answers: COCO JSON, data.yaml, YOLO or VOC files, class folders, CSV or masks.",
+)
 _pixels = _together(
     click.option(
         "--mean",

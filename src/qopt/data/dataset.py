@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from qopt.data.feeds import Data, Example, Feed, Reader, Wanted
+from qopt.data.images import ImageReader
 from qopt.data.preprocessing import Preprocessing, feeding_steps
 from qopt.data.stand_ins import checked_ranges, drawn
 from qopt.errors import QoptError
@@ -116,6 +117,28 @@ class Dataset:
     def prepare_with(self, steps: Mapping[str, Preprocessing]) -> None:
         """Change the preprocessing, before the data are read or mapped."""
         self.steps.update(steps)
+
+    @property
+    def image_reader(self) -> ImageReader | None:
+        """Of the first input that has been given images, even if a change replaces that input."""
+        return next(iter(self._reader.images.values()), None)
+
+    def row_files(self, example: Example) -> list[Path | None]:
+        """The file of each row, if any, without the rows that fill the last batch."""
+        images = self._reader.images
+        name = next(iter(images or example.files), "")
+        files = example.files.get(name, [])
+        if files and name in images:
+            return list(files)
+        array = example.feed.get(name, next(iter(example.feed.values()), None))
+        has_rows = getattr(array, "ndim", 0) and (name not in images or images[name].has_batch)
+        rows = len(array) - example.padding if array is not None and has_rows else 1
+        return list(files) if len(files) == rows else [None] * rows
+
+    def every_row_file(self) -> list[list[Path | None]]:
+        """`row_files` for each example of the whole data, even if this is a sample."""
+        listed = self._reader.photos(next(iter(self._reader.images), ""))
+        return listed or [self.row_files(example) for example in self._read(_every)]
 
     @property
     def notes(self) -> list[str]:

@@ -6,7 +6,7 @@ Every header is read at the start, so that a wrong shape or count stops a run be
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -41,6 +41,7 @@ class Example:
     index: int
     feed: Feed
     files: dict[str, list[Path]]  # by input, the file of each row that came from one
+    padding: int = 0  # the rows that only fill the last batch
 
 
 class _Part(NamedTuple):
@@ -95,7 +96,9 @@ class _Stream:
                         yield example(row, _stacked(rows, value), files)
                         rows, files = [], []
         if rows:
-            yield example(at, _stacked(rows + rows[-1:] * (size - len(rows)), value), files)
+            padding = size - len(rows)
+            last = example(at, _stacked(rows + rows[-1:] * padding, value), files)
+            yield replace(last, padding=padding)
         self.end = -(-at // size)
 
 
@@ -159,8 +162,19 @@ class Reader:
             for parts in zip(*(stream.read(wanted, first) for stream in streams), strict=True):
                 feed = {name: array for part in parts for name, array in part.feed.items()}
                 files = {name: found for part in parts for name, found in part.files.items()}
-                yield Example(parts[0].index, feed, files)
+                yield replace(parts[0], feed=feed, files=files)
             first = streams[0].end if streams else first
+
+    def photos(self, name: str) -> list[list[Path | None]] | None:
+        """An image input's files, by example, if they are known without reading any."""
+        stream = self._streams.get(name)
+        if stream is None or any(part.size != 1 for part in stream.parts):
+            return None
+        files = [part.file for part in stream.parts]
+        if not all(file and kind_of(file) == IMAGES for file in files):
+            return None
+        size = _batch_size(stream.value) if self.images[name].has_batch else 1
+        return [files[start : start + size] for start in range(0, len(files), size)]
 
     def _stretches(self) -> Iterator[list[_Stream]]:
         """The streams of all inputs, for one stretch of the data after the other."""

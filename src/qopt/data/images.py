@@ -54,6 +54,14 @@ class ImageReader:
         """Whether the images so far have values of more than 8 bits."""
         return True in self._first_by_depth
 
+    @property
+    def fit(self) -> Fit:
+        return self._step.fit
+
+    def input_size(self, photo: tuple[int, int]) -> tuple[int, int]:
+        """The size that a photo gets. Both are height and width."""
+        return _target_size(photo[::-1], self._width, self._height)[::-1]
+
     def read(self, source: "Path | Image", where: str) -> Array:
         """Without a batch axis, in the model's layout."""
         with reading(source if isinstance(source, Path) else where):

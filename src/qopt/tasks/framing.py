@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from qopt.data.images import ImageReader
 from qopt.data.preprocessing import Fit
 from qopt.errors import QoptError
 from qopt.graph.core import Array
@@ -48,6 +49,11 @@ class Framing:
         (h, w), (height, width) = photo, input_size
         new, offset = fit.place((w, h), (width, height))
         return Framing(photo, (new[0] / w, new[1] / h), offset)
+
+    @staticmethod
+    def of_file(photo: Path, reader: ImageReader) -> "Framing":
+        size = photo_size(photo)
+        return Framing.of(size, reader.input_size(size), reader.fit)
 
     def points(self, points: Array) -> Array:
         """From the input to the photo. Whatever follows x and y on the last axis is kept."""
