@@ -7,6 +7,7 @@ import runpy
 import shlex
 import sys
 import types
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -154,6 +155,68 @@ def test_each_level_asks_for_no_more_images_than_there_are(out, count, sizes):
     ]
 
 
+@pytest.mark.parametrize(("count", "script"), [(6, "level1.alls"), (1024, "level2.alls")])
+def test_the_commands_end_at_the_level_that_hailo_would_pick(out, count, script):
+    commands = qopt.export(net(), out, "hailo", data={"image": inputs(count)}).commands
+    assert flag(commands[1], "--model-script") == [script]
+    assert re.findall(r"--model-script (\S+)", (out / "README.md").read_text()) == [script] * 2
+
+
+@pytest.mark.parametrize(
+    ("soc", "arch", "compiler"),
+    [(None, "hailo8", "3.x"), ("8L", "hailo8l", "3.x"), ("hailo15m", "hailo15m", "5.x")],
+)
+def test_every_command_names_the_chosen_chip(out, soc, arch, compiler):
+    commands = qopt.export(net(), out, "hailo", soc=soc).commands
+    assert [flag(command, "--hw-arch") for command in commands] == [[arch]] * 3
+    page = (out / "README.md").read_text()
+    assert set(re.findall(r"--hw-arch (\w+)", page)) == {arch}
+    assert f"Dataflow Compiler {compiler}" in page
+    assert yaml.safe_load((out / "network.yaml").read_text())["info"]["supported_hw_arch"] == [arch]
+
+
+def test_hailomz_never_gets_an_archive_that_it_has_optimized(out):
+    qopt.export(quantized("hailo", ("r2",)), out)
+    lines = re.findall(r"^hailomz .*", (out / "README.md").read_text(), re.MULTILINE)
+    assert [(flag(line, "--ckpt"), "--har" in line) for line in lines] == [
+        (["model.onnx"], False)
+    ] * 2
+
+
+def test_a_transformer_gets_the_model_zoos_lines_and_no_shortcut(out):
+    text = """(float[1,4,8] x) => (y) <int64[4] h={1,4,2,4}, int64[3] t={1,4,8}> {
+        r = Reshape(x, h) q = Transpose<perm=[0,2,1,3]>(r) u = Reshape(x, h) k = Transpose<perm=[0,2,3,1]>(u)
+        w = Reshape(x, h) v = Transpose<perm=[0,2,1,3]>(w)
+        s = MatMul(q, k) p = Softmax<axis=-1>(s) m = MatMul(p, v)
+        b = Transpose<perm=[0,2,1,3]>(m) a = Reshape(b, t) y = Add(a, x) }"""
+    qopt.export(model(text, 13), out, "hailo")
+    for script in SCRIPTS:
+        lines = (out / script).read_text()
+        assert "layers={matmul*}, correction_type=zp_comp_block)" in lines
+        assert "quantization_param({ew_add*}, precision_mode=a16_w16)" in lines
+        assert "shortcut" not in lines
+        assert qopt.check_alls(out / script).ok
+
+
+def test_the_parser_is_told_where_a_signal_has_its_channels(out, monkeypatch):
+    data = np.random.default_rng(0).normal(size=(5, 3, 32)).astype(np.float32)
+    text = "(float[1,3,32] x) => (y) <float[8,3,3] w> { [conv] y = Conv(x, w) }"
+    report = qopt.export(model(text, 13), out, "hailo", data={"x": data}, soc="hailo8l")
+    np.testing.assert_array_equal(np.load(out / "calibration.npy")[:, 0], data.transpose(0, 2, 1))
+    assert "network.yaml" not in report.files
+    sdk = mock.Mock()
+    for name in ("hailo_sdk_client", "hailo_sdk_client.exposed_definitions"):
+        monkeypatch.setitem(sys.modules, name, sdk)
+    monkeypatch.setattr(sys, "argv", shlex.split(report.commands[0])[1:])
+    runpy.run_path(out / sys.argv[0], run_name="__main__")
+    sdk.ClientRunner.assert_called_once_with(hw_arch="hailo8l")
+    assert sdk.ClientRunner().translate_onnx_model.call_args.kwargs == {
+        "start_node_names": ["x"],
+        "end_node_names": ["conv"],
+        "net_input_format": {"x": [sdk.Dims.BATCH, sdk.Dims.CHANNELS, sdk.Dims.WIDTH]},
+    }
+
+
 def test_the_disk_figure_is_the_reported_one_for_a_model_of_that_size(out):
     text = "(float[1,3,1024,1024] x) => (y) <float[64,3,3,3] w> { y = Conv<strides=[2,2], pads=[1,1,1,1]>(x, w) }"
     qopt.export(model(text, 13), out, "hailo")
@@ -254,7 +317,7 @@ def test_each_of_several_inputs_gets_its_own_data_and_normalization(tmp_path, ou
     report = qopt.export(
         model(POSE, 13), out, "hailo", data=data, precision={"depth": "int16"}, **pixels
     )
-    assert report.commands[2] == "python3 optimize.py level0.alls"
+    assert report.commands[2] == "python3 optimize.py level1.alls"
     monkeypatch.setattr(sys, "argv", ["optimize.py", "level0.alls"])
     with pytest.raises(SystemExit, match="run `qopt finish"):
         runpy.run_path(out / "optimize.py", run_name="__main__")

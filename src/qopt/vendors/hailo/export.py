@@ -10,9 +10,10 @@ import numpy as np
 
 from qopt.data.stacks import Stack
 from qopt.errors import QoptError
-from qopt.graph.core import Array, Graph, Node, Value
+from qopt.graph.core import Array, Graph, Layout, Node, Value
 from qopt.graph.cost import elements
 from qopt.graph.extract import extract
+from qopt.graph.layout import traced_layout
 from qopt.graph.runtime import RunError
 from qopt.graph.traits import PRODUCTS, has_weights, is_activation
 from qopt.qgraph.runner import Step
@@ -30,6 +31,7 @@ from qopt.vendors.hailo.detector import USUAL_BINS, Detector, find_detector
 from qopt.vendors.hailo.finish import BEGIN, END, NMS, Input, Plan, normalization_lines, script_name
 
 NET, FRONT = "model", "front.onnx"
+_USUAL_SOC = "hailo8"  # for a target of the user's own that lists no chips
 _MOST_FLOAT_BYTES = 2 << 30
 _LEAST_USUAL_SHARE = 0.9
 # The Model Zoo's functions that size an image in these ways, and leave its pixels from 0 to 255.
@@ -56,12 +58,14 @@ def write(handover: Handover, draft: Draft) -> Written:
     images = handover.inputs_written
     detector = _detector(handover, part) if handover.options.nms and not front else None
     ends = list(dict.fromkeys(_node(value) for value in part.outputs if value.producer))
+    is_transformer = any(risk.rule == shortcuts.TRANSFORMER_RULE for risk in check.warnings)
+    at_risk = [n for risk in check.warnings if risk.rule == shortcuts.RULE for n in risk.nodes]
     plan = Plan(
         inputs=inputs,
         wide=_wide_nodes(handover, part),
         wide_ends=_wide_ends(handover, part, detector),
         weighted=[node.name for node in part.ordered() if has_weights(node)],
-        attention=[n for risk in check.warnings if risk.rule == shortcuts.RULE for n in risk.nodes],
+        attention=[] if is_transformer else at_risk,  # the Model Zoo's compile without shortcuts
         heads=[(_node(head.box), _node(head.classes)) for head in detector.heads]
         if detector
         else [],
@@ -71,14 +75,20 @@ def write(handover: Handover, draft: Draft) -> Written:
     pending = plan.pending(ambiguous)
     if detector:
         draft.json(NMS, detector.config())
-    batch = levels.batch_size(part)
+    batch, soc = levels.batch_size(part), handover.target.soc or _USUAL_SOC
+    common = shortcuts.TRANSFORMER_LINES if is_transformer else ()
+    script = script_name(levels.usual_level(images).number)
     for level in levels.LEVELS:
-        lines = _script(plan, pending, levels.settings(level, images, batch))
+        lines = _script(plan, pending, [*common, *levels.settings(level, images, batch)])
         draft.text(script_name(level.number), "\n".join(lines) + "\n")
     starts = [value.name for value in part.inputs]
-    for_zoo = len(inputs) == 1 and inputs[0].shape[2:] == [3]
+    signals = [value.name for value in part.inputs if _is_signal(part, value)]
+    if signals:
+        draft.text("parse.py", (resources.files(__package__) / "parse_script.py").read_text())
+    for_zoo = len(inputs) == 1 and len(part.inputs[0].shape or ()) == 4 and inputs[0].shape[2] == 3
     if for_zoo:
-        draft.text("network.yaml", as_yaml(_zoo_network(starts, ends, pictures.get(starts[0]))))
+        network = _zoo_network(soc, starts, ends, pictures.get(starts[0]))
+        draft.text("network.yaml", as_yaml(network))
     if len(inputs) > 1:
         draft.text("optimize.py", (resources.files(__package__) / "script.py").read_text())
     form = ["a float model" + ", cut for the chip" * (part is not handover.graph)]
@@ -87,7 +97,7 @@ def write(handover: Handover, draft: Draft) -> Written:
     return Written(
         form=", with ".join([form[0], " and ".join(form[1:])]) if form[1:] else form[0],
         check=check,
-        commands=_commands(inputs, starts, ends, bool(pending)),
+        commands=_commands(soc, script, inputs, signals, starts, ends, bool(pending)),
         readme={
             "inputs": [
                 (v, pictures.get(v.name), i) for v, i in zip(part.inputs, inputs, strict=True)
@@ -95,7 +105,10 @@ def write(handover: Handover, draft: Draft) -> Written:
             "front": front,
             "front_pictures": {v.name: picture for v, picture in handover.pictures.items()},
             "ends": [(_node(value), value.name) for value in part.outputs if value.producer],
+            "soc": soc,
+            "script": script,
             "pending": pending,
+            "transformer": is_transformer,
             "attention": bool(plan.attention),
             "detector": detector,
             "for_zoo": for_zoo,
@@ -148,14 +161,24 @@ def _chip_part(handover: Handover) -> tuple[Graph, Graph | None]:
     return part, extract(whole, [], computed) if computed else None
 
 
+def _is_signal(part: Graph, value: Value) -> bool:
+    """Whether the input is [batch, channels, length], as a Conv1d takes it."""
+    return len(value.shape or ()) == 3 and traced_layout(part, value) == Layout(1, (2,))
+
+
+def _order(part: Graph, value: Value) -> list[int]:
+    return [0, 2, 1] if _is_signal(part, value) else channels_last(part, value)
+
+
 def _laid_out(part: Graph, value: Value) -> list[int]:
     sizes: Any = value.shape
-    return list(_as_hailo(np.broadcast_to(0, sizes), channels_last(part, value)).shape[1:])
+    return list(_as_hailo(np.broadcast_to(0, sizes), _order(part, value)).shape[1:])
 
 
 def _as_hailo(array: Array, order: list[int]) -> Array:
-    """Hailo's tensors are NHWC or NC. Tokens are taken to lie along the width."""
-    return array[:, None] if array.ndim == 3 else np.atleast_2d(array.transpose(order))
+    """Hailo's tensors are NHWC or NC. Tokens and signals lie along the width."""
+    array = array.transpose(order)
+    return array[:, None] if array.ndim == 3 else np.atleast_2d(array)
 
 
 def _input(handover: Handover, part: Graph, value: Value, picture: Picture | None) -> Input:
@@ -236,7 +259,7 @@ def _write_calibration(
                 f"the calibration images are saved as uint8, since float32, the usual type, would "
                 f"take {size / 1e9:.1f} GB; if Hailo's tool refuses that, convert them with NumPy"
             )
-    orders = {value.name: channels_last(part, value) for value in part.inputs}
+    orders = {value.name: _order(part, value) for value in part.inputs}
     try:
         run_front = Step(front, front.ordered(), front.outputs) if front else None
         for sample in handover.calibration_inputs(levels.MOST_IMAGES):
@@ -275,21 +298,34 @@ def _script(plan: Plan, pending: list[str], settings: list[str]) -> list[str]:
     return lines + settings
 
 
-def _commands(inputs: list[Input], starts: list[str], ends: list[str], named: bool) -> list[str]:
-    parse = f"hailo parser onnx {MODEL} --hw-arch hailo8 --net-name {NET} --har-path {NET}.har"
+def _commands(
+    soc: str,
+    script: str,
+    inputs: list[Input],
+    signals: list[str],
+    starts: list[str],
+    ends: list[str],
+    named: bool,
+) -> list[str]:
+    chip = f"--hw-arch {shlex.quote(soc)}"
+    parse = f"hailo parser onnx {MODEL} {chip} --net-name {NET} --har-path {NET}.har"
+    if signals:
+        parse = f"python3 parse.py {chip} --signals {shlex.join(signals)}"
     optimize = (
-        f"hailo optimize {NET}.har --hw-arch hailo8 --model-script {script_name(0)} "
+        f"hailo optimize {NET}.har {chip} --model-script {script} "
         f"--calib-set-path {inputs[0].file} --output-har-path optimized.har"
     )
     return [
         f"{parse} --start-node-names {shlex.join(starts)} --end-node-names {shlex.join(ends)}",
         *[f"qopt finish . {NET}.har"] * named,
-        optimize if len(inputs) == 1 else f"python3 optimize.py {script_name(0)}",
-        "hailo compiler optimized.har",
+        optimize if len(inputs) == 1 else f"python3 optimize.py {script}",
+        f"hailo compiler optimized.har {chip}",
     ]
 
 
-def _zoo_network(starts: list[str], ends: list[str], picture: Picture | None) -> dict[str, Any]:
+def _zoo_network(
+    soc: str, starts: list[str], ends: list[str], picture: Picture | None
+) -> dict[str, Any]:
     fit = picture.step.fit if picture else None
     preprocessing: dict[str, Any] = {
         "network_type": "classification",
@@ -305,4 +341,5 @@ def _zoo_network(starts: list[str], ends: list[str], picture: Picture | None) ->
         "parser": {"nodes": [starts, ends], "normalization_params": {"normalize_in_net": True}},
         "preprocessing": preprocessing,
         "evaluation": {"dataset_name": "imagenet"},  # read, but not used for a folder of images
+        "info": {"supported_hw_arch": [soc]},  # hailomz refuses a chip that is not listed
     }

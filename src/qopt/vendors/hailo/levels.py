@@ -40,6 +40,12 @@ def images_for(level: Level, images: int) -> int:
     return min(level.images or CALIBRATION_IMAGES, images or MOST_IMAGES)
 
 
+def usual_level(images: int) -> Level:
+    """The one that Hailo's tool picks by itself on a machine with a GPU."""
+    fine_tuning = LEVELS[2]
+    return fine_tuning if images_for(fine_tuning, images) == fine_tuning.images else LEVELS[1]
+
+
 def settings(level: Level, images: int, batch: int) -> list[str]:
     batch = min(batch, images or batch)
     lines = [
