@@ -37,7 +37,7 @@ def off_the_npu(model, target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("seed", range(4, 12))
+@pytest.mark.parametrize("seed", [*range(4, 12), 23])
 def test_the_layers_quantized_are_those_simulated_analyzed_and_exported(seed, target, tmp_path):
     model, feeds = random_network(seed)
     model, feeds = qopt.rewrite(model, target=target, verify=False).model, feeds[:2]

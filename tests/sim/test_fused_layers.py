@@ -41,3 +41,17 @@ def test_the_hosts_nodes_run_as_one_threaded_step(monkeypatch):
     (found,), (expected,) = simulator.run(q.feeds).values(), float_run(q.model, q.feeds).values()
     assert [options["threads"] for options in sessions] == [2]
     np.testing.assert_allclose(found, expected, rtol=0.05)
+
+
+@pytest.mark.parametrize(
+    ("body", "layers"),
+    [
+        ("y = Relu(c)", [["Conv", "Relu"]]),
+        ("r = Relu(c) y = Relu(r)", [["Conv", "Relu"], ["Relu"]]),
+        ("t = Tanh(c) y = Relu(t)", [["Conv"], ["Tanh"], ["Relu"]]),
+        ("p = GlobalAveragePool(c) y = Relu(p)", [["Conv"], ["GlobalAveragePool"], ["Relu"]]),
+    ],
+)
+def test_tidl_fuses_past_a_pair_only_what_its_target_lists(body, layers):
+    q = quantize(CONV.replace("BODY", body))
+    assert [layer.ops for layer in qopt.Simulator(q.model, "tidl").layers[1:]] == layers

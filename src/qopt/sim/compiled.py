@@ -24,8 +24,8 @@ class CompiledModel:
     """Not for two threads at once: a program has one arena."""
 
     def __init__(self, quantized: QuantizedGraph, arithmetic: Arithmetic, threads: int) -> None:
-        kind = arithmetic.kind
-        self.network = network = Network(quantized, kind.folds_across_pairs, kind.fuses_functions)
+        network = Network(quantized, arithmetic.fusing_target, arithmetic.kind.fuses_functions)
+        self.network = network
         self._profile = arithmetic.build(network)
         self._threads = threads
         self._programs: dict[frozenset[Tensor], Program] = {}

@@ -6,6 +6,7 @@ Whatever follows a shape that depends on the data is left in `tail`.
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from qopt.graph.core import Array, Node, Value
@@ -15,8 +16,9 @@ from qopt.graph.traits import MOVES, POINTWISE, PRODUCTS, RESHAPES, clamp_bounds
 from qopt.qgraph.folding import fold_constants
 from qopt.qgraph.graph import QuantizedGraph
 from qopt.qgraph.layers import FUNCTION as FUNCTION
-from qopt.qgraph.layers import fused_function
+from qopt.qgraph.layers import fused_function, fused_layers
 from qopt.qgraph.params import QuantParams
+from qopt.targets.target import Target
 
 # Kinds of layer that are not one operator.
 QUANTIZE = "Quantize"  # floats to codes
@@ -100,12 +102,13 @@ def variable_inputs(nodes: list[Node]) -> list[Value]:
 class Network:
     """Takes the graph for its own.
 
-    With `folds_across_pairs`, a Relu or Clip folds into its producer past a quantizer. With
+    The quantizers mark where layers end. But a `target` that takes only ranges from a file fuses
+    a Relu or Clip past a quantizer, wherever `fused_layers` has them in one layer. With
     `fuses_functions`, a product or an Add takes in the elementwise function that follows it.
     """
 
     def __init__(
-        self, quantized: QuantizedGraph, folds_across_pairs: bool, fuses_functions: bool
+        self, quantized: QuantizedGraph, target: Target | None, fuses_functions: bool
     ) -> None:
         fold_constants(quantized)
         self.quantized, self.graph = quantized, quantized.graph
@@ -114,7 +117,7 @@ class Network:
         self.tensors: dict[Value, Tensor] = {}
         self.layers: list[Layer] = []
         self.tail: dict[Node, None] = {}
-        self._folds_across_pairs, self._fuses_functions = folds_across_pairs, fuses_functions
+        self._target, self._fuses_functions = target, fuses_functions
         self._functions: dict[Value, tuple[Tensor, list[Node]]] = {}
         self._wanted: dict[Value, QuantParams | None] = {}
         self._taken: set[Node] = set()
@@ -244,20 +247,21 @@ class Network:
         agreed = len(found) == 1 and not value.is_output and value.dtype in FLOATS
         return found.pop() if agreed else None
 
+    @cached_property
+    def _fused_with_producer(self) -> set[Node]:
+        layers = fused_layers(self.graph, self._target) if self._target else []
+        return {node for layer in layers for node in layer.nodes[1:]}
+
     def _activations(self, value: Value) -> list[Node]:
-        """The Relus and Clips on the way to a quantized tensor, with any conversions among them."""
+        """The Relus and Clips on the way to a quantized tensor."""
         chain: list[Node] = []
         end = 0
-        while node := self._sole_reader(value):
-            clamps = clamp_bounds(self.graph, node)
-            crosses = value in self.quantized.params or not clamps
-            if not (clamps or self.quantized.converts(node)):
-                break
-            if crosses and not self._folds_across_pairs:
+        while (node := self._sole_reader(value)) and clamp_bounds(self.graph, node):
+            if value in self.quantized.params and node not in self._fused_with_producer:
                 break
             chain.append(node)
             value = node.results[0]
-            if clamps and self._wanted[value]:
+            if self._wanted[value]:
                 end = len(chain)
         return chain[:end]
 
@@ -328,11 +332,10 @@ class Network:
         elif function and not (all(coded) and (moves or kind in ARITHMETIC)):
             kind, nodes, moves = FUNCTION, function[1], False
         layer = self._new_layer(kind, nodes)
-        layer.moves = moves
-        for clamp in folded:
-            if bounds := clamp_bounds(self.graph, clamp):
-                low, high = (min(max(end, bounds[0]), bounds[1]) for end in layer.bounds)
-                layer.bounds, layer.folded = (low, high), [*layer.folded, clamp]
+        layer.moves, layer.folded = moves, folded
+        for bounds in filter(None, (clamp_bounds(self.graph, clamp) for clamp in folded)):
+            low, high = (min(max(end, bounds[0]), bounds[1]) for end in layer.bounds)
+            layer.bounds = low, high
 
         adds_a_value = node.kind == "Pad" and layer.operands["constant_value"]
         keeps = (moves and not adds_a_value) or (node.kind == "Concat" and len(set(coded)) == 1)

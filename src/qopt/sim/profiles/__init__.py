@@ -26,6 +26,7 @@ class Arithmetic:
     build: Callable[[Network], Profile]
     chip: Chip | None = None
     caveat: str = ""
+    fusing_target: Target | None = None  # if its compiler fuses layers past a Q/DQ pair
 
     @property
     def description(self) -> str:
@@ -45,8 +46,11 @@ def choose_arithmetic(
     if kind is Tidl:
         if own == Tidl.name and sdk is None and soc is None:
             sdk, soc = target.firmware or target.sdk or None, target.soc or None
-        chip = _chip(sdk, soc)
-        return Arithmetic(kind, partial(Tidl, chip=chip), chip)
+        tidl = load_target(Tidl.name, sdk, soc)
+        # A user's target may borrow the arithmetic, and has layers of its own.
+        is_borrowed = own == Tidl.name and target.name != Tidl.name
+        chip, fusing = _chip(tidl), None if is_borrowed else tidl
+        return Arithmetic(kind, partial(Tidl, chip=chip), chip, fusing_target=fusing)
     if sdk is not None or soc is not None:
         raise QoptError(
             f"the {kind.name} arithmetic is the same on every SDK and SoC",
@@ -67,8 +71,7 @@ def arithmetic_of(target: Target | None, name: str | None = None) -> Arithmetic:
     return choose_arithmetic(name, None, None, model)
 
 
-def _chip(sdk: str | None, soc: str | None) -> Chip:
+def _chip(target: Target) -> Chip:
     """An SDK stands for its stock firmware, unless it names a later one, as in 11_00_08_00."""
-    target = load_target(Tidl.name, sdk, soc)
     firmware = tuple(Version.key(target.patch or target.stock_firmware)[:3])
     return Chip(f"{target.sdk}.{firmware[2]}" if target.patch else target.sdk, target.soc, firmware)

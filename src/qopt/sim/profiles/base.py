@@ -126,7 +126,6 @@ class Profile(ABC):
 
     name: ClassVar[str]
     exact_with: ClassVar[str]
-    folds_across_pairs: ClassVar[bool] = False
     fuses_functions: ClassVar[bool] = False
 
     def __init__(self, network: Network) -> None:

@@ -82,7 +82,6 @@ def _rounded(values: Array, bits: int) -> Array:
 class Tidl(Profile):
     name = "tidl"
     exact_with = "the formulas in qopt's docs/profiles.md, which no TI device or tool has confirmed"
-    folds_across_pairs = True
 
     def __init__(self, network: Network, chip: Chip) -> None:
         super().__init__(network)
