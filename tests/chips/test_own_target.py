@@ -121,3 +121,25 @@ def test_the_library_does_not_undo_a_users_preference(body):
     result = qopt.rewrite(given, "tidl", rules=["my.rules"])
     assert ops(result.model) == ["MatMul", "Add"]
     assert qopt.rewrite(result.model, rules=["my.rules"]).model == result.model
+
+
+def test_legalizing_does_not_undo_a_users_preference():
+    Path("my.rules").write_text(
+        "@prefer\ndef no_relu(y=Relu(x)):\n    return LeakyRelu(x, alpha=0.0)\n"
+        "@legalize\ndef back(y=Sign(LeakyRelu(x, alpha=0.0))):\n    return Tanh(Mul(Relu(x), 1e30))\n"
+    )
+    given = model("(float[1,2,4,4] x) => (y) { r = Relu(x) y = Sign(r) }")
+    result = qopt.rewrite(given, "tidl", rules=["my.rules"])
+    assert ops(result.model) == ["LeakyRelu", "Sign"]
+    (sign,) = result.report.after.cpu_nodes
+    assert any(a.rule == "back" and "@prefer" in a.needs for a in sign.tried)
+
+
+def test_a_users_preference_for_a_rejected_node_beats_a_cheaper_rule():
+    rule = "@prefer\ndef mine(y=Sub(x, c)):\n    return Add(Mul(Add(x, x), 0.5), -c)\n"
+    Path("my.rules").write_text(rule)
+    given = model("(float[1,2,4,4] x) => (y) <float[1,2,4,4] c> { y = Sub(x, c) }")
+    assert not qopt.check(given, "tidl").ok
+    assert "mine" in [
+        use.rule for use in qopt.rewrite(given, "tidl", rules="my.rules").report.rules
+    ]

@@ -45,7 +45,7 @@ class Engine:
         self._prefer = Sweep(space, library, protected=selection.forced + own, tidy=self._fold)
         self._expands = "expand_definition" in selection.passes
         self.legalizer = Legalizer(
-            space, selection.legalize, self._tidy, self.forced, self._expands
+            space, selection.legalize, self._tidy, self._prefer, self._expands
         )
 
     def _enabled(self, **candidates: passes.NodePass) -> list[passes.NodePass]:

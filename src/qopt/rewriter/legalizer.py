@@ -1,8 +1,9 @@
 """Replace nodes that the target rejects with equal nodes that it accepts.
 
 Each candidate is tried in the graph, tidied and legalized in turn, and taken
-back unless all of it is accepted. Larger matches go first; among equal ones
-the cheapest wins, and then the rule's name, so the result never varies.
+back unless all of it is accepted. A user's preferences go first, and then larger
+matches. Among equal ones the cheapest wins, and then the rule's name, so the
+result never varies.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -29,17 +30,24 @@ class _Candidate(NamedTuple):
     size: int
     name: str
     apply: Callable[[], None]
+    is_users_preference: bool = False
+
+    @property
+    def rank(self) -> tuple[bool, int]:
+        return not self.is_users_preference, -self.size
 
 
 class Legalizer:
+    """No candidate may undo the work of a rule that `guard` protects."""
+
     def __init__(
-        self, space: Workspace, rules: Sequence[Rule], tidy: Sweep, forced: Sweep, expands: bool
+        self, space: Workspace, rules: Sequence[Rule], tidy: Sweep, guard: Sweep, expands: bool
     ) -> None:
         self.space = space
         self.tried: dict[Node, dict[str, Reason]] = {}  # why each rule left a node as it is
         self._rules = RuleSet(rules)
         self._tidy = tidy
-        self._forced = forced
+        self._guard = guard
         self._expands = expands
         self._matcher = Matcher(space.graph)
         self._trials = 0
@@ -73,15 +81,14 @@ class Legalizer:
         for rule, root in self._rules.around(space.graph, node):
             for match in self._matcher.matches(rule.pattern, root):
                 if node in match.nodes:
-                    found.append(
-                        _Candidate(len(match.nodes), rule.name, partial(fire, space, rule, match))
-                    )
+                    apply, size = partial(fire, space, rule, match), len(match.nodes)
+                    found.append(_Candidate(size, rule.name, apply, rule.is_users_preference))
         # Where a rule for this operator has declined, its definition would make the same mistake.
         if self._expands and not any(candidate.size == 1 for candidate in found):
             found.append(
                 _Candidate(0, "expand_definition", partial(expand_definition, space, node))
             )
-        return sorted(found, key=lambda candidate: (-candidate.size, candidate.name))
+        return sorted(found, key=lambda candidate: (candidate.rank, candidate.name))
 
     def _fix(self, node: Node, above: tuple[Hashable, ...], reasons: dict[str, Reason]) -> bool:
         if all(value.const is not None for value in node.reads):
@@ -127,8 +134,8 @@ class Legalizer:
             known = candidates[self._winners[situation]]
             if self._cheapest([known], node, above, {}):
                 return True
-        for _, same_size in groupby(candidates, key=lambda candidate: candidate.size):
-            if winner := self._cheapest(list(same_size), node, above, reasons):
+        for _, equals in groupby(candidates, key=lambda candidate: candidate.rank):
+            if winner := self._cheapest(list(equals), node, above, reasons):
                 self._winners[situation] = candidates.index(winner)
                 return True
         return False
@@ -184,8 +191,8 @@ class Legalizer:
             pending = [new for new in space.added(mark) if space.judge.rejects(new)]
         if node in space.graph and space.judge.rejects(node):
             return self._blame(node)
-        if self._forced.undoes([node], mark):
-            return Reason("a result that keeps what --enable asked for")
+        if self._guard.undoes(space.removed(mark), mark):
+            return Reason("a result that keeps what --enable or your @prefer rule asked for")
         return None if space.keeps_legality(mark) else Reason("its neighbours to stay accepted")
 
     def _mend(self, node: Node, above: tuple[Hashable, ...], mark: int) -> bool:

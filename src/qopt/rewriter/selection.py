@@ -50,9 +50,7 @@ def select(
     active = [rule for rule in rules.values() if rule.name not in disable]
     forced = [rule for rule in active if rule.name in enable]
     # Whoever passes a rule file wants its @prefer rules; the library's wait for a target's wish.
-    wished = [
-        r for r in active if r.name in target.prefer or (r.kind == "prefer" and not r.built_in)
-    ]
+    wished = [rule for rule in active if rule.name in target.prefer or rule.is_users_preference]
     prefer = [rule for rule in wished if rule.kind != "approximate" and rule not in forced]
     always = {name for name, entry in PASSES.items() if entry.always or name in enable}
     return Selection(

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from qopt.graph.core import Change, Graph, Node, Value
+from qopt.graph.core import Graph, Node, Value
 from qopt.graph.cost import macs, moved
 from qopt.graph.origin import Origin
 from qopt.graph.splice import needed, splice
@@ -86,6 +86,10 @@ class Workspace:
         changes = self.graph.journal[mark:]
         return [c.subject for c in changes if not c.field and c.new and c.subject in self.graph]
 
+    def removed(self, mark: int) -> list[Node]:
+        """The nodes that have gone since `mark`, with those that came in between."""
+        return [c.subject for c in self.graph.journal[mark:] if not c.field and not c.new]
+
     def touched(self, mark: int) -> list[Node]:
         """The nodes that a pattern may now see differently."""
         graph, nodes = self.graph, []
@@ -116,10 +120,10 @@ class Workspace:
         rejected = [node for node in dict.fromkeys(near) if judge.rejects(node)]
         if not rejected:
             return True
-        changes = graph.undo(mark)
+        removed, changes = self.removed(mark), graph.undo(mark)
         spoiled = any(node in graph and not judge.rejects(node) for node in rejected)
         came = sum(node not in graph for node in rejected)
-        went = sum(node in graph and judge.rejects(node) for node in _removed(changes))
+        went = sum(node in graph and judge.rejects(node) for node in removed)
         graph.redo(changes)
         return not spoiled and came <= went
 
@@ -131,7 +135,3 @@ class Workspace:
             sum(sign * moved(node) for node, sign in signed),
             sum(sign for _, sign in signed),
         )
-
-
-def _removed(changes: list[Change]) -> list[Node]:
-    return [change.subject for change in changes if not change.field and not change.new]

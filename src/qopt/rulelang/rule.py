@@ -39,6 +39,10 @@ class Rule:
     def summary(self) -> str:
         return " ".join(self.doc.split("\n\n")[0].split())
 
+    @property
+    def is_users_preference(self) -> bool:
+        return self.kind == "prefer" and not self.built_in
+
     @cached_property
     def paths(self) -> list[Path]:
         return paths_to_root(self.pattern)
