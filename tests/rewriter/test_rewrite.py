@@ -286,6 +286,23 @@ def test_weights_listed_as_inputs_become_constants_only_on_request():
     )
 
 
+@pytest.mark.parametrize(
+    ("listed", "body"),
+    [
+        ("float[3,2,1,1] w", "y = Conv(x, w, b)"),
+        ("float[3] b", "y = Conv(x, w, b)"),
+        ("float[3,2,1,1] w", "v = Transpose<perm=[0,1,3,2]>(w) y = Conv(x, v, b)"),
+    ],
+)
+def test_a_layer_whose_weights_are_listed_as_inputs_stays_as_it_is(listed, body):
+    text = f"(float[1,2,4,4] x, {listed}) => (y) <float[3,2,1,1] w, float[3] b> {{ {body} }}"
+    result = qopt.rewrite(model(text), "tidl")
+    assert ops(result.model)[-1] == "Conv"
+    (conv,) = (node for node in result.report.after.cpu_nodes if node.op == "Conv")
+    assert {attempt.needs for attempt in conv.tried} == {"--enable freeze_defaults"}
+    assert ops(qopt.rewrite(result.model, enable="freeze_defaults").model) == ["Conv"]
+
+
 def test_before_ir_4_listed_weights_are_constants():
     original = model(
         "(float[1,2,4,4] x, float[3,2,1,1] w) => (y) <float[3,2,1,1] w> { y = Conv(x, w) }", 9

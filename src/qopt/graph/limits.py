@@ -11,14 +11,10 @@ from qopt.graph.core import Node, Value
 from qopt.graph.cost import elements
 from qopt.graph.dims import show_shape
 from qopt.graph.protos import FLOATS, nested_graphs
+from qopt.graph.traits import WEIGHTED
 
 MOST_ELEMENTS = 1 << 36
 MOST_NODES = 2_000_000
-# Elsewhere a NaN may be meant, as in a Where that marks missing values.
-_WEIGHTED = frozenset(
-    {"BatchNormalization", "Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu", "GRU", "LSTM", "RNN"}
-    | {"GroupNormalization", "InstanceNormalization", "LayerNormalization", "RMSNormalization"}
-)
 _DEEPEST_BODIES = 31  # protobuf reads 100 levels, and each body takes three
 
 
@@ -32,7 +28,8 @@ def check_size(value: Value) -> None:
 
 
 def check_weights(nodes: Iterable[Node]) -> None:
-    pending = [value for node in nodes if node.kind in _WEIGHTED for value in node.reads]
+    """Elsewhere a NaN may be meant, as in a Where that marks missing values."""
+    pending = [value for node in nodes if node.kind in WEIGHTED for value in node.reads]
     pending = [value for value in dict.fromkeys(pending) if value.is_weight]
     for value in pending:
         if value.producer is not None:

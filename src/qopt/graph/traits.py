@@ -40,6 +40,11 @@ POINTWISE = (
 )
 CONVOLUTIONS = frozenset({"Conv", "ConvTranspose"})
 PRODUCTS = CONVOLUTIONS | {"Gemm", "MatMul"}
+# The inputs after the first are mostly trained weights.
+WEIGHTED = PRODUCTS | {
+    *("BatchNormalization", "GroupNormalization", "InstanceNormalization", "LayerNormalization"),
+    *("GRU", "LSTM", "PRelu", "RMSNormalization", "RNN"),
+}
 POOLS = frozenset({"AveragePool", "GlobalAveragePool", "GlobalMaxPool", "LpPool", "MaxPool"})
 # Their results depend on the order of their inputs, so a tiny error can change all of them.
 SELECTIONS = frozenset({"ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "TopK"})

@@ -12,6 +12,7 @@ from qopt.graph.dims import Free, Undecided
 from qopt.graph.origin import Origin
 from qopt.graph.spelling import Unbuildable
 from qopt.graph.splice import needed, needs_identity
+from qopt.graph.traits import MOVES, WEIGHTED
 from qopt.rewriter.requantize import keep_quantized
 from qopt.rewriter.workspace import Workspace
 from qopt.rulelang.frame import Frame
@@ -30,6 +31,8 @@ def fire(space: Workspace, rule: Rule, match: Match) -> None:
     builder = Builder(graph, root.results[0].name)
     try:
         _refuse_empty(match)
+        if graph.defaults and rule.built_in and rule.kind in ("legalize", "prefer"):
+            _refuse_listed_weights(graph, match)
         # Rules over several nodes mostly work on weights, which costs more than this check.
         if len(match.nodes) > 1:
             _refuse_fused(space, match)
@@ -50,7 +53,7 @@ def fire(space: Workspace, rule: Rule, match: Match) -> None:
             raise
         # A slip of ours should cost the user this rule here, not the whole run.
         space.note(f"{rule.name} failed on {root!r} and was skipped; please report: {error}")
-        raise Declined(Reason("a mend to the rule", str(error))) from None
+        raise Declined(Reason("a fix to the rule", str(error))) from None
     if rule.kind == "approximate" and not nodes:
         # Verification must be able to tell which tensors an approximation feeds.
         for reader in graph.consumers(root):
@@ -71,6 +74,17 @@ def _refuse_empty(match: Match) -> None:
         for value in node.reads + node.results:
             if value.const is None and value.shape and 0 in value.shape:
                 raise Declined(Reason("tensors with elements", show(value)))
+
+
+def _refuse_listed_weights(graph: Graph, match: Match) -> None:
+    """Rules would take such weights for computed ones, and make a MatMul of a plain Conv."""
+    for node in match.nodes:
+        for value in node.reads[1:] if node.kind in WEIGHTED else ():
+            while value.producer and value.producer.kind in MOVES | {"Cast"}:
+                value = value.producer.reads[0]
+            if value.is_input and value.name in graph.defaults:
+                found = f"the weights {value.name!r} are also listed as an input"
+                raise Declined(Reason("--enable freeze_defaults", found))
 
 
 def _refuse_bloat(match: Match, nodes: list[Node]) -> None:
