@@ -1,8 +1,10 @@
 """The folder for TIDL, read back by TI's documented options, and its script run on a stand-in."""
 
 import importlib.util
+import os
 import random
 import re
+import shlex
 import sys
 import types
 from pathlib import Path
@@ -43,6 +45,8 @@ DOCUMENTED = {
     *("tensor_bits", "max_num_subgraphs", "accuracy_level", "deny_list:layer_type"),
     *("deny_list:layer_name", FEATURES, PARAMETERS, PREQUANTIZED, SCALE_TYPE),
     *("advanced_options:calibration_frames", "advanced_options:calibration_iterations"),
+    *("advanced_options:add_data_convert_ops", "advanced_options:max_num_subgraph_nodes"),
+    "ti_internal_nc_flag",
 }
 LAYER_NORM = """(float[1,4,8] x) => (y) <float two={2}, float e={0.001}, float[8,8] w, float[8] b> {
     p0 = MatMul(x, w) h = Add(p0, b) [mean] m = ReduceMean<axes=[-1]>(h) d = Sub(h, m) p = Pow(d, two)
@@ -107,6 +111,39 @@ def test_a_chip_that_cannot_read_it_gets_the_float_model(out, chip, reason):
     assert "QuantizeLinear" not in ops(onnx.load(out / "model.onnx"))
     environment = read_json(out / "options.json")["environment"]
     assert environment == ({} if "soc" in chip else {"TIDL_RT_ONNX_VARDIM": "1"})
+
+
+def test_the_tda4vm_gets_the_float_model_even_if_it_was_quantized_for_it(out):
+    qopt.export(quantized("tidl", soc="TDA4VM", effort="plain"), out, data={"image": inputs()})
+    assert PREQUANTIZED not in options(out)
+    assert "DequantizeLinear" not in ops(onnx.load(out / "model.onnx"))
+    assert len(list((out / "calibration").iterdir())) == 6
+
+
+def test_the_options_keep_a_long_model_in_one_subgraph(out):
+    chain = " ".join(f"t{n + 1} = {('Tanh', 'Sigmoid')[n % 2]}(t{n})" for n in range(870))
+    report = qopt.export(model(f"(float[1,2,4,4] t0) => (t870) {{ {chain} }}"), out, "tidl")
+    assert options(out)["advanced_options:max_num_subgraph_nodes"] > 870
+    assert options(out)["advanced_options:add_data_convert_ops"] == 3
+    assert "too_many_nodes" not in [risk.rule for risk in report.check.warnings]
+
+
+def test_an_input_type_that_the_importer_refuses_is_converted_on_the_arm_cores(out):
+    text = """(%s[1,1,4,4] x) => (y) <float[2,1,1,1] w> {
+        [cast] real = Cast<to=1>(x) y = Conv(real, w) }"""
+    assert qopt.export(model(text % "uint16"), out, "tidl").ok
+    assert options(out)["deny_list:layer_name"] == "cast"
+    qopt.export(model(text % "uint8"), out, "tidl")
+    assert "deny_list:layer_name" not in options(out)
+
+
+def test_the_graphs_name_is_fit_for_a_file_name_in_a_shell_command(out):
+    given = quantized("tidl")
+    given = onnx.load_from_string(given.SerializeToString())
+    given.graph.name = "my net; v2/(final)"
+    qopt.export(given, out)
+    names = {onnx.load(out / file).graph.name for file in ("model.onnx", "float.onnx")}
+    assert names == {"my_net_v2_final"}
 
 
 def test_a_partly_quantized_model_goes_as_float(tmp_path, out):
@@ -211,7 +248,17 @@ class StandIn(types.SimpleNamespace):
         cpu = onnxruntime.InferenceSession(path, settings)
         if provider_options is None:
             return cpu
-        given, frames = provider_options[0], []
+        given, frames = dict(provider_options[0]), []
+        for side in ("input", "output"):
+            assert settings.get_session_config_entry(f"session.disable_{side}_validation") == "1"
+        paths = [value for value in given.values() if str(value).startswith("/")]
+        assert all(re.fullmatch(r"[\w/.-]+", os.path.realpath(path)) for path in [*paths, "."])
+        if "Compilation" in providers[0]:
+            assert not any(Path(given["artifacts_folder"]).iterdir())
+            if PROTOTXT in given:
+                Path(given[PROTOTXT]).touch()
+        else:
+            assert (Path(given["artifacts_folder"]) / "subgraph_0_tidl_net.bin").exists()
         self.opened.append((Path(path).name, providers[0], given))
 
         def run(names, feeds):
@@ -237,7 +284,7 @@ class StandIn(types.SimpleNamespace):
 def tidl(tmp_path, out, monkeypatch):
     """Exports a model, and gives the folder's script with the stand-in."""
 
-    def exported(given, **arguments):
+    def exported(given, out=out, **arguments):
         qopt.export(given, out, "tidl", **({"data": {"image": inputs()}} | arguments))
         spec = importlib.util.spec_from_file_location("tidl", out / "tidl.py")
         script = importlib.util.module_from_spec(spec)
@@ -250,7 +297,7 @@ def tidl(tmp_path, out, monkeypatch):
     return exported
 
 
-def test_the_script_compiles_at_each_width(tidl):
+def test_the_script_compiles_at_each_width(tidl, out):
     script, runtime = tidl(quantized("tidl"))
     for arguments in ([], ["--bits", "16"], ["--bits", "32"]):
         script.main(["compile", *arguments])
@@ -259,8 +306,51 @@ def test_the_script_compiles_at_each_width(tidl):
         ("float.onnx", 16, None),
         ("float.onnx", 32, None),
     ]
-    assert len({o["artifacts_folder"] for _, _, o in runtime.opened}) == 3
+    assert {path.name for path in (out / "artifacts").iterdir()} == {"8bit", "16bit", "32bit"}
     assert {o["tidl_tools_path"] for _, _, o in runtime.opened} == {"/tools"}
+
+
+def test_the_readmes_commands_run_in_a_folder_whose_path_a_shell_would_split(
+    tidl, tmp_path, monkeypatch
+):
+    folder = tmp_path / "my models (v2), 100% & more"
+    script, runtime = tidl(quantized("tidl", ("r2",)), folder, soc="AM69A")
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(script.tempfile, "tempdir", str(folder))
+    lines = re.findall(r"^python3 tidl.py (.*)", (folder / "README.md").read_text(), re.M)
+    (folder / "ranges.prototxt").touch()
+    for line in lines:
+        script.main(shlex.split(line))
+    assert len(runtime.opened) == len(lines) >= 10
+    assert (folder / "tidl.prototxt").exists()
+    assert (folder / "traces16" / "tidl_trace_subgraph_0_0001.y").exists()
+
+
+def test_the_script_refuses_tools_at_a_path_that_a_shell_would_split(tidl, tmp_path, capsys):
+    script, runtime = tidl(net())
+    (tmp_path / "my tools").mkdir()
+    (tmp_path / "link").symlink_to(tmp_path / "my tools")
+    script.os.environ["TIDL_TOOLS_PATH"] = str(tmp_path / "link")
+    with pytest.raises(SystemExit, match="2"):
+        script.main(["compile"])
+    assert "move the tools" in capsys.readouterr().err
+    assert not runtime.opened
+
+
+def test_the_script_offers_the_cores_that_the_soc_has(tidl):
+    script, runtime = tidl(net(), soc="AM69A")
+    for line in (
+        "compile --cores 2",
+        "run --cores 2 --first-core 3",
+        "compile",
+        "run --first-core 4",
+    ):
+        script.main(line.split())
+    keys = "advanced_options:inference_mode", "advanced_options:num_cores"
+    found = [
+        [o.get(k) for k in (*keys, "core_start_idx", "core_number")] for *_, o in runtime.opened
+    ]
+    assert found == [[2, 2, 1, None], [2, 2, 3, None], [None] * 4, [None, None, None, 4]]
 
 
 def test_the_script_compares_every_output_and_keeps_one_frames_traces(tidl, tmp_path, capsys):
@@ -287,12 +377,14 @@ def test_the_script_compares_every_output_and_keeps_one_frames_traces(tidl, tmp_
         (["run"], None, "compile with the same options first"),
         (["compile", "--prototxt", "read"], None, "`qopt finish` makes it"),
         (["compile", "--data", "nowhere"], None, "holds no .npz"),
+        (["compile", "--cores", "2"], None, "the AM68A has 1"),
+        (["compile", "--cores", "2", "--mode", "throughput"], "AM67A", "batch of 1 is no multiple"),
         (["compile"], "falls back", "did not start"),
         (["compile"], "plain onnxruntime", "has no TIDLCompilationProvider"),
     ],
 )
 def test_the_script_never_passes_the_cpu_off_as_tidl(tidl, capsys, arguments, fault, message):
-    script, runtime = tidl(net())
+    script, runtime = tidl(net(), soc="AM67A" if fault == "AM67A" else "AM68A")
     runtime.starts = fault != "falls back"
     if fault == "plain onnxruntime":
         runtime.get_available_providers = onnxruntime.get_available_providers

@@ -34,7 +34,10 @@ class TexasInstruments(Vendor):
     def review(
         self, report: CheckReport, graph: Graph, har: Path | None, compiler: bool
     ) -> CheckReport:
-        remedy = "TIDL splits it evenly, unless advanced_options:max_num_subgraph_nodes is raised."
+        remedy = (
+            "TIDL splits it evenly, unless advanced_options:max_num_subgraph_nodes is raised, "
+            "as `qopt export` does."
+        )
         risks = [
             replace(risk, remedy=remedy) if risk.rule == "too_many_nodes" else risk
             for risk in report.warnings

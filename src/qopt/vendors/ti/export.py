@@ -1,18 +1,22 @@
 """Write the folder for TI's edgeai-tidl-tools."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from importlib import resources
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto
 
 from qopt.graph.core import Graph, Node, Value
 from qopt.graph.opsets import move_to_opset
+from qopt.graph.protos import dtype_name
 from qopt.graph.spelling import Unbuildable
 from qopt.graph.traits import has_weights, is_activation
 from qopt.qgraph.layers import fused_layers
 from qopt.qgraph.writer import write_qdq
 from qopt.quant.widths import INT16
+from qopt.reports import CheckReport, Risk
 from qopt.rulelang.values import Version
 from qopt.sim.profiles.tidl_paths import takes_symmetric_type
 from qopt.targets.judge import Judge
@@ -21,6 +25,7 @@ from qopt.targets.survey import survey
 from qopt.targets.target import Target
 from qopt.vendors.common.folder import Draft
 from qopt.vendors.common.handover import MODEL, Handover, Written, keep_on_host
+from qopt.vendors.common.names import word
 
 OPTIONS_VERSION = 1
 SCRIPT, FLOAT_MODEL = "tidl.py", "float.onnx"
@@ -29,10 +34,18 @@ _MOST_FRAMES, _ITERATIONS = 50, 10
 _QDQ_SINCE, _PER_CHANNEL_OPSET = [11, 0], 13
 _SYMMETRIC, _ASYMMETRIC = 0, 4
 _ADVANCED = "advanced_options:"
+_CONVERT_INPUTS_AND_OUTPUTS = 3  # on the DSP, not on the Arm cores
+_USUAL_COMPILER_FLAGS = 1601
+# The importer's table holds 4,096 layers, with those that it inserts.
+_MOST_SUBGRAPH_NODES = 4000
+_CORES = {"AM69A": 4, "AM67A": 2, "J742S2": 2}
+_INPUT_TYPES = (TensorProto.FLOAT, TensorProto.UINT8, TensorProto.INT32, TensorProto.INT64)
 
 
 def write(handover: Handover, draft: Draft) -> Written:
-    graph, target = handover.graph, keep_on_host(handover.target, handover.host)
+    graph = handover.graph
+    # TIDL names its files after the graph, and pastes their names into shell commands.
+    graph.header.graph.name = word(graph.header.graph.name)
     for value, params in handover.params.items():
         if params.dtype == np.uint8 and params.zero_point == 128:  # symmetric, which is int8 here
             handover.params[value] = params.with_sign(True)
@@ -41,6 +54,8 @@ def write(handover: Handover, draft: Draft) -> Written:
             f"{len(handover.host):,} nodes that integers would ruin are on the deny list, so that "
             "the Arm cores run them in float"
         )
+    _deny_unreadable_types(handover)
+    target = keep_on_host(handover.target, handover.host)
     judge, layer_end = Judge(graph, target), _layer_ends(graph, target)
     partition, check = Partition(judge), survey(judge)
     on_npu = [node for node in partition.nodes if partition.on_npu(node)]
@@ -58,6 +73,9 @@ def write(handover: Handover, draft: Draft) -> Written:
         "accuracy_level": 1,
         f"{_ADVANCED}quantization_scale_type": _SYMMETRIC if is_symmetric else _ASYMMETRIC,
         f"{_ADVANCED}calibration_iterations": _ITERATIONS,
+        f"{_ADVANCED}add_data_convert_ops": _CONVERT_INPUTS_AND_OUTPUTS,
+        f"{_ADVANCED}max_num_subgraph_nodes": _MOST_SUBGRAPH_NODES,
+        "ti_internal_nc_flag": _USUAL_COMPILER_FLAGS,
     }
     operators = {node.op for node in graph}.intersection(handover.options.deny)
     named = [node for node in handover.denied if node.op not in operators]
@@ -74,7 +92,8 @@ def write(handover: Handover, draft: Draft) -> Written:
         options[f"{_ADVANCED}calibration_frames"] = frames
     if as_qdq:
         options[f"{_ADVANCED}prequantized_model"] = 1
-        draft.model(MODEL, write_qdq(handover.quantized, signed=True))
+        draft.model(MODEL, handed := write_qdq(handover.quantized, signed=True))
+        partition = Partition(Judge(handed, target))
     elif why_float:
         handover.notes.append(f"the model goes as float, since {why_float}")
     float_model = FLOAT_MODEL if as_qdq else MODEL
@@ -85,6 +104,9 @@ def write(handover: Handover, draft: Draft) -> Written:
         "model": MODEL,
         "float_model": float_model,
         "inputs": [value.name for value in graph.inputs],
+        "soc": target.soc,
+        "cores": _CORES.get(target.soc, 1),
+        "batch": next((int(value.shape[0]) for value in graph.inputs if value.shape), 1),
         "environment": {"TIDL_RT_ONNX_VARDIM": "1"} if before_11 else {},
         "compile": options,
     }
@@ -96,18 +118,45 @@ def write(handover: Handover, draft: Draft) -> Written:
     ranges = {value.name: _range(handover, value) for value in handover.params}
     return Written(
         form=form,
-        check=check,
+        check=_with_raised_limit(check, partition),
         commands=[f"python3 {SCRIPT} compile", f"python3 {SCRIPT} run"],
         readme={
             "inputs": [(value, handover.pictures.get(value)) for value in graph.inputs],
             "as_qdq": as_qdq,
             "mixed": is_mixed,
+            "cores": settings["cores"],
             "denied": bool(operators or handover.denied or handover.host),
             "subgraphs": check.subgraphs,
         },
         plan={"ranges": ranges, "subgraphs": check.subgraphs},
         float_models=[float_model],
     )
+
+
+def _deny_unreadable_types(handover: Handover) -> None:
+    """The importer stops at a subgraph's input of another type, so the Arm cores convert it."""
+    judge = Judge(handover.graph, keep_on_host(handover.target, handover.host))
+    on_arm = set[Node]()
+    for node in handover.graph.ordered():
+        entering = (v for v in node.reads if v.is_input or v.producer in on_arm)
+        if judge.verdict(node).status != "accepted":
+            on_arm.add(node)
+        elif odd := next((v for v in entering if v.dtype not in _INPUT_TYPES), None):
+            on_arm.add(node)
+            handover.host.append(node)
+            handover.notes.append(
+                f"{node!r} is on the deny list, since TIDL takes no {dtype_name(odd.dtype)} input"
+            )
+
+
+def _with_raised_limit(check: CheckReport, partition: Partition) -> CheckReport:
+    """`check` warns of TIDL's default limit on a subgraph's nodes, which the options raise."""
+    largest = max(map(len, partition.subgraphs), default=0)
+    risks = [risk for risk in check.warnings if risk.rule != "too_many_nodes"]
+    if largest > _MOST_SUBGRAPH_NODES:
+        message = f"A subgraph has {largest} nodes, and TIDL splits it at {_MOST_SUBGRAPH_NODES}."
+        risks.append(Risk(rule="too_many_nodes", message=message, remedy="", nodes=[]))
+    return replace(check, warnings=risks)
 
 
 def _layer_ends(graph: Graph, target: Target) -> Callable[[Value], Value]:
@@ -149,6 +198,12 @@ def _why_not_qdq(
     graph, target = handover.graph, handover.target
     if not handover.params:
         return ""
+    if not target.scheme.per_channel:
+        # One user's QDQ MobileNetV2 fell from 53% to 10% top-1 there, even with one scale a tensor.
+        return (
+            f"the {target.soc} has neither zero points nor per-channel weights, and is reported "
+            "to lose most of a QDQ model's accuracy"
+        )
     if is_mixed or any(map(handover.is_16_bit, [*handover.params, *handover.constants])):
         return "TIDL reads QDQ models of 8 bits only"
     if Version.key(target.sdk) < _QDQ_SINCE:
@@ -161,10 +216,6 @@ def _why_not_qdq(
             return f"the weights of {node!r} are not symmetric int8"
     if any(len(constant.axes) > 1 for constant in handover.constants.values()):
         return "its weights are quantized in blocks"
-    per_channel = any(constant.axes for constant in handover.constants.values())
-    shifted = any(params.zero_point for params in handover.params.values())
-    if not target.scheme.per_channel and (per_channel or shifted):
-        return f"the {target.soc} has neither zero points nor per-channel weights"
     try:
         move_to_opset(graph, max(graph.opset, _PER_CHANNEL_OPSET))
     except Unbuildable as problem:

@@ -11,8 +11,12 @@ import argparse
 import json
 import math
 import os
+import re
 import shutil
 import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -23,6 +27,11 @@ TRACES = Path("/tmp")  # TIDL writes them nowhere else
 ADVANCED = "advanced_options:"
 WIDE_LISTS = (ADVANCED + "output_feature_16bit_names_list", ADVANCED + "params_16bit_names_list")
 PREQUANTIZED = ADVANCED + "prequantized_model"
+RANGES = ADVANCED + "quant_params_proto_path"
+FILE_OPTIONS = (RANGES,)
+INFERENCE_MODES = {"throughput": 1, "latency": 2}
+# TI's importer pastes paths into shell commands without quotes, and into buffers of 512 bytes.
+PLAIN_PATH = re.compile(r"/[\w./+-]{0,200}", re.ASCII)
 
 
 def arguments(argv: list[str] | None) -> argparse.Namespace:
@@ -44,6 +53,15 @@ def arguments(argv: list[str] | None) -> argparse.Namespace:
         choices=["write", "read"],
         help="write: have the compiler write tidl.prototxt; read: compile with ranges.prototxt",
     )
+    add("--cores", type=int, default=1, help="how many of the SoC's C7x cores to use")
+    add(
+        "--mode",
+        choices=list(INFERENCE_MODES),
+        default="latency",
+        help="with --cores: latency splits each frame over them, and throughput gives each core "
+        "its own frames of the batch",
+    )
+    add("--first-core", type=int, default=1, help="run: the first core to use, counted from 1")
     add("--traces", type=Path, metavar="DIR", help="run: keep each layer of the first frame here")
     add(
         "--debug-level",
@@ -77,6 +95,9 @@ def session(model: Path, provider: str | None = None, options: dict[str, Any] | 
     import onnxruntime
 
     settings = onnxruntime.SessionOptions()
+    # TIDL gives its outputs more axes than the model declares, which onnxruntime 1.23 checks.
+    for side in ("input", "output"):
+        settings.add_session_config_entry(f"session.disable_{side}_validation", "1")
     # onnxruntime's fusions would undo the spellings that TIDL takes.
     settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     cpu = "CPUExecutionProvider"
@@ -105,31 +126,107 @@ def provider_options(settings: dict[str, Any], given: argparse.Namespace) -> dic
     if given.prototxt:
         # Ranges are read for symmetric quantization only. Level 0 leaves the biases as they are.
         name = "tidl.prototxt" if given.prototxt == "write" else "ranges.prototxt"
-        options[ADVANCED + "quant_params_proto_path"] = str(HERE / name)
+        options[RANGES] = name
         options[ADVANCED + "quantization_scale_type"] = 0
         options["accuracy_level"] = 0
     variant = "_prototxt_" + given.prototxt if given.prototxt else ""
+    variant += f"_{given.cores}cores_{given.mode}" if given.cores > 1 else ""
     options["artifacts_folder"] = str(HERE / "artifacts" / f"{bits}bit{variant}")
-    options["tidl_tools_path"] = os.environ.get("TIDL_TOOLS_PATH", "")
-    return options
+    return options | core_options(settings, given)
+
+
+def core_options(settings: dict[str, Any], given: argparse.Namespace) -> dict[str, Any]:
+    cores, first, most = given.cores, given.first_core, settings["cores"]
+    if min(cores, first) < 1 or first + cores - 1 > most:
+        fail(f"cannot use {cores} cores from core {first} on: the {settings['soc']} has {most}")
+    if cores == 1:
+        return {"core_number": first} if first > 1 else {}
+    if given.mode == "throughput" and settings["batch"] % cores:
+        fail(
+            f"the model's batch of {settings['batch']} is no multiple of {cores} cores; "
+            "export it with such a batch, or use --mode latency"
+        )
+    return {
+        ADVANCED + "inference_mode": INFERENCE_MODES[given.mode],
+        ADVANCED + "num_cores": cores,
+        "core_start_idx": first,
+    }
+
+
+def is_plain(path: str) -> bool:
+    return PLAIN_PATH.fullmatch(os.path.realpath(path)) is not None
+
+
+@contextmanager
+def plain_folder() -> Iterator[Path]:
+    """A temporary working directory whose path is safe to give to TI's tools."""
+    before, parent = os.getcwd(), tempfile.gettempdir()
+    with tempfile.TemporaryDirectory(dir=parent if is_plain(parent) else "/tmp") as work:
+        os.chdir(work)
+        try:
+            yield Path(work).resolve()
+        finally:
+            os.chdir(before)
+
+
+def tools_path() -> str:
+    tools = os.environ.get("TIDL_TOOLS_PATH", "")
+    if not tools:
+        fail("TIDL_TOOLS_PATH is not set; set up edgeai-tidl-tools first")
+    if not is_plain(tools):
+        fail(
+            f"TIDL_TOOLS_PATH is {os.path.realpath(tools)!r}, which TI's importer would paste into "
+            "shell commands; move the tools to a short path of letters, digits and _ . / + -"
+        )
+    return os.path.realpath(tools)
 
 
 def compile_model(
     model: Path, options: dict[str, Any], files: list[Path], names: list[str]
 ) -> None:
-    if not options["tidl_tools_path"]:
-        fail("TIDL_TOOLS_PATH is not set; set up edgeai-tidl-tools first")
     artifacts = Path(options["artifacts_folder"])
-    shutil.rmtree(artifacts, ignore_errors=True)
-    artifacts.mkdir(parents=True)
+    options["tidl_tools_path"] = tools_path()
     # The compiler starts once it has seen this many.
     options[ADVANCED + "calibration_frames"] = len(files)
-    compiler = session(model, "TIDLCompilationProvider", options)
-    for path in files:
-        compiler.run(None, frame(path, names))
+    named = {key: options[key] for key in FILE_OPTIONS if key in options}
+    with plain_folder() as work:
+        (work / "artifacts").mkdir()
+        options["artifacts_folder"] = str(work / "artifacts")
+        for key, name in named.items():
+            options[key] = str(work / name)
+            if (HERE / name).exists():
+                shutil.copy(HERE / name, work)
+        compiler = session(model, "TIDLCompilationProvider", options)
+        for path in files:
+            compiler.run(None, frame(path, names))
+        del compiler  # it may still write as it closes
+        shutil.rmtree(artifacts, ignore_errors=True)
+        artifacts.parent.mkdir(exist_ok=True)
+        shutil.move(str(work / "artifacts"), artifacts)
+        for name in named.values():
+            if (work / name).exists() and not (HERE / name).exists():
+                shutil.copy(work / name, HERE)
     if not any(artifacts.glob("*.bin")):
         fail(f"the compiler left no network in {artifacts}; see its messages above")
     print(f"wrote {artifacts}")
+
+
+@contextmanager
+def on_tidl(model: Path, options: dict[str, Any]) -> Iterator[Any]:
+    """A session that runs the compiled model, on the device or in TI's emulation."""
+    artifacts = Path(options["artifacts_folder"])
+    if not artifacts.is_dir():
+        fail(f"there is no {artifacts}; compile with the same options first")
+    tools = os.environ.get("TIDL_TOOLS_PATH", "")
+    options = {key: value for key, value in options.items() if key not in FILE_OPTIONS}
+    # Only the compiler needs the tools. TI's own apps give this word in their place.
+    options["tidl_tools_path"] = os.path.realpath(tools) if tools and is_plain(tools) else "null"
+    with plain_folder() as work:
+        if not is_plain(str(artifacts)):
+            skipped = shutil.ignore_patterns("tempDir")
+            artifacts = shutil.copytree(artifacts, work / "artifacts", ignore=skipped)
+        options["artifacts_folder"] = str(artifacts)
+        yield session(model, "TIDLExecutionProvider", options)
 
 
 def compare(npu: Any, cpu: Any, files: list[Path], names: list[str]) -> None:
@@ -163,14 +260,13 @@ def run_model(
     model: Path, cpu: Any, options: dict[str, Any], files: list[Path], given: argparse.Namespace
 ) -> None:
     artifacts, names = Path(options["artifacts_folder"]), [x.name for x in cpu.get_inputs()]
-    if not artifacts.is_dir():
-        fail(f"there is no {artifacts}; compile with the same options first")
     if given.traces and given.traces.exists() and any(given.traces.iterdir()):
         fail(f"{given.traces} is not empty")
     if given.traces:
         options["debug_level"], files = given.debug_level, files[:1]
     before = trace_files()
-    compare(session(model, "TIDLExecutionProvider", options), cpu, files, names)
+    with on_tidl(model, options) as npu:
+        compare(npu, cpu, files, names)
     if given.traces:
         new = [path for path, time in trace_files().items() if before.get(path) != time]
         if not new:
@@ -188,7 +284,7 @@ def main(argv: list[str] | None = None) -> None:
     settings = json.loads((HERE / "options.json").read_bytes())
     for name, value in settings["environment"].items():
         os.environ.setdefault(name, value)
-    files = sorted(given.data.glob("*.np[yz]"))
+    files = sorted(given.data.resolve().glob("*.np[yz]"))
     if not files:
         fail(f"{given.data} holds no .npz or .npy files; export with --data, or give --data here")
     options = provider_options(settings, given)
@@ -198,7 +294,7 @@ def main(argv: list[str] | None = None) -> None:
         return
     if given.prototxt:
         # The compiler reads this file if it is there, and writes it if not.
-        prototxt = Path(options[ADVANCED + "quant_params_proto_path"])
+        prototxt = HERE / options[RANGES]
         if given.prototxt == "read" and not prototxt.exists():
             fail(f"there is no {prototxt}; `qopt finish` makes it from tidl.prototxt")
         if given.prototxt == "write" and prototxt.exists():
