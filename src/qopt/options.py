@@ -10,6 +10,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import wraps
+from numbers import Integral, Real
 from typing import Any, TypeVar
 
 from qopt.errors import QoptError, unknown_name
@@ -123,10 +124,24 @@ class QuantizeOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class ExportOptions(Options):
-    """A vendor says which of these it honours."""
+    """A threshold that is None is the vendor's usual one."""
 
     deny: Sequence[str] = ()
     nms: bool = True
+    score_threshold: float | None = None
+    iou_threshold: float | None = None
+    max_detections: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, share in (("score", self.score_threshold), ("iou", self.iou_threshold)):
+            if share is not None and not (isinstance(share, Real) and 0 <= float(share) <= 1):
+                raise QoptError(
+                    f"--{name}-threshold cannot be {share!r}", "give a share from 0 to 1, as 0.5"
+                )
+        most = self.max_detections
+        if most is not None and not (isinstance(most, Integral) and int(most) > 0):
+            raise QoptError(f"--max-detections cannot be {most!r}", "give a whole number from 1")
 
 
 def flat_options(call: Callable[..., Result]) -> Callable[..., Result]:

@@ -285,7 +285,7 @@ def test_a_target_of_ones_own_exports_only_if_it_names_a_vendor(tmp_path, out):
         ("export net.onnx no/out -t tidl", "no folder no"),
         ("export net.onnx . -t tidl", "lies in the folder"),
         ("export net.onnx out -t rvc4 --deny Conv", "--deny is for tidl"),
-        ("export net.onnx out -t tidl --no-nms", "--no-nms is for hailo"),
+        ("export net.onnx out -t tidl --iou-threshold 7", "--iou-threshold cannot be 7"),
         ("export net.onnx out -t tidl --precision int4", "unknown precision"),
         ("export net.onnx out -t tidl --precision c9=int16", "unknown float tensor"),
         ("export net.onnx out -t hailo --mean 1,2", "--mean has 2 values"),

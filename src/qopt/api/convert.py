@@ -21,6 +21,7 @@ from qopt.options import (
     NO_PREPROCESSING,
     DataOptions,
     ExportOptions,
+    HeadOptions,
     PathLike,
     Progress,
     QuantizeOptions,
@@ -37,14 +38,15 @@ from qopt.rewriter.rewriting import Rewriting, rewrite_graph
 from qopt.sources import GivenModel
 from qopt.targets.choice import TargetRequest
 from qopt.targets.target import Target
-from qopt.vendors.common.folder import Draft, check_destination, drafting
+from qopt.tasks.head import Head
+from qopt.vendors.common.folder import QUANTIZED, REWRITTEN, Draft, check_destination, drafting
 from qopt.vendors.common.handover import keep_on_host
+from qopt.vendors.common.heads import find_head
 from qopt.vendors.exporting import exporting_vendor, write_folder
 from qopt.vendors.preparing import denied_nodes, prepare
 from qopt.vendors.reports import ExportReport
 from qopt.vendors.vendor import Vendor
 
-REWRITTEN, QUANTIZED = "rewritten.onnx", "quantized.onnx"
 PAGE, REPORT = "report.html", "report.json"
 _ANALYZED = 16  # inputs; each goes through the simulator with every tensor kept
 
@@ -71,6 +73,7 @@ def convert(
     pixels: DataOptions,
     rewriting: RewriteOptions,
     quantizing: QuantizeOptions,
+    task: HeadOptions,
     exporting: ExportOptions,
     analysis: bool = True,
     sensitivity: int | None = None,
@@ -86,15 +89,16 @@ def convert(
     given = GivenModel(model, TargetRequest(target, sdk, soc), shapes)
     vendor = exporting_vendor(given.graph, given.target, exporting)
     check_destination(Path(folder), given.files_read(data, rewriting.rules))
-    steps = _Steps(given, vendor, Path(folder), exporting, progress or no_progress)
+    steps = _Steps(given, vendor, Path(folder), task, exporting, progress or no_progress)
 
     rewritten, dataset = steps.rewrite(rewriting, None if in_float16 else data, pixels, quantizing)
+    head = steps.head(rewritten)  # before the long work, since `task` may not fit
     quantization = None if in_float16 else steps.quantize(rewritten.graph, dataset, quantizing)
     analyzed = None
     if quantization and analysis and not dataset.ranges:
         analyzed = steps.analyze(rewritten.graph, quantization, dataset, sensitivity)
     with drafting(Path(folder)) as draft:
-        exported = steps.export(rewritten, quantization, dataset, draft, rewriting.verify)
+        exported = steps.export(rewritten, head, quantization, dataset, draft, rewriting.verify)
         return _report(draft, rewritten.report, quantization, analyzed, exported)
 
 
@@ -105,6 +109,7 @@ class _Steps:
     given: GivenModel
     vendor: Vendor
     folder: Path
+    task: HeadOptions
     exporting: ExportOptions
     progress: Progress
 
@@ -123,6 +128,10 @@ class _Steps:
         after = self.vendor.review(done.report.after, done.graph, None, False)
         dataset = dataset_after_edits(original, done.graph, data, steps, quantizing.ranges or {})
         return replace(done, report=replace(done.report, after=after)), dataset
+
+    def head(self, rewritten: Rewriting) -> Head:
+        parts = [rewritten.graph, rewritten.tail] if rewritten.tail else [rewritten.graph]
+        return find_head(parts, self.task)[0]
 
     def quantize(self, graph: Graph, dataset: Dataset, options: QuantizeOptions) -> Quantization:
         return quantize_graph(graph, self._target(graph), dataset, options, self.progress)
@@ -147,6 +156,7 @@ class _Steps:
     def export(
         self,
         rewritten: Rewriting,
+        head: Head,
         quantization: Quantization | None,
         dataset: Dataset,
         draft: Draft,
@@ -168,6 +178,8 @@ class _Steps:
             self.given,
             dataset,
             self.exporting,
+            task=self.task,
+            unrounded=head,
             precision=None if quantization else FLOAT16,
             tail=rewritten.tail,
             weights=weights,

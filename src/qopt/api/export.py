@@ -14,7 +14,15 @@ from qopt.graph.float_ports import has_other_floats
 from qopt.graph.load import Shapes, load
 from qopt.graph.source import ModelLike, open_model
 from qopt.graph.tails import is_tail_of_another, stray_tail, tail_path
-from qopt.options import DataOptions, ExportOptions, PathLike, Progress, flat_options, no_progress
+from qopt.options import (
+    DataOptions,
+    ExportOptions,
+    HeadOptions,
+    PathLike,
+    Progress,
+    flat_options,
+    no_progress,
+)
 from qopt.quant.widths import Precision
 from qopt.rewriter.edits.retype import to_float32
 from qopt.sources import GivenModel
@@ -44,6 +52,7 @@ def export(
     shapes: Shapes | None = None,
     data: Data | None = None,
     pixels: DataOptions,
+    task: HeadOptions,
     options: ExportOptions,
     precision: Precision | None = None,
     tail: ModelLike | None = None,
@@ -68,6 +77,7 @@ def export(
         given,
         dataset,
         options,
+        task=task,
         precision=precision,
         tail=host_part,
         weights=plain,

@@ -31,6 +31,7 @@ _OF_REWRITE = (
 @options.target
 @options.shape
 @options.calibration
+@options.head
 @options.handover
 @options.switch_off("analysis", "Skip the search for the layers that lose most.")
 @options.as_json

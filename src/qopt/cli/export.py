@@ -30,6 +30,7 @@ _COLOURS = {"error": "red", "warning": "yellow"}
 @click.option(
     "--weights", metavar="FLOAT", help="For hailo: take the unrounded weights from the float model."
 )
+@options.head
 @options.handover
 @options.switch_off("verify", "Accept a folder that cannot be compared with MODEL.")
 @options.as_json

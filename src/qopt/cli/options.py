@@ -295,5 +295,18 @@ handover = _together(
         metavar="NAME",
         help="For tidl: keep this node or operator on the CPU.",
     ),
-    switch_off("nms", "For hailo: leave a detector's decoding to the tail."),
+    switch_off("nms", "Leave a detector's decoding to the host, not to the vendor's decoder."),
+    click.option(
+        "--score-threshold",
+        callback=_share,
+        metavar="SHARE",
+        help="The least score of a detection. By default, the vendor's usual one.",
+    ),
+    click.option(
+        "--iou-threshold",
+        callback=_share,
+        metavar="SHARE",
+        help="The overlap above which NMS drops the weaker of two boxes.",
+    ),
+    click.option("--max-detections", type=int, metavar="N", help="The most objects in a frame."),
 )

@@ -1,5 +1,9 @@
 """Have the vendor fill a folder, compare that with the given model, and report."""
 
+from dataclasses import asdict
+
+import msgspec
+
 from qopt.errors import QoptError
 from qopt.graph.core import Graph
 from qopt.graph.dims import show_shape
@@ -7,9 +11,11 @@ from qopt.graph.runtime import RunError
 from qopt.graph.source import ModelLike
 from qopt.options import ExportOptions
 from qopt.targets.target import Target
-from qopt.vendors.common import agreement, text
+from qopt.tasks.head import DETECTION_TASKS
+from qopt.vendors.common import agreement, photo, text
 from qopt.vendors.common.folder import MANIFEST, Draft
 from qopt.vendors.common.handover import Handover, Written
+from qopt.vendors.common.inputs import input_taken_two_ways
 from qopt.vendors.reports import Agreement, ExportReport
 from qopt.vendors.vendor import Vendor, all_vendors, vendor_of
 
@@ -20,7 +26,7 @@ def exporting_vendor(
     graph: Graph, target: Target, options: ExportOptions, has_weights: bool = False
 ) -> Vendor:
     """The target's vendor, once all that needs no long work is checked."""
-    flags = {"--deny": bool(options.deny), "--weights": has_weights, "--no-nms": not options.nms}
+    flags = {"--deny": bool(options.deny), "--weights": has_weights}
     if (vendor := vendor_of(target, flags)) is None:
         raise QoptError(
             f"the target {target.name} names no vendor, so qopt knows no files to write for it",
@@ -41,8 +47,11 @@ def write_folder(
 ) -> ExportReport:
     """`given` is the model that the handover was made from, for the folder to agree with."""
     given_tails, probes = len(handover.tails), agreement.probes(handover)
+    no_program = photo.why_no_program(handover)
+    steps = {value.name: picture.step.record for value, picture in handover.pictures.items()}
     written = vendor.write(handover, draft)
-    tails = {f"tail{i + 1 if i else ''}.onnx": tail for i, tail in enumerate(handover.tails)}
+    where = "reference/" if written.head else ""
+    tails = {f"{where}tail{i + 1 if i else ''}.onnx": tail for i, tail in enumerate(handover.tails)}
     for name, tail in tails.items():
         draft.model(name, tail)
     parts = written.float_models + list(tails)[: len(tails) - given_tails]
@@ -55,9 +64,22 @@ def write_folder(
     on_purpose = {node.label for node in handover.denied + handover.host}
     refused = sum(node.name not in on_purpose for node in written.check.cpu_nodes)
     _remark(handover, refused, written.check.obstacles)
-    draft.text("README.md", _readme(handover, written, tails))
+    for_host = {} if written.head else tails
+    if input_taken_two_ways([handover.graph, *for_host.values()]):
+        no_program = "the model and its tail take the photo in two forms"
+    if not no_program:
+        draft.text(photo.PROGRAM, photo.program(handover, written, list(for_host)))
+    draft.text("README.md", _readme(handover, written, for_host, no_program))
     renamed = {"tensors": handover.renamed_tensors, "nodes": handover.renamed_nodes}
-    draft.facts = {"vendor": handover.target.vendor, "renamed": renamed, "plan": written.plan}
+    draft.facts = {
+        "vendor": handover.target.vendor,
+        "renamed": renamed,
+        "plan": written.plan,
+        "models": [*written.float_models, *tails],
+        "preprocessing": msgspec.to_builtins(steps),
+        "head": asdict(handover.task),
+        "thresholds": asdict(handover.thresholds_for(written)),
+    }
     return ExportReport(
         ok=verified and not refused and not written.check.obstacles,
         folder=str(draft.destination),
@@ -93,6 +115,10 @@ def _remark(handover: Handover, refused: int, obstacles: list[str]) -> None:
         handover.warnings.append(
             f"{refused:,} of the model's nodes are off the NPU; {handover.help}"
         )
+    if handover.head.task not in DETECTION_TASKS and set(handover.thresholds) != {None}:
+        handover.warnings.append(
+            f"the thresholds were not used, since the model is {handover.head.description}"
+        )
     if count := len(handover.renamed_tensors) + len(handover.renamed_nodes):
         handover.notes.append(
             f"{count:,} names were unfit for the vendor's files and were changed; "
@@ -101,7 +127,7 @@ def _remark(handover: Handover, refused: int, obstacles: list[str]) -> None:
     handover.notes += handover.dataset.notes
 
 
-def _readme(handover: Handover, written: Written, tails: dict[str, Graph]) -> str:
+def _readme(handover: Handover, written: Written, tails: dict[str, Graph], no_program: str) -> str:
     own = {value.name for value in handover.graph.inputs}
     return text.readme(
         handover.target.vendor,
@@ -111,6 +137,8 @@ def _readme(handover: Handover, written: Written, tails: dict[str, Graph]) -> st
         quantized=handover.was_quantized,
         calibration=handover.inputs_written,
         tails=tails,
+        no_program=no_program,
+        model_is=handover.head.description,
         tails_read_inputs=any(v.name in own for tail in tails.values() for v in tail.inputs),
         sizings={v.name: p.sizing for v, p in handover.pictures.items() if p.sizing},
         risks=written.check.warnings,

@@ -11,7 +11,7 @@ from qopt.graph.core import Graph, Node, Value
 from qopt.graph.float_ports import strip_port_casts
 from qopt.graph.info import QuantizationRecord, update_info
 from qopt.graph.traits import is_activation
-from qopt.options import ExportOptions, Progress
+from qopt.options import ExportOptions, HeadOptions, Progress
 from qopt.qgraph.graph import QuantizedGraph
 from qopt.quant.decoding import decoding_nodes
 from qopt.quant.widths import EVERY_TENSOR, FLOAT16, INT8, INT16, Precision, parse
@@ -23,8 +23,10 @@ from qopt.sources import GivenModel
 from qopt.targets.choice import remember_target
 from qopt.targets.judge import Judge
 from qopt.targets.target import Target
+from qopt.tasks.head import Head
 from qopt.vendors.common import inputs
 from qopt.vendors.common.handover import Handover, keep_on_host
+from qopt.vendors.common.heads import find_head, options_for, renamed_head
 from qopt.vendors.common.names import rename
 from qopt.vendors.common.unquantize import unquantize
 
@@ -39,12 +41,17 @@ def prepare(
     dataset: Dataset,
     options: ExportOptions,
     *,
+    task: HeadOptions,
+    unrounded: Head | None = None,
     precision: Precision | None,
     tail: Graph | None,
     weights: Graph | None,
     progress: Progress,
 ) -> Handover:
-    """`graph` is in float32 or in QDQ form. It is changed in place, as are `tail` and `weights`."""
+    """`graph` is in float32 or in QDQ form. It is changed in place, as are `tail` and `weights`.
+
+    `unrounded` is the head that the model had before it was quantized, if that is known.
+    """
     target, info, warnings = given.target, graph.info, list[str]()
     strip_port_casts(graph)
     quantized, notes = unquantize(graph)
@@ -75,6 +82,7 @@ def prepare(
     host = _host_nodes(graph, info.quantization, was_quantized)
     denied, tails = denied_nodes(graph, target, options.deny, notes), [tail] if tail else []
     tensors, nodes = rename(graph, tails)
+    head, whole = find_head([graph, *tails], task, unrounded and renamed_head(unrounded, tensors))
 
     def renamed(feed: Feed) -> Feed:
         return {tensors.get(name, name): array for name, array in feed.items()}
@@ -86,6 +94,9 @@ def prepare(
         default_precision=default,
         precisions=precisions | asked,
         options=options,
+        whole=whole,
+        head=head,
+        task=options_for(head, task),
         dataset=dataset.map(renamed),
         first=list(map(renamed, first)),
         pictures=pictures,

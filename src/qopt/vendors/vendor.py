@@ -18,6 +18,7 @@ from qopt.targets.target import SETTINGS_FILE, Target, load_target, shipped_targ
 if TYPE_CHECKING:
     from qopt.graph.core import Graph
     from qopt.reports import CheckReport
+    from qopt.vendors.common.exported import ExportedFolder, Predictor
     from qopt.vendors.common.folder import Draft
     from qopt.vendors.common.handover import Handover, Written
     from qopt.vendors.reports import FinishReport, ScriptReport
@@ -34,6 +35,14 @@ class Vendor(Protocol):
 
     def finish(self, folder: Path, plan: Any, file: Path) -> FinishReport:
         """Complete the folder with a file from the vendor's tool. `plan` is what `write` gave."""
+
+    def predictor(self, folder: ExportedFolder, plan: Any) -> Predictor:
+        """Decode as the folder's files configure it. `folder.runner` gives any of its tensors."""
+        return folder.own_predictor()
+
+    def inputs_fed_bgr(self, folder: ExportedFolder) -> list[str]:
+        """Those whose swap of red and blue only the vendor's own files record."""
+        return []
 
     def review(
         self, report: CheckReport, graph: Graph, har: Path | None, compiler: bool

@@ -72,8 +72,15 @@ def compare(
     ]
     del source, session
     tensors = [feed(dict(fed)) for fed in probes.feeds]
-    for file in files:
-        part = open_model(file, runnable=True)
+    parts = [open_model(file, runnable=True) for file in files]
+    for number, part in enumerate(parts, 1):
+        graph = part.model.graph
+        # A later part may read a tensor from the inside of this one, which may also be compared.
+        read = {info.name for later in parts[number:] for info in later.model.graph.input}
+        read |= {renamed.get(name, name) for name in expected[0]}
+        inner = {name for node in graph.node for name in node.output}
+        for name in sorted(inner & read - {info.name for info in graph.output}):
+            graph.output.add(name=name)
         session = Session(part.model.SerializeToString(), part.folder)
         for known in tensors:
             known |= session.run({info.name: known[info.name] for info in part.model.graph.input})

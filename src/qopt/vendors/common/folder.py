@@ -20,6 +20,7 @@ from qopt.graph.core import Graph
 from qopt.graph.save import save
 
 MANIFEST = "qopt.json"
+REWRITTEN, QUANTIZED = "rewritten.onnx", "quantized.onnx"  # what `convert` adds
 VERSION = 1
 _DRAFT = ".qopt-"
 _LITTER = (_DRAFT, ".DS_Store", "__pycache__")

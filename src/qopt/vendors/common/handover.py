@@ -1,10 +1,10 @@
 """What a vendor's writer is given, and what it answers."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from qopt.data.dataset import Dataset
 from qopt.data.feeds import Feed
@@ -12,15 +12,34 @@ from qopt.graph.core import Graph, Node, Value
 from qopt.graph.cost import macs
 from qopt.graph.extract import extract
 from qopt.graph.protos import FLOATS
-from qopt.options import ExportOptions, Progress
+from qopt.graph.splice import remove_dead
+from qopt.options import ExportOptions, HeadOptions, Progress
 from qopt.qgraph.graph import QuantizedGraph
 from qopt.qgraph.params import QuantizedArray, QuantParams
 from qopt.quant.widths import INT8, INT16
 from qopt.reports import CheckReport
 from qopt.targets.target import Target
+from qopt.tasks.detections import Thresholds
+from qopt.tasks.head import Head
 from qopt.vendors.common.inputs import Picture
 
 MODEL = "model.onnx"
+_ON_THE_HOST = Thresholds(score=0.25, iou=0.6, most=100)
+
+
+class AskedThresholds(NamedTuple):
+    """None stands for the vendor's usual value."""
+
+    score: float | None
+    iou: float | None
+    most: int | None
+
+    def over(self, usual: Thresholds) -> Thresholds:
+        return Thresholds(
+            usual.score if self.score is None else float(self.score),
+            usual.iou if self.iou is None else float(self.iou),
+            usual.most if self.most is None else int(self.most),
+        )
 
 
 def keep_on_host(target: Target, nodes: Iterable[Node]) -> Target:
@@ -36,6 +55,9 @@ class Handover:
     default_precision: str
     precisions: dict[Value, str]  # of the tensors that differ from that and have no params
     options: ExportOptions
+    whole: Graph  # a float copy of the model with its tails, which no writer changes
+    head: Head  # of `whole`, whose tensors have the same names as those of `graph` and `tails`
+    task: HeadOptions  # what finds that head again
     dataset: Dataset
     first: list[Feed]  # of the dataset
     pictures: dict[Value, Picture]
@@ -63,6 +85,16 @@ class Handover:
     def constants(self) -> dict[Value, QuantizedArray]:
         return self.quantized.constants
 
+    @property
+    def thresholds(self) -> AskedThresholds:
+        options = self.options
+        return AskedThresholds(
+            options.score_threshold, options.iou_threshold, options.max_detections
+        )
+
+    def thresholds_for(self, written: "Written") -> Thresholds:
+        return written.thresholds or self.thresholds.over(_ON_THE_HOST)
+
     @cached_property
     def values(self) -> dict[str, Value]:
         """For finding the tensor that one of a cut-out part is a copy of."""
@@ -89,6 +121,24 @@ class Handover:
         if self.inputs_written != self.dataset.count:
             how = "spread evenly over the data" if total else "the first ones"
             self.notes.append(f"{self.inputs_written:,} inputs are enough here: {how}")
+
+    def end_at(self, ends: Sequence[Value]) -> None:
+        """Make a tail of all that follows these tensors, which become the graph's outputs."""
+        graph = self.graph
+        if len(tail := extract(graph, ends, graph.outputs)):
+            self.tails.insert(0, tail)
+        for value in graph.outputs:
+            value.is_output = False
+        graph.outputs = tuple(ends)
+        for value in ends:
+            value.is_output = True
+        remove_dead(graph, graph)
+        graph.journal.clear()
+        left = set(graph.values().values())
+        self.quantized.params = {v: params for v, params in self.params.items() if v in left}
+        self.quantized.constants = {v: codes for v, codes in self.constants.items() if v in left}
+        self.precisions = {v: kind for v, kind in self.precisions.items() if v in left}
+        self.host = [node for node in self.host if node in graph]
 
     def cut_off_host(self) -> None:
         """Make a tail of the host's nodes at the model's end. The graph keeps its tensors."""
@@ -125,3 +175,8 @@ class Written:
     plan: dict[str, Any]  # kept in the manifest for `finish`
     float_models: list[str]  # the files that run before the tails, in order
     feed: Callable[[Feed], Feed] = dict  # what those take, from what the given model takes
+    thresholds: Thresholds | None = None  # of the vendor's decoder, if the folder uses that
+    photo: dict[str, Any] = field(default_factory=dict)  # for the vendor's photo.py template
+    # How to read the outputs of `float_models`, if they replace the tails. Those then go to
+    # reference/, for comparing only, and may read the models' inner tensors.
+    head: Head | None = None

@@ -1,6 +1,6 @@
 """What each input is fed with, and the preprocessing that is still to be applied to it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -115,6 +115,17 @@ def channels_last(graph: Graph, value: Value) -> list[int]:
     # A part that was cut out of the model has inputs that `load` never saw.
     layout = traced_layout(graph, value) or layout_of(value)
     return [0, 1, 2, 3] if layout and layout.channels == 3 else [0, 2, 3, 1]
+
+
+def input_taken_two_ways(parts: Sequence[Graph]) -> str | None:
+    """An input that the first part normalizes itself, and that a tail takes normalized."""
+    folded = parts[0].info.folded
+    for tail in parts[1:]:
+        for name in (value.name for value in tail.inputs):
+            normalizes = name in folded and (any(folded[name].mean) or {*folded[name].std} != {1})
+            if normalizes and name not in tail.info.folded:
+                return name
+    return None
 
 
 def unscaled_notes(pictures: Mapping[Value, Picture]) -> Iterator[str]:

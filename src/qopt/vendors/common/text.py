@@ -1,6 +1,7 @@
-"""Write a folder's README and YAML files."""
+"""Write a folder's README, program and YAML files."""
 
 import json
+import pprint
 import textwrap
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -14,6 +15,15 @@ from qopt.graph.protos import dtype_name
 
 
 def readme(vendor: str, **facts: Any) -> str:
+    return _templates().get_template(f"{vendor}/README.md.jinja").render(facts)
+
+
+def program(vendor: str, **facts: Any) -> str:
+    names = [f"{folder}/photo.py.jinja" for folder in (vendor, "common")]
+    return _templates().select_template(names).render(facts)
+
+
+def _templates() -> jinja2.Environment:
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(list(qopt.vendors.__path__)),
         undefined=jinja2.StrictUndefined,
@@ -21,8 +31,13 @@ def readme(vendor: str, **facts: Any) -> str:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    templates.filters |= {"literal": _literal, "typed": _typed}
-    return templates.get_template(f"{vendor}/README.md.jinja").render(facts)
+    templates.filters |= {"literal": _literal, "typed": _typed, "python": _python}
+    return templates
+
+
+def _python(content: Any) -> str:
+    """As a literal, in which a model's own words cannot become code."""
+    return pprint.pformat(content, width=96, compact=True, sort_dicts=False)
 
 
 def _literal(text: str) -> str:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Hailo(Vendor):
-    flags = ("--alls", "--har", "--no-nms", "--weights")
+    flags = ("--alls", "--har", "--weights")
 
     def write(self, handover: Handover, draft: Draft) -> Written:
         from qopt.vendors.hailo.export import write

@@ -11,6 +11,7 @@ from qopt.vendors.vendor import Vendor
 if TYPE_CHECKING:
     from qopt.graph.core import Graph
     from qopt.reports import CheckReport
+    from qopt.vendors.common.exported import ExportedFolder
     from qopt.vendors.common.folder import Draft
     from qopt.vendors.common.handover import Handover, Written
     from qopt.vendors.reports import FinishReport
@@ -28,6 +29,11 @@ class Qualcomm(Vendor):
         from qopt.vendors.qualcomm.finish import finish
 
         return finish(folder, file)
+
+    def inputs_fed_bgr(self, folder: ExportedFolder) -> list[str]:
+        from qopt.vendors.qualcomm.archive import bgr_inputs
+
+        return bgr_inputs(folder.path)
 
     def review(
         self, report: CheckReport, graph: Graph, har: Path | None, compiler: bool

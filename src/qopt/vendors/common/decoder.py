@@ -1,0 +1,187 @@
+"""Decide whether a vendor's decoder may stand in for a detector's own decoding.
+
+A writer calls `may_decode`, chooses a decoder by `Head.coding`, and has `proves` check it. If none
+fits, it calls `decline`. Each of the three tells the user why the host keeps the decoding.
+`handover.end_at(raw_tensors_from_layers(handover))` then cuts the model for the decoder.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from qopt.graph.core import Array, Graph, Value
+from qopt.graph.extract import extract
+from qopt.graph.protos import numpy_dtype
+from qopt.graph.runtime import RunError, Session
+from qopt.graph.save import to_model
+from qopt.qgraph.weighted import weighted_layer
+from qopt.quant.widths import INT16
+from qopt.tasks.decoding import decode
+from qopt.tasks.detections import Thresholds
+from qopt.tasks.head import DETECTION_TASKS, Head, Tensors
+from qopt.tasks.predictions import Detections
+from qopt.vendors.common.agreement import probes
+from qopt.vendors.common.handover import Handover
+
+_COMPARED = Thresholds(score=0.0, iou=1.0, most=100)  # the best of each probe, without NMS
+_SCORE_TOLERANCE = 2e-3
+_PLACE_TOLERANCE = 1e-3  # as a share of the input's longer side, or of a larger coordinate
+_SILENT = -20.0  # a raw value that gives no score
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """A row for every anchor of every cell, in any order, before thresholds and NMS."""
+
+    boxes: Array  # [rows, 4]: x1, y1, x2, y2 in input pixels
+    scores: Array  # [rows, the head's classes], times any objectness
+    keypoints: Array | None = None  # [rows, keypoints, 2 or 3]
+
+
+def decline(handover: Handover, decoder: str, why: str) -> None:
+    handover.notes.append(f"the host decodes the boxes, and not {decoder}, since {why}")
+
+
+def may_decode(handover: Handover, decoder: str) -> bool:
+    """Whether the model is a detector whose raw tensors can be handed to a decoder at all."""
+    head, values = handover.head, handover.graph.values()
+    if not handover.options.nms or head.task not in DETECTION_TASKS:
+        return False
+    raws = [values.get(name) for name in head.raw_tensors]
+    if not head.levels:
+        why = "the model has no grid of boxes for each stride"
+    elif head.anchors_missing:
+        why = "the model does not hold its anchors; give them with --anchors"
+    elif None in raws:
+        why = "the model was cut before its last convolutions"
+    elif any(raw and (raw.shape or ())[:1] != (1,) for raw in raws):
+        why = "the model takes a batch of several images"
+    else:
+        return True
+    decline(handover, decoder, why)
+    return False
+
+
+def proves(handover: Handover, decoder: str, formulas: Callable[[Tensors], Decoded]) -> bool:
+    """Whether the vendor's `formulas`, on the NCHW raw tensors, give the model's own boxes."""
+    head, count = handover.head, sum(level.cells * level.per_cell for level in handover.head.levels)
+    try:
+        for raw, wanted in _examples(handover):
+            with np.errstate(all="ignore"):
+                found = formulas(raw)
+            why = _difference(head, wanted, found) if len(found.boxes) == count else "boxes"
+            if why:
+                decline(handover, decoder, f"its formulas give other {why} than the model's")
+                return False
+    except RunError as error:
+        decline(handover, decoder, f"onnxruntime cannot run the model to compare the two: {error}")
+        return False
+    if head.proved:
+        handover.notes.append(f"the formulas of {decoder} gave the model's own boxes and scores")
+    else:
+        handover.notes.append(
+            f"the model does not decode its boxes, so {decoder} was only compared with the usual "
+            f"formulas for {head.description}; if yours differ, export with --no-nms"
+        )
+    return True
+
+
+def raw_tensors_from_layers(handover: Handover) -> list[Value]:
+    """The head's raw tensors, once each that the host would rescale is a layer's own result.
+
+    The quantizer may have evened out a last layer's channels, with a Mul on the host to undo it.
+    That Mul goes back into the weights, and the uneven result gets 16 bits.
+    """
+    graph, values = handover.graph, handover.graph.values()
+    raws = [values[name] for name in handover.head.raw_tensors]
+    for raw in raws:
+        node = raw.producer
+        if node is None or node.kind != "Mul" or node not in handover.host:
+            continue
+        evened, scales = node.reads
+        layer = evened.producer and weighted_layer(graph, evened.producer)
+        if not layer or layer.node.kind != "Conv" or scales.const is None:
+            continue
+        old, factors = layer.node.reads[1:], scales.const.reshape(layer.weights.shape[:2])
+        layer.replace(graph, layer.weights * factors[:, :, None, None], layer.bias * factors)
+        for before, after in zip(old, layer.node.reads[1:], strict=False):
+            if codes := handover.constants.pop(before, None):
+                along = factors.reshape(-1, *[1] * (codes.codes.ndim - 1))
+                handover.constants[after] = replace(codes, scale=codes.scale * along)
+        if params := handover.params.pop(evened, None):
+            handover.params[raw] = params if params.bits == 16 else params.widened(16)
+        elif handover.was_quantized:
+            handover.precisions.pop(evened, None)
+            handover.precisions[raw] = INT16
+        graph.remove(node)
+        graph.assign(layer.node, outputs=(raw,))
+        handover.host.remove(node)
+    graph.journal.clear()
+    return raws
+
+
+def _session(graph: Graph) -> Session:
+    return Session(to_model(graph).SerializeToString())
+
+
+def _examples(handover: Handover) -> Iterator[tuple[Tensors, Detections]]:
+    """The probes' raw tensors, then random ones that give each level in turn the best boxes."""
+    head, whole = handover.head, handover.whole
+    values = whole.values()
+    raws = [values[name] for name in head.raw_tensors]
+    body, decoding = extract(whole, [], raws), extract(whole, raws, whole.outputs)
+    run_body, run_decoding = _session(body), _session(decoding)
+    feeds = probes(handover).feeds
+    examples = [
+        run_body.run({v.name: feed[v.name].astype(numpy_dtype(v.dtype)) for v in body.inputs})
+        for feed in feeds
+    ]
+    random = np.random.default_rng(0)
+    for level in head.levels if examples else ():
+        own = {raw.name for raw in level.tensors} | {head.prototypes}
+        examples.append(
+            {
+                name: random.standard_normal(a.shape, np.float32) + _SILENT * (name not in own)
+                for name, a in examples[0].items()
+            }
+        )
+    if not examples:
+        raise RunError("the inputs are too large to make up")
+    for raw in examples:
+        known = feeds[0] | raw
+        outputs = run_decoding.run({value.name: known[value.name] for value in decoding.inputs})
+        (wanted,) = decode(head, outputs, _COMPARED)
+        assert isinstance(wanted, Detections)
+        yield raw, wanted
+
+
+def _difference(head: Head, wanted: Detections, found: Decoded) -> str:
+    """What differs, if one of the model's detections is not among the decoder's rows."""
+    assert head.input_size
+    side, boxes, own = max(head.input_size), found.boxes, wanted.boxes
+    if wanted.angles is not None:
+        return "angles"
+    if head.selection:  # the graph may have clipped its own
+        boxes, own = (b.clip(0, np.tile(head.input_size[::-1], 2)) for b in (boxes, own))
+
+    def near(rows: Array, one: Array) -> Array:
+        allowed = _PLACE_TOLERANCE * max(side, np.abs(one).max())
+        result: Array = np.abs(rows - one).reshape(len(rows), -1).max(1) <= allowed
+        return result
+
+    for row, (number, score) in enumerate(zip(wanted.classes, wanted.scores, strict=True)):
+        rows = np.flatnonzero(near(boxes, own[row]))
+        if not rows.size:
+            return "boxes"
+        rows = rows[np.abs(found.scores[rows, number] - score) <= _SCORE_TOLERANCE]
+        if not rows.size:
+            return "scores"
+        if wanted.keypoints is not None and head.task == "pose":
+            if found.keypoints is None:
+                return "keypoints"
+            scale = np.array([1, 1, side])[: found.keypoints.shape[2]]
+            points = wanted.keypoints[row, :, : len(scale)]
+            if not near(found.keypoints[rows] * scale, points * scale).any():
+                return "keypoints"
+    return ""

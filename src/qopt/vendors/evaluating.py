@@ -1,0 +1,54 @@
+"""Open an exported folder, to score it through the vendor's decoding."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import msgspec
+
+from qopt.data.preprocessing import Preprocessing
+from qopt.graph.core import Value
+from qopt.options import HeadOptions
+from qopt.tasks.head import Head
+from qopt.vendors.common.exported import ExportedFolder, Predictor
+from qopt.vendors.common.folder import damaged
+from qopt.vendors.vendor import vendor_named
+
+
+@dataclass(frozen=True)
+class OpenFolder:
+    """`Dataset(data, inputs, preprocessing, one_by_one=True)` gives the predictors' feeds."""
+
+    head: Head
+    inputs: list[Value]  # of the model that was exported; for `convert`, of quantized.onnx
+    preprocessing: dict[str, Preprocessing]
+    predictor: Predictor
+    runs_in: str  # the simulator and its arithmetic, or onnxruntime for a float folder
+    notes: list[str]
+    _folder: ExportedFolder
+
+    @cached_property
+    def own_predictor(self) -> Predictor:
+        """The same arithmetic with the model's own decoding, to show what `rules` cost."""
+        return self._folder.own_predictor()
+
+
+def open_folder(path: Path, task: HeadOptions | None = None) -> OpenFolder:
+    """What `task` holds replaces what the export was told."""
+    folder, notes = ExportedFolder(Path(path), task), []
+    if (vendor := vendor_named(folder.vendor)) is None:
+        raise damaged(folder.path)
+    steps = folder.preprocessing
+    try:
+        predictor = vendor.predictor(folder, folder.plan)
+    except msgspec.ValidationError:
+        raise damaged(folder.path) from None
+    if not folder.records_preprocessing:
+        for name in vendor.inputs_fed_bgr(folder):
+            steps[name] = replace(steps.get(name, Preprocessing()), swap_rb=True)
+        if any(step.folded_std for step in steps.values()):
+            notes.append(
+                f"{path} does not record how a photo is resized, so it is stretched; "
+                "if its README says otherwise, add --resize"
+            )
+    return OpenFolder(folder.head, folder.inputs, steps, predictor, folder.runs_in, notes, folder)

@@ -1,0 +1,166 @@
+"""What every vendor's folder shares: the head, the decoder's proof, photo.py, and reading it back."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import head_models as heads
+import numpy as np
+import pytest
+from oracle import session
+from photo_programs import printed_by, save_photo, table
+from PIL import Image
+
+import qopt
+from qopt import tasks
+from qopt.data.dataset import Dataset
+from qopt.data.preprocessing import Fit
+from qopt.options import DataOptions
+from qopt.tasks.geometry import outlines
+from qopt.vendors.common import decoder
+from qopt.vendors.evaluating import open_folder
+from qopt.vendors.qualcomm import VENDOR
+
+PIXELS = {"mean": [120, 110, 100], "std": [40, 50, 60], "swap_rb": True, "resize": "letterbox"}
+BEST = {"score_threshold": 0.1, "iou_threshold": 0.5, "max_detections": 8}
+DETECTORS = {
+    "yolov5": heads.yolov5,
+    "yolox": heads.yolox,
+    "masks": lambda: heads.yolov8(1, "masks"),
+    "pose": lambda: heads.yolov8(1, "keypoints"),
+    "oriented": lambda: heads.yolov8(1, "angle"),
+    "topk": lambda: heads.yolov8(ending="topk"),
+    "nanodet": heads.nanodet,
+    "ssd": heads.ssd,
+    "detr": heads.detr,
+}
+
+
+@pytest.fixture
+def photo(tmp_path):
+    return save_photo(tmp_path / "photo.png")
+
+
+def feed_of(model, photo):
+    return next(iter(Dataset.for_model(heads.graph_of(model), photo, DataOptions(**PIXELS))))
+
+
+def own_answer(model, photo, thresholds=tasks.Thresholds(0.1, 0.5, 8)):  # noqa: B008
+    runner = session(model)
+    names = [output.name for output in runner.get_outputs()]
+    outputs = dict(zip(names, runner.run(None, feed_of(model, photo)), strict=True))
+    return tasks.decode(tasks.recognize(heads.graph_of(model)), outputs, thresholds)[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "target"), [*((n, "rvc4") for n in DETECTORS), ("yolox", "tidl"), ("yolox", "hailo")]
+)
+def test_the_program_draws_the_models_boxes_on_the_photo(name, target, photo, tmp_path, capsys):
+    model, out = DETECTORS[name](), tmp_path / "out"
+    assert qopt.export(model, out, target, nms=False, **PIXELS, **BEST).verified
+    framing = tasks.Framing.of((70, 150), (heads.HEIGHT, heads.WIDTH), Fit.parse("letterbox"))
+    wanted = tasks.on_photo(own_answer(model, photo, tasks.Thresholds(0.1, 0.5, 200)), framing)
+    angles = np.zeros(len(wanted)) if wanted.angles is None else wanted.angles
+    corners = outlines(wanted.boxes, angles)
+    rows = np.column_stack([corners.min(1), corners.max(1), wanted.scores])
+    found = table(printed_by(out, capsys, photo, "--pc"))
+    assert len(found) == min(len(rows), 8)
+    assert found[0] == pytest.approx(rows[0], abs=0.06)
+    assert np.abs(found[:, None] - rows).max(2).min(1).max() < 0.06
+    drawn = np.array(Image.open(photo.with_suffix(".result.png")))
+    assert (drawn != np.array(Image.open(photo))).any()
+    assert "qopt" not in (out / "photo.py").read_text()
+
+
+def test_class_names_stay_text_in_the_program(photo, tmp_path, capsys):
+    names = ['"""]; raise SystemExit #', "{{ 7 * 7 }} \\", "猫'"]
+    model = heads.built(lambda n: n("Softmax", n.linear(n.pooled(), 3)))
+    qopt.export(model, tmp_path / "out", "tidl", class_names=names, **PIXELS)
+    lines = printed_by(tmp_path / "out", capsys, photo, "--pc")
+    assert [line[5:] for line in lines] == [names[n] for n in own_answer(model, photo).top(3)]
+
+
+def test_the_program_takes_segments_back_to_the_photo(photo, tmp_path, capsys):
+    model = heads.built(lambda n: n("Softmax", n.conv(n.features(1), 3), axis=1))
+    qopt.export(model, tmp_path / "out", "tidl", **PIXELS)
+    seen = own_answer(model, photo).classes.values[9:54]  # between the letterbox's bars
+    shares = [float(x.split("%")[0]) for x in printed_by(tmp_path / "out", capsys, photo, "--pc")]
+    assert shares == pytest.approx([100 * (seen == n).mean() for n in np.unique(seen)], abs=1)
+
+
+@pytest.mark.parametrize("target", ["tidl", "hailo", "rvc4"])
+def test_a_folder_read_back_gives_the_models_boxes(target, photo, tmp_path):
+    model = heads.yolov8(names="{0: 'a', 1: 'b', 2: 'c'}")
+    qopt.export(model, tmp_path / "out", target, nms=False, **PIXELS, **BEST)
+    opened = open_folder(tmp_path / "out")
+    (feed,) = Dataset(photo, opened.inputs, opened.preprocessing)
+    assert np.array_equal(feed["x"], feed_of(model, photo)["x"])
+    assert opened.head.class_names == ("a", "b", "c")
+    assert opened.predictor(feed)[0].boxes == pytest.approx(
+        own_answer(model, photo).boxes, abs=0.01
+    )
+
+
+def test_a_converted_folder_runs_in_the_targets_arithmetic(photo, tmp_path):
+    model, out = heads.yolov8(), tmp_path / "out"
+    options = {"effort": "plain", "analysis": False, "cut_tail": True, "nms": False}
+    qopt.convert(model, out, "rvc4", data=photo, **options, **PIXELS, **BEST)
+    opened, wanted = open_folder(out), own_answer(model, photo)
+    (found,) = opened.predictor(feed_of(model, photo))
+    assert "simulator" in opened.runs_in
+    assert 0 < abs(found.scores[0] - wanted.scores[0]) < 0.02
+
+
+@pytest.mark.parametrize("name", ["tidl", "hailo", "rvc4", "converted"])
+def test_the_folders_of_the_first_release_open(name):
+    opened = open_folder(Path(__file__).parents[1] / "released/118dd65" / name)
+    assert len(opened.predictor({v.name: np.ones(v.shape, np.float32) for v in opened.inputs})) == 1
+
+
+def yolox_formulas(head, shift=0.0, objectness=True):
+    def formulas(raw):
+        boxes, scores = [], []
+        for level, stride in zip(head.levels, heads.STRIDES, strict=True):
+            box, there, classes = (
+                raw[level.tensor(role)][0].reshape(-1, level.cells).T
+                for role in ("box", "objectness", "classes")
+            )
+            centre = (box[:, :2] + heads.cells(stride) + shift * (stride == 32)) * stride
+            half = np.exp(box[:, 2:]) * stride / 2
+            boxes.append(np.hstack([centre - half, centre + half]))
+            scores.append(1 / (1 + np.exp(-classes)) / (1 + np.exp(-there) * objectness))
+        return decoder.Decoded(np.concatenate(boxes), np.concatenate(scores))
+
+    return formulas
+
+
+def handover_of(model, tmp_path, monkeypatch, call=qopt.export, **options):
+    class TakenError(Exception):
+        pass
+
+    def take(handover, draft):
+        raise TakenError(handover)
+
+    monkeypatch.setattr(VENDOR, "write", take)
+    with pytest.raises(TakenError) as taken:
+        call(model, tmp_path / "out", "rvc4", **options)
+    return taken.value.args[0]
+
+
+def test_the_proof_refuses_formulas_that_differ_on_one_stride(tmp_path, monkeypatch):
+    handover = handover_of(heads.yolox(decoded=True), tmp_path, monkeypatch)
+    assert decoder.proves(handover, "it", yolox_formulas(handover.head))
+    assert not decoder.proves(handover, "it", yolox_formulas(handover.head, shift=0.5))
+    assert not decoder.proves(handover, "it", yolox_formulas(handover.head, objectness=False))
+    assert [note.split("formulas ")[1] for note in handover.notes[-3:]] == [
+        "of it gave the model's own boxes and scores",
+        "give other boxes than the model's",
+        "give other scores than the model's",
+    ]
+    handover.head = replace(handover.head, anchors_missing=True)
+    assert not decoder.may_decode(handover, "it")
+
+
+@pytest.mark.parametrize("bad", [{"score_threshold": 25}, {"max_detections": 0}])
+def test_a_threshold_out_of_range_is_refused(bad, tmp_path):
+    with pytest.raises(qopt.QoptError, match="cannot be"):
+        qopt.export(heads.yolox(), tmp_path / "out", "rvc4", **bad)
