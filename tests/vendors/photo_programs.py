@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 
-def save_photo(path, size=(150, 70), seed=0):
+def save_photo(path, size=(144, 72), seed=0):
     coarse = np.random.default_rng(seed).integers(0, 256, (size[1] // 5, size[0] // 5, 3), np.uint8)
     Image.fromarray(coarse).resize(size).save(path)
     return path

@@ -57,7 +57,7 @@ def own_answer(model, photo, thresholds=tasks.Thresholds(0.1, 0.5, 8)):  # noqa:
 def test_the_program_draws_the_models_boxes_on_the_photo(name, target, photo, tmp_path, capsys):
     model, out = DETECTORS[name](), tmp_path / "out"
     assert qopt.export(model, out, target, nms=False, **PIXELS, **BEST).verified
-    framing = tasks.Framing.of((70, 150), (heads.HEIGHT, heads.WIDTH), Fit.parse("letterbox"))
+    framing = tasks.Framing.of((72, 144), (heads.HEIGHT, heads.WIDTH), Fit.parse("letterbox"))
     wanted = tasks.on_photo(own_answer(model, photo, tasks.Thresholds(0.1, 0.5, 200)), framing)
     angles = np.zeros(len(wanted)) if wanted.angles is None else wanted.angles
     corners = outlines(wanted.boxes, angles)
@@ -82,7 +82,7 @@ def test_class_names_stay_text_in_the_program(photo, tmp_path, capsys):
 def test_the_program_takes_segments_back_to_the_photo(photo, tmp_path, capsys):
     model = heads.built(lambda n: n("Softmax", n.conv(n.features(1), 3), axis=1))
     qopt.export(model, tmp_path / "out", "tidl", **PIXELS)
-    seen = own_answer(model, photo).classes.values[9:54]  # between the letterbox's bars
+    seen = own_answer(model, photo).classes.values[8:56]  # between the letterbox's bars
     shares = [float(x.split("%")[0]) for x in printed_by(tmp_path / "out", capsys, photo, "--pc")]
     assert shares == pytest.approx([100 * (seen == n).mean() for n in np.unique(seen)], abs=1)
 
