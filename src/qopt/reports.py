@@ -117,6 +117,28 @@ class CheckReport(PageReport):
 
 
 @dataclass(frozen=True, kw_only=True)
+class LayerSpeed:
+    name: str  # of its first node
+    kind: str
+    activation_bits: int
+    weight_bits: int
+    share: float  # of the time that all layers take
+    milliseconds: list[float] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeedEstimate:
+    """The NPU's time for one frame. Each time is a range: its low and its high end."""
+
+    milliseconds: list[float] | None  # None if `why_no_time` says why
+    milliseconds_at_8_bits: list[float] | None
+    relative_cost: float  # the time as a multiple of the same model's in 8 bits
+    why_no_time: str
+    basis: str  # what the target's constants were fitted to
+    layers: list[LayerSpeed]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Difference:
     tensor: str
     error: float | None  # the largest, as a share of its channel's scale; None if beyond measure

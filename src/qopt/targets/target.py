@@ -4,7 +4,7 @@ import os
 import re
 import tomllib
 from collections import ChainMap
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from qopt.rulelang.parser import check_unique, load_rules, rule_files_in
 from qopt.rulelang.rule import REWRITE_KINDS, TARGET_KINDS, Rule
 from qopt.rulelang.values import Version
 from qopt.targets import scheme
+from qopt.targets.speed import Speed, check_speed_table
 
 FORMAT = 1
 SETTINGS_FILE = "target.toml"
@@ -40,7 +41,7 @@ _LIMITS: dict[str, Any] = {
     "tools": "",
     "stock_firmware": "",
 }
-_QUANTIZATION = "quantization"
+_QUANTIZATION, _SPEED = "quantization", "speed"
 _GENERAL: dict[str, Any] = {
     "format": FORMAT,
     "description": "",
@@ -83,6 +84,7 @@ class Target:
     tools: str  # the versions of the vendor's tools that serve this SoC
     stock_firmware: str
     scheme: scheme.Scheme
+    speed: Speed = field(default_factory=Speed)
     patch: str = ""  # a later firmware than the stock one, if the user named it
     needs_patch: bool = False  # whether no stock board with this SoC has this SDK
     on_host: frozenset[str] = frozenset()  # tensors whose nodes the chip must not run
@@ -118,6 +120,7 @@ def load_target(
     tables = settings, of_sdk, *of_firmware, of_soc
     limits = dict(ChainMap(*reversed(tables)))
     quantization = ChainMap(*(table.get(_QUANTIZATION, {}) for table in reversed(tables)))
+    speed = ChainMap(*(table.get(_SPEED, {}) for table in reversed(tables)))
     return Target(
         name=folder.name,
         folder=folder,
@@ -130,6 +133,7 @@ def load_target(
         rules=rules,
         **{key: limits[key] for key in _LIMITS},
         scheme=scheme.Scheme(**quantization),
+        speed=Speed(**speed),
         patch=patch,
         needs_patch=chosen_sdk in of_soc.get("patched_sdks", ()),
     )
@@ -191,6 +195,9 @@ def _check_table(path: Path, prefix: str, table: Any, expected: dict[str, Any]) 
         if key == _QUANTIZATION and expected is not scheme.SETTINGS:
             _check_table(path, f"{prefix}{key}.", value, scheme.SETTINGS)
             scheme.check_numbers(path, f"{prefix}{key}.", value)
+            continue
+        if key == _SPEED and expected is not scheme.SETTINGS:
+            check_speed_table(path, prefix + key, value)
             continue
         if key not in expected:
             error = unknown_name("setting", prefix + key, [prefix + name for name in expected])
