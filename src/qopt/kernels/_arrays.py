@@ -57,8 +57,14 @@ def last_axis(shape: Shape) -> int:
 
 
 def all_codes(dtype: DType) -> Array:
+    """From the lowest up, the order of a table's entries."""
     low, high = limits(dtype)
     return np.arange(low, high + 1).astype(dtype)
+
+
+def look_up(entries: Array, codes: Array) -> Array:
+    found: Array = entries[codes.astype(np.intp) - np.iinfo(codes.dtype).min]
+    return found
 
 
 def reach(dtype: DType, zero_point: int) -> int:
@@ -149,15 +155,13 @@ def check_count(count: int, channels: int, what: str) -> None:
 
 
 def check_array(array: Array, dtypes: tuple[DType, ...], what: str) -> None:
-    """Accepts contiguous arrays, and slices of them along the last axis."""
     if not isinstance(array, np.ndarray):
         raise KernelError(f"{what} must be a NumPy array, not {type(array).__name__}")
     if array.dtype not in dtypes:
         raise KernelError(f"{what} must be {' or '.join(map(str, dtypes))}, not {array.dtype}")
-    flags = array.flags
-    if not flags.aligned:
+    if not array.flags.aligned:
         raise KernelError(f"{what} is not aligned to its element size", "pass a .copy() of it")
-    if not (flags.c_contiguous or _has_even_rows(array)):
+    if not has_even_rows(array):
         raise KernelError(
             f"{what} has strides {array.strides} for shape {array.shape}, but the last axis "
             "must be contiguous and the rows evenly spaced",
@@ -165,7 +169,10 @@ def check_array(array: Array, dtypes: tuple[DType, ...], what: str) -> None:
         )
 
 
-def _has_even_rows(array: Array) -> bool:
+def has_even_rows(array: Array) -> bool:
+    """Whether it is contiguous, or a slice of that along its last axis."""
+    if array.flags.c_contiguous:
+        return True
     *leading, (channels, step) = zip(array.shape, array.strides, strict=True)
     if channels > 1 and step != array.itemsize:
         return False

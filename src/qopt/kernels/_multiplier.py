@@ -1,7 +1,7 @@
 """Rounding rules as values, and how each runtime turns a real scale into one."""
 
 from enum import StrEnum
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -43,11 +43,11 @@ _REAL_TYPES = {
 }
 
 
-def round_away(values: Array) -> Array:
+def round_away(values: Any) -> Any:
     """Ties away from zero. Adding a half and flooring would round the value just below it up."""
     whole = np.trunc(values)
-    rounded: Array = whole + np.copysign(np.abs(values - whole) >= 0.5, values)
-    return rounded
+    with np.errstate(invalid="ignore"):
+        return whole + np.copysign(np.abs(values - whole) >= 0.5, values)
 
 
 class Multiplier(SetOnce):

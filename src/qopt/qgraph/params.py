@@ -15,23 +15,6 @@ def code_type(bits: int, signed: bool) -> DType:
     return np.dtype(f"{'' if signed else 'u'}int{bits}")
 
 
-def all_codes(dtype: DType) -> Array:
-    """From the lowest up, the order of a table's entries."""
-    return np.arange(np.iinfo(dtype).min, np.iinfo(dtype).max + 1).astype(dtype)
-
-
-def look_up(entries: Array, codes: Array) -> Array:
-    found: Array = entries[codes.astype(np.intp) - np.iinfo(codes.dtype).min]
-    return found
-
-
-def round_away(values: Any) -> Any:
-    """Ties away from zero. Adding a half and flooring would round the value just below it up."""
-    whole = np.trunc(values)
-    with np.errstate(invalid="ignore"):
-        return whole + np.copysign(np.abs(values - whole) >= 0.5, values)
-
-
 @dataclass(frozen=True)
 class QuantParams:
     """The type, scale and zero point of a whole tensor."""

@@ -17,7 +17,7 @@ from qopt.qgraph.folding import fold_constants
 from qopt.qgraph.graph import QuantizedGraph
 from qopt.qgraph.layers import FUNCTION as FUNCTION
 from qopt.qgraph.layers import fused_function, fused_layers
-from qopt.qgraph.params import QuantParams
+from qopt.qgraph.params import QuantizedArray, QuantParams
 from qopt.targets.target import Target
 
 # Kinds of layer that are not one operator.
@@ -212,6 +212,10 @@ class Network:
             return self.constants[value].params
         tensor = self.tensors.get(value)
         return tensor.params if tensor and value.dtype in FLOATS else None
+
+    def constants_of(self, layer: Layer) -> list[QuantizedArray]:
+        """Its quantized weights or constant operands, without a bias."""
+        return [self.constants[v] for v in layer.nodes[0].reads[:2] if v in self.constants]
 
     def _sole_reader(self, value: Value) -> Node | None:
         readers = self.graph.readers(value)

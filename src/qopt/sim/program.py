@@ -17,8 +17,8 @@ from numpy.typing import DTypeLike
 
 from qopt import kernels
 from qopt.graph.core import Array
+from qopt.kernels._arrays import all_codes, has_even_rows, look_up
 from qopt.kernels._operator import without_checks
-from qopt.qgraph.params import all_codes, look_up
 
 Kernel = Callable[..., Any]  # (*inputs, out=, threads=)
 Order = Sequence[int]  # axes, from the outermost in memory
@@ -55,16 +55,6 @@ def _elements(view: Array) -> tuple[Any, ...]:
     """Equal for two views of the same elements in the same order."""
     axes = [(size, step) for size, step in zip(view.shape, view.strides, strict=True) if size > 1]
     return _address(view), view.dtype, *axes
-
-
-def has_even_rows(view: Array) -> bool:
-    """Whether kernels take it: it is contiguous, or a slice of that along its last axis."""
-    if view.flags.c_contiguous:
-        return True
-    rows = reshaped(view, (-1, view.shape[-1]))
-    if rows is None or (rows.shape[1] > 1 and rows.strides[1] != view.itemsize):
-        return False
-    return bool(rows.strides[0] >= rows.shape[1] * view.itemsize)
 
 
 def reshaped(view: Array, shape: Sequence[int]) -> Array | None:

@@ -6,7 +6,8 @@ import numpy as np
 
 from qopt.graph.core import Array
 from qopt.graph.traits import FLOAT
-from qopt.qgraph.params import QuantParams, all_codes
+from qopt.kernels._arrays import all_codes
+from qopt.qgraph.params import QuantParams
 from qopt.sim.layers.lowering import Exact, Lowering
 from qopt.sim.network import Layer
 

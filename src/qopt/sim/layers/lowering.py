@@ -11,7 +11,8 @@ from qopt.graph.core import Array, Node, Value
 from qopt.graph.protos import FLOATS, numpy_dtype
 from qopt.graph.quantized import dequantizer
 from qopt.graph.traits import ARITHMETIC
-from qopt.qgraph.params import QuantParams, all_codes, look_up
+from qopt.kernels._arrays import all_codes, look_up
+from qopt.qgraph.params import QuantParams
 from qopt.qgraph.runner import FloatNodes
 from qopt.sim.network import Layer, Network, Tensor, fixed_shape, is_elementwise, variable_inputs
 from qopt.sim.profiles.base import NoIntegerForm, Profile

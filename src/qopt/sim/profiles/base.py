@@ -9,7 +9,8 @@ import numpy as np
 
 from qopt import kernels
 from qopt.graph.core import Array
-from qopt.qgraph.params import QuantizedArray, QuantParams, all_codes, look_up
+from qopt.kernels._arrays import all_codes, look_up
+from qopt.qgraph.params import QuantizedArray, QuantParams
 from qopt.sim.network import Layer, Network, Tensor
 from qopt.sim.program import Kernel
 
@@ -140,20 +141,22 @@ class Profile(ABC):
         tensors = [*(self.network.tensors[value] for value in layer.inputs), *layer.outputs]
         return [tensor.params for tensor in tensors if tensor.params]
 
-    def stated_constants(self, layer: Layer) -> list[QuantizedArray]:
-        """Its weights or constant operands, without a bias."""
-        quantized = self.network.constants
-        return [quantized[value] for value in layer.nodes[0].reads[:2] if value in quantized]
-
     # Scales and zero points
 
-    @abstractmethod
+    def held_as(self, stated: QuantParams) -> QuantParams:
+        """The same values in the type that the runtime computes with."""
+        return stated
+
     def held_params(self, tensor: Tensor) -> QuantParams:
         """How a tensor is held, unless the arithmetic of its layer decides that."""
+        assert tensor.params is not None
+        return self.held_as(tensor.params)
 
-    @abstractmethod
     def constant(self, constant: QuantizedArray) -> tuple[Array, QuantParams]:
         """A constant with one scale, as an operand."""
+        assert constant.params is not None
+        held = self.held_as(constant.params)
+        return self.quantize(constant.real, held).reshape(constant.codes.shape), held
 
     def shown(self, tensor: Tensor, held: QuantParams) -> QuantParams:
         """The integers in which a user sees the tensor."""

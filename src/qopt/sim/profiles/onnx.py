@@ -11,7 +11,8 @@ import numpy as np
 from qopt import kernels
 from qopt.graph.core import Array
 from qopt.kernels import Multiplier
-from qopt.qgraph.params import QuantizedArray, QuantParams, all_codes
+from qopt.kernels._arrays import all_codes
+from qopt.qgraph.params import QuantParams
 from qopt.sim.network import Layer, Tensor
 from qopt.sim.profiles.base import (
     Bilinear,
@@ -31,11 +32,6 @@ from qopt.sim.profiles.base import (
 from qopt.sim.program import Kernel
 
 
-def _held(params: QuantParams) -> QuantParams:
-    """int8 runs as uint8, which moves the ties where a zero point is added before rounding."""
-    return params.with_sign(False) if params.bits == 8 else params
-
-
 class Onnx(Profile):
     name = "onnx"
     exact_with = "onnxruntime's integer operators on x86-64"
@@ -44,21 +40,16 @@ class Onnx(Profile):
     def remark(self, layer: Layer, form: str) -> str | None:
         if form != "integer":
             return None
-        wide = any(constant.codes.itemsize == 2 for constant in self.stated_constants(layer))
+        wide = any(constant.codes.itemsize == 2 for constant in self.network.constants_of(layer))
         if wide or any(params.bits == 16 for params in self.stated(layer)):
             return "onnxruntime runs 16 bits in float; this is its 8-bit formula, widened"
         if layer.kind == "ConvTranspose":
             return "onnxruntime runs it in float; this is the formula of its convolution"
         return None
 
-    def held_params(self, tensor: Tensor) -> QuantParams:
-        assert tensor.params is not None
-        return _held(tensor.params)
-
-    def constant(self, constant: QuantizedArray) -> tuple[Array, QuantParams]:
-        assert constant.params is not None
-        held = _held(constant.params)
-        return self.quantize(constant.real, held).reshape(constant.codes.shape), held
+    def held_as(self, stated: QuantParams) -> QuantParams:
+        """int8 runs as uint8, which moves the ties where a zero point is added before rounding."""
+        return stated.with_sign(False) if stated.bits == 8 else stated
 
     def product(self, layer: Layer, x: QuantParams, weights: Weights) -> Product:
         """y = even(float32(sum + bias) * (((alpha * sx) * sw) / sy)) + zy"""

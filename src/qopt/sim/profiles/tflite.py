@@ -14,7 +14,9 @@ from qopt import kernels
 from qopt.graph.core import Array
 from qopt.graph.traits import PRODUCTS
 from qopt.kernels import Multiplier, Requantize, Term
-from qopt.qgraph.params import QuantizedArray, QuantParams, all_codes, round_away
+from qopt.kernels._arrays import all_codes
+from qopt.kernels._multiplier import round_away
+from qopt.qgraph.params import QuantizedArray, QuantParams
 from qopt.sim.network import ARITHMETIC, Layer, Tensor
 from qopt.sim.profiles import fixed_point
 from qopt.sim.profiles.base import (
@@ -48,7 +50,7 @@ class Tflite(Profile):
         if form != "integer":
             return None
         all_params, lacking = [params.with_sign(True) for params in self.stated(layer)], ""
-        weights = self.stated_constants(layer) if layer.kind in PRODUCTS else []
+        weights = self.network.constants_of(layer) if layer.kind in PRODUCTS else []
         if any(params.bits == 16 and params.zero_point for params in all_params):
             lacking = "a zero point at 16 bits"
         elif len({c.bits for c in all_params}) > 1 and layer.kind in (*PRODUCTS, *ARITHMETIC):
@@ -57,14 +59,8 @@ class Tflite(Profile):
             lacking = "weights other than symmetric 8-bit ones"
         return f"not checked against LiteRT with {lacking}" if lacking else None
 
-    def held_params(self, tensor: Tensor) -> QuantParams:
-        assert tensor.params is not None
-        return tensor.params.with_sign(True)
-
-    def constant(self, constant: QuantizedArray) -> tuple[Array, QuantParams]:
-        assert constant.params is not None
-        held = constant.params.with_sign(True)
-        return self.quantize(constant.real, held).reshape(constant.codes.shape), held
+    def held_as(self, stated: QuantParams) -> QuantParams:
+        return stated.with_sign(True)
 
     def quantizer(self, y: QuantParams) -> Kernel:
         """y = away(x / sy) + zy"""

@@ -16,7 +16,9 @@ import numpy as np
 from qopt import kernels
 from qopt.graph.core import QUANTIZE, Array
 from qopt.kernels import Multiplier, Requantize, Term
-from qopt.qgraph.params import QuantizedArray, QuantParams, all_codes, code_type, round_away
+from qopt.kernels._arrays import all_codes
+from qopt.kernels._multiplier import round_away
+from qopt.qgraph.params import QuantizedArray, QuantParams, code_type
 from qopt.sim.network import Layer, Network, Tensor
 from qopt.sim.profiles.base import (
     Bilinear,
@@ -159,10 +161,8 @@ class Tidl(Profile):
         """The zero point is never added here: on path B it is part of the bias."""
         return Requantize(multiplier, y.dtype, bounds=self.bounds(layer.output, y))
 
-    def _shifted(
-        self, layer: Layer, s_acc: float, headroom: float = 1.0
-    ) -> tuple[Requantize, QuantParams]:
-        n, y = self._shift(layer, s_acc, headroom)
+    def _shifted(self, layer: Layer, s_acc: float) -> tuple[Requantize, QuantParams]:
+        n, y = self._shift(layer, s_acc)
         return self._output(layer, Multiplier.shift_only(n), y), y
 
     # Products

@@ -93,9 +93,7 @@ class Paths:
 
     def bits(self, layer: Layer) -> int:
         """A 16-bit input, output or constant makes the whole layer 16 bits wide."""
-        quantized = self._network.constants
-        constants = [quantized[v] for v in layer.nodes[0].reads[:2] if v in quantized]
-        wide = any(constant.codes.itemsize == 2 for constant in constants)
+        wide = any(constant.codes.itemsize == 2 for constant in self._network.constants_of(layer))
         return 16 if wide else max(self._widths(layer), default=8)
 
     def has_zero_point(self, tensor: Tensor) -> bool:
