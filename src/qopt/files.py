@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from qopt.errors import QoptError
 
@@ -107,6 +108,11 @@ class Staging:
         self.stale.append(path)
 
     def write(self, path: Path, chunks: Iterable[Chunk]) -> None:
+        with self.open(path) as file:
+            file.writelines(chunks)
+
+    @contextmanager
+    def open(self, path: Path) -> Iterator[BinaryIO]:
         _check_file_name(path)
         if self.writes(path):
             raise QoptError(f"two results would be one file, {path}", "give them two names")
@@ -115,7 +121,7 @@ class Staging:
         self.drafts[final] = draft
         try:
             with draft.open("xb") as file:
-                file.writelines(chunks)
+                yield file
                 file.flush()
                 os.fsync(file.fileno())
             if final.exists():

@@ -71,23 +71,17 @@ def simulate(
         )
 
     run = _Run(engine, listed(tensors), layers)
-    done = False
-    try:
-        with staging() as stage, ExitStack() as stack:
-            if trace is not None:
-                run.trace = Trace(Path(trace), trace_format, stage, read)
-            if output is not None:
-                run.archive = stack.enter_context(Archive(Path(output)))
-            for item in feeds:
-                run.feed(item)
-                if progress is not None:
-                    progress(run.count, feeds.count)
-            report = run.finish(feeds, stage, output, trace)
-        done = True
-    finally:
-        if run.trace is not None:
-            run.trace.tidy(done)
-    return report
+    with ExitStack() as stack, staging() as stage:
+        if trace is not None:
+            run.trace = Trace(Path(trace), trace_format, stage, read)
+            stack.callback(run.trace.remove_unused_folder)
+        if output is not None:
+            run.archive = stack.enter_context(Archive(Path(output)))
+        for item in feeds:
+            run.feed(item)
+            if progress is not None:
+                progress(run.count, feeds.count)
+        return run.finish(feeds, stage, [os.fspath(p) for p in (output, trace) if p is not None])
 
 
 class _Run:
@@ -144,9 +138,7 @@ class _Run:
             headroom=min(rooms, default=None),
         )
 
-    def finish(
-        self, feeds: Dataset, stage: Staging, output: PathLike | None, trace: PathLike | None
-    ) -> SimulateReport:
+    def finish(self, feeds: Dataset, stage: Staging, files: list[str]) -> SimulateReport:
         arithmetic, build = self._engine.arithmetic, self._engine.latest
         if not self.count or build is None:
             raise QoptError("the data holds no inputs", "give at least one")
@@ -160,12 +152,12 @@ class _Run:
             sources={name: list(map(str, files)) for name, files in feeds.files.items()},
             layers=build.layers,
             measurements=list(self._measured.values()),
-            files=[os.fspath(path) for path in (output, trace) if path is not None],
+            files=files,
             notes=[*feeds.notes, *self._ranges.notes, *filter(None, [arithmetic.caveat])],
         )
         if self.trace is not None:
             header = {"arithmetic": report.arithmetic, "sdk": report.sdk, "soc": report.soc}
             self.trace.finish(header, report.layers)
-        if self.archive is not None and output is not None:
-            stage.write(Path(output), self.archive.chunks())
+        if self.archive is not None:
+            self.archive.save(stage)
         return report

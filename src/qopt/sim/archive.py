@@ -1,6 +1,5 @@
 """Gather each input's results into one .npz file without holding them in memory."""
 
-import io
 import math
 import tempfile
 import zipfile
@@ -12,6 +11,7 @@ from typing import IO, Any
 import numpy as np
 
 from qopt.errors import QoptError
+from qopt.files import Staging
 from qopt.graph.core import Array
 
 _CHUNK = 1 << 20
@@ -32,19 +32,6 @@ class _Column:
         else:
             shapes = (shape for shape, count in self.runs for _ in range(count))
             yield from ((f"{name}/{index}", shape) for index, shape in enumerate(shapes))
-
-
-class _Pipe(io.RawIOBase):
-    def __init__(self) -> None:
-        self.pending: list[bytes] = []
-
-    def write(self, data: Any) -> int:
-        self.pending.append(bytes(data))
-        return len(self.pending[-1])
-
-    def drain(self) -> bytes:
-        data, self.pending = b"".join(self.pending), []
-        return data
 
 
 class Archive(ExitStack):
@@ -77,9 +64,8 @@ class Archive(ExitStack):
             column.runs.append([array.shape, 0])
         column.runs[-1][1] += 1
 
-    def chunks(self) -> Iterator[bytes]:
-        pipe = _Pipe()
-        with zipfile.ZipFile(pipe, "w") as archive:
+    def save(self, stage: Staging) -> None:
+        with stage.open(self._path) as file, zipfile.ZipFile(file, "w") as archive:
             for name, column in self._columns.items():
                 column.file.seek(0)
                 for key, shape in column.members(name):
@@ -89,11 +75,9 @@ class Archive(ExitStack):
                         size = math.prod(shape) * column.dtype.itemsize
                         for start in range(0, size, _CHUNK):
                             member.write(column.file.read(min(_CHUNK, size - start)))
-                            yield pipe.drain()
             for name, array in self.constants.items():
                 with _member(archive, name) as member:
                     np.lib.format.write_array(member, array)
-        yield pipe.drain()
 
 
 def _member(archive: zipfile.ZipFile, key: str) -> IO[bytes]:

@@ -1,12 +1,11 @@
 """What the simulator answers."""
 
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
 from qopt.graph.core import Array
-from qopt.reports import REPORT_VERSION
+from qopt.reports import _Report
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -54,7 +53,7 @@ class Measurement:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SimulateReport:
+class SimulateReport(_Report):
     arithmetic: str
     exact_with: str
     sdk: str | None
@@ -65,6 +64,3 @@ class SimulateReport:
     measurements: list[Measurement]
     files: list[str]
     notes: list[str]
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"version": REPORT_VERSION, **asdict(self)}

@@ -78,10 +78,10 @@ class Trace:
         for name in self._earlier.difference(self._written):
             self._stage.remove(self._folder / name)
 
-    def tidy(self, done: bool) -> None:
+    def remove_unused_folder(self) -> None:
         """After the staged files are in place, or gone."""
-        with suppress(OSError):
-            if self._created and not done:
+        if self._created:
+            with suppress(OSError):  # it holds the trace
                 self._folder.rmdir()
 
     def _write(self, name: str, data: bytes) -> None:
