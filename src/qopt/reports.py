@@ -200,9 +200,9 @@ class RuleInfo:
     kind: str  # a kind of rule, or "pass"
     summary: str
     doc: str
-    file: str | None
-    line: int | None
-    text: str | None
+    file: str | None = None
+    line: int | None = None
+    text: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -37,16 +37,8 @@ def list_rules(
         for r in found + judging
     ]
     passes = [
-        RuleInfo(
-            name=name,
-            kind="pass" if always else "optional pass",
-            summary=summary,
-            doc=summary,
-            file=None,
-            line=None,
-            text=None,
-        )
-        for name, (always, summary) in PASSES.items()
+        RuleInfo(name=name, kind="pass" if always else "optional pass", summary=doc, doc=doc)
+        for name, (always, doc) in PASSES.items()
     ]
     return described[: len(found)] + passes + described[len(found) :]
 

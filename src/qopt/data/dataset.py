@@ -63,9 +63,8 @@ class Dataset:
         graph: Graph, data: Data | None, options: DataOptions, ranges: Ranges | None = None
     ) -> "Dataset":
         """Prepared as the options say, or else as the model remembers."""
-        inputs = [value for value in graph.inputs if value.name not in graph.defaults]
         steps = feeding_steps(graph, options)
-        return Dataset(data, inputs, steps, ranges=ranges, one_by_one=True)
+        return Dataset(data, graph.fed_inputs, steps, ranges=ranges, one_by_one=True)
 
     def __iter__(self) -> Iterator[Feed]:
         return (example.feed for example in self.examples())

@@ -165,7 +165,7 @@ def _meant_by(
 
 def feeding_steps(graph: Graph, options: DataOptions) -> dict[str, Preprocessing]:
     """As `preprocessing_for`, for running a model that may have its preprocessing folded in."""
-    inputs = [value for value in graph.inputs if value.name not in graph.defaults]
+    inputs = graph.fed_inputs
     told = preprocessing_for(inputs, replace(options, resize=None))
     steps = preprocessing_for(inputs, DataOptions(swap_rb=options.swap_rb)) | told
     names = [value.name for value in inputs]

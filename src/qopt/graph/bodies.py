@@ -6,7 +6,7 @@ import onnx
 
 from qopt.graph.core import Graph, Node, Value
 from qopt.graph.load import read_nodes
-from qopt.graph.protos import attribute_values, nested_graphs, node_proto, write_type
+from qopt.graph.protos import attribute_values, nested_graphs, node_proto, with_nested, write_type
 from qopt.graph.schemas import schema_of
 from qopt.graph.shapes import infer
 from qopt.graph.source import Weights
@@ -58,14 +58,10 @@ def definition_of(graph: Graph, node: Node) -> tuple[Inlined, int]:
     return _instantiated(graph, node, function.node, outer, function.output, opset), opset
 
 
-def _with_nested(protos: Iterable[onnx.NodeProto]) -> list[onnx.NodeProto]:
-    return [n for top in protos for n in (top, *(i for g in nested_graphs(top) for i in g.node))]
-
-
 def _bind_attributes(
     protos: Iterable[onnx.NodeProto], given: dict[str, onnx.AttributeProto]
 ) -> None:
-    for proto in _with_nested(protos):
+    for proto in with_nested(protos):
         for attribute in [a for a in proto.attribute if a.ref_attr_name]:
             name, actual = attribute.name, given.get(attribute.ref_attr_name)
             if actual is None or not actual.type:
@@ -90,7 +86,7 @@ def _instantiated(
         for inner in nested_graphs(proto):
             for output in inner.output:
                 output.name = names.get(output.name, output.name)
-    for proto in _with_nested(protos):
+    for proto in with_nested(protos):
         proto.input[:] = [names.get(name, name) for name in proto.input]
     for proto in protos:
         proto.output[:] = [names.get(name, name) for name in proto.output]

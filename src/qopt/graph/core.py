@@ -144,6 +144,11 @@ class Graph:
     def info(self) -> ModelInfo:
         return read_info(self.header)
 
+    @property
+    def fed_inputs(self) -> list[Value]:
+        """The inputs that a caller must feed, since they have no default."""
+        return [value for value in self.inputs if value.name not in self.defaults]
+
     def __contains__(self, node: Node) -> bool:
         return node in self._nodes
 
@@ -170,6 +175,11 @@ class Graph:
 
     def readers(self, value: Value) -> list[Node]:
         return list(self._successors.get(value, ()))
+
+    def sole_reader(self, value: Value) -> Node | None:
+        """The one node that reads the tensor, unless it is an output too."""
+        readers = self.readers(value)
+        return readers[0] if len(readers) == 1 and not value.is_output else None
 
     def is_used(self, value: Value) -> bool:
         return value.is_output or bool(self._successors.get(value))

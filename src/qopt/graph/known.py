@@ -15,11 +15,10 @@ import onnx
 from qopt.graph.core import Array, Node, Value
 from qopt.graph.dims import Dim, Free, Shape, is_fixed, product
 from qopt.graph.fold import is_foldable
-from qopt.graph.protos import attribute_values, is_plain, numpy_dtype
+from qopt.graph.protos import INDEX_TYPES, attribute_values, is_plain, numpy_dtype
 from qopt.graph.runtime import evaluate
 
 _MOST_ELEMENTS = 1024
-_INDEX_TYPES = (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
 _MOVES_FIRST_INPUT = ("Gather", "Slice", "Squeeze", "Unsqueeze", "Reshape", "Identity", "Split")
 
 
@@ -61,7 +60,7 @@ def known_results(
     if not any(array is not None and array.dtype == object for array in arrays):
         return evaluate(node, arrays, opset)
     dtype = types[0][0]
-    if dtype not in _INDEX_TYPES:
+    if dtype not in INDEX_TYPES:
         return None
     if node.kind == "Cast":
         return [arrays[0]]

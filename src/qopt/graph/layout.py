@@ -9,7 +9,7 @@ from collections import deque
 from qopt.graph.core import DEQUANTIZE, QUANTIZE, Graph, Layout, Node, Value
 from qopt.graph.dims import Dim, Shape, product
 from qopt.graph.operands import WINDOWED, read
-from qopt.graph.traits import RESHAPES
+from qopt.graph.traits import ARITHMETIC, ELEMENTWISE, JOINS, RESHAPES
 
 # For each axis of a tensor, the input's axis that it stems from.
 _Axes = tuple[int | None, ...]
@@ -22,13 +22,11 @@ _CHANNELS_FIRST = {
     *("QLinearConv", "RoiAlign", "SpaceToDepth"),
 }
 
-_BROADCASTS = {"Add", "Concat", "Div", "Max", "Mean", "Min", "Mul", "Pow", "Sub", "Sum", "Where"}
-_KEEPS_AXES = {
-    *(QUANTIZE, DEQUANTIZE, "Abs", "Cast", "CastLike", "Ceil", "Clip", "Dropout", "Elu", "Erf"),
-    *("DynamicQuantizeLinear", "Exp", "Expand", "Floor", "Gelu", "HardSigmoid", "HardSwish"),
-    *("Identity", "LayerNormalization", "LeakyRelu", "Log", "LpNormalization", "Neg", "PRelu"),
-    *("MeanVarianceNormalization", "Pad", "Reciprocal", "Relu", "Resize", "Round", "Sigmoid"),
-    *("Slice", "Softmax", "Softplus", "Split", "Sqrt", "Tanh", "Tile"),
+_BROADCASTS = ARITHMETIC | JOINS | {"Mean", "Pow", "Sum", "Where"}
+_KEEPS_AXES = ELEMENTWISE | {
+    *(QUANTIZE, DEQUANTIZE, "Cast", "CastLike", "Dropout", "DynamicQuantizeLinear", "Expand"),
+    *("Identity", "LayerNormalization", "LpNormalization", "MeanVarianceNormalization", "Pad"),
+    *("Resize", "Slice", "Softmax", "Split", "Tile"),
 }
 
 

@@ -10,7 +10,7 @@ from qopt.errors import QoptError
 from qopt.graph.core import Node, Value
 from qopt.graph.cost import elements
 from qopt.graph.dims import show_shape
-from qopt.graph.protos import FLOATS, nested_graphs
+from qopt.graph.protos import FLOATS, with_nested
 from qopt.graph.traits import WEIGHTED
 
 MOST_ELEMENTS = 1 << 36
@@ -49,12 +49,7 @@ def check_inlined_size(model: onnx.ModelProto) -> None:
     functions = {(f.domain, f.name, f.overload): f for f in model.functions}
 
     def count(nodes: Iterable[onnx.NodeProto]) -> int:
-        every = [
-            inner
-            for node in nodes
-            for inner in (node, *(n for body in nested_graphs(node) for n in body.node))
-        ]
-        return sum(size((node.domain, node.op_type, node.overload)) for node in every)
+        return sum(size((node.domain, node.op_type, node.overload)) for node in with_nested(nodes))
 
     @cache
     def size(key: tuple[str, str, str]) -> int:

@@ -15,7 +15,13 @@ from qopt.graph.fold import CONTROL_FLOW
 from qopt.graph.layout import traced_layout
 from qopt.graph.limits import check_inlined_size, check_size, check_weights
 from qopt.graph.origin import Origin
-from qopt.graph.protos import captured_names, declared_value, defined_names, nested_graphs
+from qopt.graph.protos import (
+    captured_names,
+    declared_value,
+    defined_names,
+    nested_graphs,
+    with_nested,
+)
 from qopt.graph.schemas import OLDEST_OPSET
 from qopt.graph.shapes import infer
 from qopt.graph.source import Source, Weights
@@ -239,13 +245,11 @@ def _self_contained(graph: Graph, original: onnx.NodeProto, weights: Weights) ->
     """A copy with the external data of its attributes inside it; its inner names are reserved."""
     proto = onnx.NodeProto()
     proto.CopyFrom(original)
-    nodes = [proto]
     for body in nested_graphs(proto):
         graph.names.update(defined_names(body))
-        nodes += body.node
         for tensor in body.initializer:
             weights.embed(tensor)
-    for attribute in (attribute for node in nodes for attribute in node.attribute):
+    for attribute in (attribute for node in with_nested([proto]) for attribute in node.attribute):
         if attribute.HasField("t"):
             weights.embed(attribute.t)
     return proto

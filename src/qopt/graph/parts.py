@@ -6,7 +6,8 @@ describes the boxes alone.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from itertools import pairwise
+from operator import itemgetter, methodcaller
 
 import numpy as np
 
@@ -87,10 +88,10 @@ def _way_back(graph: Graph, node: Node) -> list[_Step] | None:
         return None
     if node.kind == "Transpose" and (operands := read(node, graph.opset)):
         order = operands.values["perm"] or range(len(shape))[::-1]
-        return [partial(np.transpose, axes=np.argsort(order).tolist())]
+        return [methodcaller("transpose", np.argsort(order).tolist())]
     sizes = [dim if isinstance(dim, int) else -1 for dim in shape]
     if node.kind in RESHAPES and sizes.count(-1) <= 1 and 0 not in sizes:
-        return [partial(_reshaped, sizes)]
+        return [methodcaller("reshape", sizes)]
     return None
 
 
@@ -109,12 +110,4 @@ def _cuts(graph: Graph, concat: Node) -> list[_Step] | None:
         (-sum(sizes[index:]) or None) if free and index > free[0] else sum(sizes[:index])
         for index in range(len(sizes) + 1)
     ]
-    return [partial(_cut, axis, slice(*edges[index : index + 2])) for index in range(len(sizes))]
-
-
-def _reshaped(sizes: list[int], array: Array) -> Array:
-    return array.reshape(sizes)
-
-
-def _cut(axis: int, span: slice, array: Array) -> Array:
-    return array[(slice(None),) * axis + (span,)]
+    return [itemgetter((*[slice(None)] * axis, slice(*ends))) for ends in pairwise(edges)]

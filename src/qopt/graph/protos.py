@@ -1,6 +1,6 @@
 """Small conversions between the graph's objects and ONNX's messages."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -18,6 +18,7 @@ _DTYPE_NAMES = {
 }
 DTYPE_CODES = {name: code for code, name in _DTYPE_NAMES.items()}
 FLOATS = frozenset(DTYPE_CODES[name] for name in ("float16", "float32", "float64", "bfloat16"))
+INDEX_TYPES = (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
 
 
 def dtype_name(code: int) -> str:
@@ -118,6 +119,14 @@ def nested_graphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
         yield body
         for inner in body.node:
             yield from nested_graphs(inner)
+
+
+def with_nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """The nodes, and those in their bodies at any depth."""
+    for node in nodes:
+        yield node
+        for body in bodies(node):
+            yield from with_nested(body.node)
 
 
 def defined_names(body: onnx.GraphProto) -> set[str]:

@@ -15,9 +15,8 @@ def dequantizer(value: Value) -> Node | None:
 
 def quantizer(graph: Graph, value: Value) -> Node | None:
     """The QuantizeLinear that is the tensor's only reader."""
-    readers = graph.readers(value)
-    alone = len(readers) == 1 and not value.is_output
-    return readers[0] if alone and readers[0].kind == QUANTIZE else None
+    node = graph.sole_reader(value)
+    return node if node is not None and node.kind == QUANTIZE else None
 
 
 def under_pairs(value: Value) -> Value:

@@ -11,11 +11,10 @@ from qopt.graph.core import DEQUANTIZE, QUANTIZE, Array, Graph, Node, Value
 from qopt.graph.dims import Dim, Free, Shape, is_fixed, product
 from qopt.graph.known import known_data, known_results
 from qopt.graph.operands import read
-from qopt.graph.protos import attribute_values, write_type
+from qopt.graph.protos import INDEX_TYPES, attribute_values, write_type
 from qopt.graph.schemas import schema_of
 
 _ML_DOMAIN, _ML_OPSET = "ai.onnx.ml", 3
-_INDEX_TYPES = (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
 _SHAPED_BY_FLOATS = ("Resize", "Range", "OneHot")
 
 # An input as inference sees it: name, dtype, shape, other type, and data if that matters.
@@ -101,7 +100,7 @@ def _sharper(old: Shape | None, new: Shape | None) -> Shape | None:
 
 
 def _input(name: str, value: Value, floats_matter: bool) -> _Input:
-    data = known_data(value) if floats_matter or value.dtype in _INDEX_TYPES else None
+    data = known_data(value) if floats_matter or value.dtype in INDEX_TYPES else None
     usable = data is not None and data.ndim < 2 and data.dtype != object
     raw = data.tobytes() if usable and data is not None else None
     return name, value.dtype, value.shape, value.other_type, raw

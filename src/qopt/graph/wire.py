@@ -25,7 +25,6 @@ def sized_field(number: int, chunks: list[Chunk]) -> list[Chunk]:
 
 
 class _Field(NamedTuple):
-    number: int
     start: int
     content: int
     end: int
@@ -55,7 +54,7 @@ def _large_fields(
         if after > end or not tag >> 3:
             raise DecodeError
         if tag >> 3 == number and tag & 7 == _SIZED and after - content >= least:
-            yield _Field(number, at, content, after)
+            yield _Field(at, content, after)
         at = after
 
 
@@ -86,7 +85,7 @@ def nesting_depth(data: memoryview) -> int:
         return fields
 
     try:
-        model, depth = [_Field(0, 0, 0, len(data))], 0
+        model, depth = [_Field(0, 0, len(data))], 0
         nodes = inside(model, GRAPH, _NODE) + inside(model, _FUNCTION, _FUNCTION_NODE)
         while nodes := inside(nodes, _ATTRIBUTE, _BODY, _NODE):
             depth += 1

@@ -3,11 +3,11 @@
 import onnx
 
 from qopt.graph.core import Graph, Node, Value
+from qopt.graph.protos import INDEX_TYPES
 from qopt.graph.traits import ELEMENTWISE, JOINS, MOVES
 from qopt.qgraph.weighted import weighted_layer
 
-_INDEX_TYPES = (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
-_COUNTING_TYPES = (onnx.TensorProto.BOOL, *_INDEX_TYPES)
+_COUNTING_TYPES = (onnx.TensorProto.BOOL, *INDEX_TYPES)
 _PASSES_INDICES = MOVES | JOINS | ELEMENTWISE | {"Cast", "Sum", "Trilu", "Where"}
 
 
@@ -28,7 +28,7 @@ def _fed_indices(graph: Graph, nodes: list[Node]) -> set[Value]:
     """The float inputs that serve only to be cast to integers."""
     used_as_data = set(graph.outputs)
     for node in reversed(nodes):
-        casts = node.kind == "Cast" and node.results[0].dtype in _INDEX_TYPES
+        casts = node.kind == "Cast" and node.results[0].dtype in INDEX_TYPES
         passes = node.kind in _PASSES_INDICES and used_as_data.isdisjoint(node.results)
         if not casts and not passes:
             used_as_data.update(node.reads)

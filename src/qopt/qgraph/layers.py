@@ -104,9 +104,8 @@ def _chain(
 def _only_readers(graph: Graph, value: Value, kind: str) -> list[Node]:
     """The nodes of this kind behind which the tensor can be hidden."""
     if kind != FUNCTION:
-        readers = graph.readers(value)
-        alone = len(readers) == 1 and not value.is_output and readers[0].kind == kind
-        return readers if alone and len(variables(readers[0])) == 1 else []
+        node = graph.sole_reader(value)
+        return [node] if node and node.kind == kind and len(variables(node)) == 1 else []
     return fused_function(graph, value)
 
 

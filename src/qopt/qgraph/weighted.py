@@ -150,11 +150,15 @@ def weighted_layer(graph: Graph, node: Node) -> WeightedLayer | None:
     plain = values.get("alpha", 1) == values.get("beta", 1) == 1 and not values.get("transA")
     if weights.const.ndim != 2 or not plain or not all(map(_is_row, biases)):
         return None
-    readers = graph.readers(node.results[0])
-    adds = node.kind == "MatMul" and len(readers) == 1 and not node.results[0].is_output
-    adds = adds and readers[0].kind == "Add" and any(map(_is_row, readers[0].reads))
-    same_shape = adds and readers[0].results[0].shape == node.results[0].shape
-    return WeightedLayer(node, values, readers[0] if same_shape else None)
+    return WeightedLayer(node, values, bias_after(graph, node))
+
+
+def bias_after(graph: Graph, node: Node) -> Node | None:
+    """The Add that gives a MatMul its bias."""
+    add = graph.sole_reader(node.results[0]) if node.kind == "MatMul" else None
+    if add is None or add.kind != "Add" or add.results[0].shape != node.results[0].shape:
+        return None
+    return add if any(map(_is_row, add.reads)) else None
 
 
 def _is_row(value: Value) -> bool:

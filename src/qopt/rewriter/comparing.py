@@ -24,9 +24,14 @@ def verify_pair(
 ) -> VerifyReport:
     first_source, second_source = open_model(a, runnable=True), open_model(b, runnable=True)
     first, second = load(first_source, shapes), load(second_source)
-    for what, names in (("inputs", _input_names), ("outputs", _output_names)):
-        if set(names(first)) != set(names(second)):
-            return _different(f"the {what} are {names(first)} and {names(second)}")
+    ports = {
+        "inputs": (first.fed_inputs, second.fed_inputs),
+        "outputs": (first.outputs, second.outputs),
+    }
+    for what, both in ports.items():
+        ours, theirs = ([value.name for value in values] for values in both)
+        if set(ours) != set(theirs):
+            return _different(f"the {what} are {ours} and {theirs}")
     bridges = with_recorded_bytes(first, second, recorded_bridges)
     # Where only the second has fixed sizes, the two can only be compared at those.
     fixed = {
@@ -62,14 +67,6 @@ def _changed_types(first: Graph, second: Graph) -> list[str]:
         for value in dict.fromkeys((*second.inputs, *second.outputs))
         if (was := before.get(value.name)) and value.dtype and was != value.dtype
     ]
-
-
-def _input_names(graph: Graph) -> list[str]:
-    return [value.name for value in graph.inputs if value.name not in graph.defaults]
-
-
-def _output_names(graph: Graph) -> list[str]:
-    return [value.name for value in graph.outputs]
 
 
 def _different(detail: str) -> VerifyReport:

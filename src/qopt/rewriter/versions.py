@@ -6,7 +6,7 @@ from qopt.graph.core import Graph, Node
 from qopt.graph.fold import CONTROL_FLOW
 from qopt.graph.load import STANDARD_DOMAINS
 from qopt.graph.opsets import respelled
-from qopt.graph.protos import dtype_name, nested_graphs, node_proto
+from qopt.graph.protos import dtype_name, node_proto, with_nested
 from qopt.graph.spelling import Unbuildable
 from qopt.rewriter.passes import expand_definition
 from qopt.rewriter.sweep import Sweep
@@ -65,13 +65,8 @@ def lower_ir_version(graph: Graph, top: int) -> str | None:
     """Lower the IR version if it is too high, or else say what prevents that."""
     header = graph.header
     # An old runtime refuses a domain that is too new for it, even if no node uses it.
-    used = {node.domain for node in graph} | {
-        inner.domain
-        for node in graph
-        if node.op in CONTROL_FLOW
-        for body in nested_graphs(node_proto(node))
-        for inner in body.node
-    }
+    branching = (node_proto(node) for node in graph if node.op in CONTROL_FLOW)
+    used = {node.domain for node in graph} | {inner.domain for inner in with_nested(branching)}
     for entry in [] if header.functions else list(header.opset_import):
         if entry.domain not in (*used, *STANDARD_DOMAINS):
             header.opset_import.remove(entry)

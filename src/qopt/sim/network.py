@@ -18,6 +18,7 @@ from qopt.qgraph.graph import QuantizedGraph
 from qopt.qgraph.layers import FUNCTION as FUNCTION
 from qopt.qgraph.layers import fused_function, fused_layers
 from qopt.qgraph.params import QuantizedArray, QuantParams
+from qopt.qgraph.weighted import bias_after
 from qopt.targets.target import Target
 
 # Kinds of layer that are not one operator.
@@ -217,11 +218,6 @@ class Network:
         """Its quantized weights or constant operands, without a bias."""
         return [self.constants[v] for v in layer.nodes[0].reads[:2] if v in self.constants]
 
-    def _sole_reader(self, value: Value) -> Node | None:
-        readers = self.graph.readers(value)
-        alone = len(readers) == 1 and not value.is_output
-        return readers[0] if alone and readers[0] not in self.tail else None
-
     def _operands(self, node: Node) -> dict[str, Any]:
         operands = read(node, self.graph.opset)
         return operands.values if operands else {}
@@ -260,8 +256,9 @@ class Network:
         """The Relus and Clips on the way to a quantized tensor."""
         chain: list[Node] = []
         end = 0
-        while (node := self._sole_reader(value)) and clamp_bounds(self.graph, node):
-            if value in self.quantized.params and node not in self._fused_with_producer:
+        while (node := self.graph.sole_reader(value)) and clamp_bounds(self.graph, node):
+            is_apart = value in self.quantized.params and node not in self._fused_with_producer
+            if is_apart or node in self.tail:
                 break
             chain.append(node)
             value = node.results[0]
@@ -271,14 +268,10 @@ class Network:
 
     def _bias_after(self, node: Node) -> list[Node]:
         """An Add that completes a product with quantized weights."""
-        product, add = node.results[0], self._sole_reader(node.results[0])
-        if node.kind != "MatMul" or node.reads[1] not in self.constants or add is None:
+        add = bias_after(self.graph, node)
+        if add is None or add in self.tail or node.results[0] in self.quantized.params:
             return []
-        biases = [value.const.shape for value in add.reads if value.const is not None]
-        if add.kind != "Add" or not biases or add.results[0].shape != product.shape:
-            return []
-        is_row = math.prod(biases[0][:-1]) == 1
-        return [add] if is_row and product not in self.quantized.params else []
+        return [add] if node.reads[1] in self.constants else []
 
     def _function(self, node: Node) -> tuple[Tensor, list[Node]] | None:
         """The one coded tensor that the node's result is a function of, and the nodes between."""

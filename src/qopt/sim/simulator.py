@@ -34,7 +34,7 @@ class GraphSimulator:
     def __init__(self, quantized: QuantizedGraph, arithmetic: Arithmetic, threads: int = 1) -> None:
         check_threads(threads)
         self.quantized, self.graph, self.arithmetic = quantized, quantized.graph, arithmetic
-        self.inputs = [v for v in self.graph.inputs if v.name not in self.graph.defaults]
+        self.inputs = self.graph.fed_inputs
         self.latest: CompiledModel | None = None
         self._threads = int(threads)
         self._compiled: dict[tuple[tuple[int, ...], ...], CompiledModel] = {}
@@ -143,7 +143,7 @@ def load_quantized(source: Source, shapes: Shapes | None) -> QuantizedGraph:
             "the model is not quantized: it has no QuantizeLinear or DequantizeLinear",
             "quantize it to a QDQ file first",
         )
-    for value in (value for value in graph.inputs if value.name not in graph.defaults):
+    for value in graph.fed_inputs:
         if not is_plain(value.dtype) or 0 in (value.shape or ()):
             raise QoptError(
                 f"input {value.name!r} is not a tensor of numbers",

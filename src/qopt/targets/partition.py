@@ -57,7 +57,7 @@ class Partition:
         )
 
     def _subgraphs(self) -> list[list[Node]]:
-        groups = _connected(self._graph, self._stages())
+        groups = _connected(self._stages())
         if len(groups) > 1:
             groups = _merged(self._graph, self.nodes, groups)
         # Dequantized weights that only the CPU reads are no subgraph.
@@ -76,7 +76,7 @@ class Partition:
         return stages
 
 
-def _connected(graph: Graph, stages: dict[Node, int]) -> list[list[Node]]:
+def _connected(stages: dict[Node, int]) -> list[list[Node]]:
     joined: Any = nx.utils.UnionFind()
     first: dict[tuple[Any, int], Node] = {}
     for node, stage in stages.items():

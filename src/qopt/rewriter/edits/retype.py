@@ -8,7 +8,7 @@ import onnx
 from qopt.errors import QoptError
 from qopt.graph.build import Builder
 from qopt.graph.core import Array, Graph, Value
-from qopt.graph.protos import dtype_name, nested_graphs, node_proto
+from qopt.graph.protos import dtype_name, nested_graphs, node_proto, with_nested
 from qopt.graph.splice import redirect
 
 _FLOAT, _INT32, _INT64 = onnx.TensorProto.FLOAT, onnx.TensorProto.INT32, onnx.TensorProto.INT64
@@ -28,9 +28,8 @@ def to_float32(graph: Graph) -> list[str]:
                     info.type.tensor_type.elem_type = _FLOAT
             for tensor in body.initializer:
                 _convert_tensor(tensor)
-            for inner in body.node:
-                _convert_attributes(inner)
-        _convert_attributes(proto)
+        for inner in with_nested([proto]):
+            _convert_attributes(inner)
         graph.assign(node, attributes=tuple(a.SerializeToString() for a in proto.attribute))
     for value in graph.values().values():
         if value.dtype in _OTHER_FLOATS:
@@ -87,8 +86,8 @@ def replace_input(graph: Graph, old: Value, new: Value, restored: Value, builder
 def to_int32_inputs(graph: Graph, names: Collection[str]) -> list[str]:
     """Rules remove the Cast back to int64 wherever its readers take int32."""
     edits = []
-    for old in graph.inputs:
-        if old.dtype == _INT64 and old.name in names and old.name not in graph.defaults:
+    for old in graph.fed_inputs:
+        if old.dtype == _INT64 and old.name in names:
             new, builder = Value(old.name, _INT32, old.shape), Builder(graph, old.name)
             replace_input(graph, old, new, builder.one("Cast", new, to="int64"), builder)
             edits.append(f"input {old.name!r} now takes int32")

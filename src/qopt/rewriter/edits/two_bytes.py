@@ -27,7 +27,7 @@ _UINT8, _FLOAT = onnx.TensorProto.UINT8, onnx.TensorProto.FLOAT
 def feed_as_two_bytes(graph: Graph, names: Sequence[str], bridges: dict[str, Bridge]) -> list[str]:
     """Edit the inputs, add to `bridges` how verification accounts for it, and say what was done."""
     recorded, edits = dict(graph.info.two_bytes), []
-    inputs = {value.name: value for value in graph.inputs if value.name not in graph.defaults}
+    inputs = {value.name: value for value in graph.fed_inputs}
     for name in names:
         if name not in inputs:
             raise unknown_name("input", name, inputs)

@@ -10,13 +10,14 @@ import numpy as np
 from qopt.graph.core import Array, Graph, Value
 from qopt.graph.dims import Free, Shape
 from qopt.graph.protos import attribute_values, dtype_name, is_plain, numpy_dtype
+from qopt.graph.traits import RESHAPES
 
 SPREADS = ("normal", "positive", "wide")
 _WIDE = 8  # far enough out to reach a Relu6's bound or a sigmoid's tail
 _SIZES = (64, 96, 32, 48, 128, 224, 256, 16, 8, 4, 3, 2, 1)
 _SIZE_STEP = 32  # the stride of most image networks
 _MOST_ELEMENTS = 1 << 29
-_PASSES_INDICES = ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Slice")
+_PASSES_INDICES = RESHAPES | {"Cast", "Identity", "Slice"}
 
 
 class NoSample(Exception):
@@ -32,8 +33,7 @@ class InputSpec(NamedTuple):
 
 
 def input_specs(graph: Graph) -> list[InputSpec]:
-    fed = [value for value in graph.inputs if value.name not in graph.defaults]
-    return [InputSpec(v.name, v.dtype, v.shape, _rows_indexed(graph, v)) for v in fed]
+    return [InputSpec(v.name, v.dtype, v.shape, _rows_indexed(graph, v)) for v in graph.fed_inputs]
 
 
 def _rows_indexed(graph: Graph, value: Value) -> int:
