@@ -3,11 +3,7 @@
 from collections.abc import Iterable
 
 from qopt.options import PathLike, listed
-from qopt.reports import (
-    ExampleResult,
-    RuleInfo,
-    TargetInfo,
-)
+from qopt.reports import ExampleResult, RuleInfo, TargetInfo
 from qopt.rewriter.passes import PASSES
 from qopt.rewriter.selection import available_rules
 from qopt.rewriter.selftest import run_examples

@@ -7,9 +7,7 @@ from pathlib import Path
 from qopt.graph.load import Shapes, load
 from qopt.graph.source import ModelLike, open_model
 from qopt.options import PathLike
-from qopt.reports import (
-    CheckReport,
-)
+from qopt.reports import CheckReport
 from qopt.rewriter.edits.chip_part import needed_cut
 from qopt.rewriter.engine import Engine
 from qopt.rewriter.rewriting import no_collections

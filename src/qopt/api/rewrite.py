@@ -15,9 +15,7 @@ from qopt.graph.save import to_model
 from qopt.graph.source import ModelLike
 from qopt.graph.tails import tail_path
 from qopt.options import DataOptions, PathLike, RewriteOptions, flat_options
-from qopt.reports import (
-    VerifyReport,
-)
+from qopt.reports import VerifyReport
 from qopt.rewriter.comparing import verify_pair
 from qopt.rewriter.rewriting import Rewriting, no_collections, rewrite_graph
 from qopt.sources import GivenModel

@@ -13,13 +13,7 @@ from qopt.graph.dims import Free, Undecided
 from qopt.graph.fold import folded
 from qopt.graph.protos import DTYPE_CODES, dtype_name, numpy_dtype
 from qopt.graph.runtime import has_kernel
-from qopt.graph.schemas import (
-    Signature,
-    input_names,
-    operand_of_attribute,
-    schema_of,
-    signature,
-)
+from qopt.graph.schemas import Signature, input_names, operand_of_attribute, schema_of, signature
 from qopt.graph.shapes import infer
 from qopt.graph.spelling import Unbuildable, spell
 

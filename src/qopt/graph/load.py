@@ -275,10 +275,8 @@ def _infer_all(graph: Graph, sizes: dict[Free, int]) -> None:
             if value.shape is None and value.other_type is None and value.name in declared:
                 # Declarations go stale when inputs are edited, so they only fill the gaps.
                 stated = declared_value(declared[value.name])
-                value.dtype, value.shape = (
-                    value.dtype or stated.dtype,
-                    _with_sizes(stated.shape, sizes),
-                )
+                value.dtype = value.dtype or stated.dtype
+                value.shape = _with_sizes(stated.shape, sizes)
                 value.other_type = stated.other_type
             check_size(value)
 

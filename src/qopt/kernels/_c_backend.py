@@ -6,15 +6,7 @@ import numpy as np
 
 from qopt.kernels import _native
 from qopt.kernels._arrays import INT32, INT64, Array, DType, Shape, limits
-from qopt.kernels._descriptions import (
-    CheckedTerm,
-    Kernel,
-    Lookup,
-    Operand,
-    Product,
-    Store,
-    Weights,
-)
+from qopt.kernels._descriptions import CheckedTerm, Kernel, Lookup, Operand, Product, Store, Weights
 from qopt.kernels._methods import (
     InstructionSet,
     method_costs,

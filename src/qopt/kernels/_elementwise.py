@@ -21,10 +21,7 @@ from qopt.kernels._arrays import (
     reach,
 )
 from qopt.kernels._backends import Backend
-from qopt.kernels._descriptions import (
-    CheckedTerm,
-    Kernel,
-)
+from qopt.kernels._descriptions import CheckedTerm, Kernel
 from qopt.kernels._multiplier import Multiplier, Rounding
 from qopt.kernels._operator import Binary
 from qopt.kernels._quantization import Quantization, per_tensor

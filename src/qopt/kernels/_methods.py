@@ -6,11 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qopt.kernels._arrays import INT32, INT64, Array, Shape, limits
-from qopt.kernels._descriptions import (
-    Product,
-    Weights,
-    sum_bounds,
-)
+from qopt.kernels._descriptions import Product, Weights, sum_bounds
 from qopt.kernels._packing import pack_panels, pad_to_multiple
 from qopt.kernels._window import Window
 

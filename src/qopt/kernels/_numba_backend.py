@@ -6,15 +6,7 @@ import numpy as np
 
 from qopt.kernels import _loops
 from qopt.kernels._arrays import FLOAT32, INT32, INT64, Array, DType, Shape, last_axis, limits
-from qopt.kernels._descriptions import (
-    CheckedTerm,
-    Kernel,
-    Lookup,
-    Operand,
-    Product,
-    Store,
-    Weights,
-)
+from qopt.kernels._descriptions import CheckedTerm, Kernel, Lookup, Operand, Product, Store, Weights
 from qopt.kernels._multiplier import Multiplier, Rounding
 from qopt.kernels._window import Window
 

@@ -19,9 +19,7 @@ from qopt.kernels._arrays import (
     integer,
 )
 from qopt.kernels._backends import Backend, current_backend, load_backend
-from qopt.kernels._descriptions import (
-    Kernel,
-)
+from qopt.kernels._descriptions import Kernel
 
 _SHAPES_KEPT = 64
 

@@ -2,19 +2,9 @@
 
 from numpy.typing import DTypeLike
 
-from qopt.kernels._arrays import (
-    KernelError,
-    Shape,
-    accumulator_type,
-    code_type,
-    operand,
-    reach,
-)
+from qopt.kernels._arrays import KernelError, Shape, accumulator_type, code_type, operand, reach
 from qopt.kernels._backends import Backend
-from qopt.kernels._descriptions import (
-    Kernel,
-    saturation,
-)
+from qopt.kernels._descriptions import Kernel, saturation
 from qopt.kernels._operator import Unary
 from qopt.kernels._quantization import Quantization, per_tensor
 from qopt.kernels._requantization import Requantize, store_of, stored_type

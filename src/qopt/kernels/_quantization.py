@@ -18,10 +18,7 @@ from qopt.kernels._arrays import (
     reals,
 )
 from qopt.kernels._backends import Backend
-from qopt.kernels._descriptions import (
-    Kernel,
-    saturation,
-)
+from qopt.kernels._descriptions import Kernel, saturation
 from qopt.kernels._operator import Unary
 
 

@@ -16,10 +16,7 @@ from qopt.kernels._arrays import (
     operand,
 )
 from qopt.kernels._backends import Backend
-from qopt.kernels._descriptions import (
-    Kernel,
-    Store,
-)
+from qopt.kernels._descriptions import Kernel, Store
 from qopt.kernels._multiplier import Multiplier
 from qopt.kernels._operator import Unary
 from qopt.kernels._tables import Table

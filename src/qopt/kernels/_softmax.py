@@ -6,10 +6,7 @@ import numpy as np
 
 from qopt.kernels._arrays import KernelError, Shape, last_axis
 from qopt.kernels._backends import Backend
-from qopt.kernels._descriptions import (
-    Kernel,
-    saturation,
-)
+from qopt.kernels._descriptions import Kernel, saturation
 from qopt.kernels._operator import Unary
 from qopt.kernels._quantization import Quantization, per_tensor
 

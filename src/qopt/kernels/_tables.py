@@ -20,10 +20,7 @@ from qopt.kernels._arrays import (
     limits,
 )
 from qopt.kernels._backends import Backend
-from qopt.kernels._descriptions import (
-    Kernel,
-    Lookup,
-)
+from qopt.kernels._descriptions import Kernel, Lookup
 from qopt.kernels._multiplier import round_away
 from qopt.kernels._operator import Unary
 from qopt.kernels._quantization import Dequantize, Quantization, Quantize, per_tensor

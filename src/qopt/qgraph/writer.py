@@ -86,10 +86,8 @@ def _write_pair(graph: Graph, value: Value, operands: list[Value], converts: boo
         before, after = producer.reads[0], value
         graph.remove(producer)
     elif producer and value.is_output:
-        before, after = (
-            Value(graph.fresh_name(value.name, "float"), value.dtype, value.shape),
-            value,
-        )
+        before = Value(graph.fresh_name(value.name, "float"), value.dtype, value.shape)
+        after = value
         graph.assign(producer, outputs=tuple(before if v is value else v for v in producer.outputs))
     else:
         before = value

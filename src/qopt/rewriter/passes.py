@@ -87,10 +87,8 @@ def unused_outputs(space: Workspace, node: Node) -> bool:
     # BatchNormalization's extra outputs are what puts it in training mode.
     if len(node.outputs) < 2 or node.domain or node.op == "BatchNormalization":
         return False
-    schema, optional = (
-        schema_of(node.op, space.graph.opset),
-        onnx.defs.OpSchema.FormalParameterOption.Optional,
-    )
+    schema = schema_of(node.op, space.graph.opset)
+    optional = onnx.defs.OpSchema.FormalParameterOption.Optional
     outputs = list(node.outputs)
     while (
         schema

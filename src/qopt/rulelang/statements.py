@@ -70,11 +70,9 @@ def _statement(tree: ast.stmt, scope: Scope) -> Code:
             result = binary(op, expression(target, scope), expression(value, scope), tree, scope)
             return _assignment(target, result, scope)
         case ast.If(test=test, body=then, orelse=otherwise):
-            condition, yes, no = (
-                expression(test, scope),
-                _block(then, scope),
-                _block(otherwise, scope),
-            )
+            condition = expression(test, scope)
+            yes = _block(then, scope)
+            no = _block(otherwise, scope)
             return lambda env, frame: (yes if truth(condition(env, frame)) else no)(env, frame)
         case ast.For(orelse=[]):
             return _loop(tree, scope)

@@ -20,10 +20,8 @@ def watch(lowering: Lowering, tensor: Tensor, sink: Sink) -> None:
     exact, layer = lowering.exact.get(tensor), tensor.producer
     count: Callable[[Array, Array], tuple[int, int]] | None = None
     if held is not None and layer is not None:
-        shown, (low, high) = (
-            lowering.profile.shown(tensor, held),
-            lowering.profile.limits(tensor, held),
-        )
+        shown = lowering.profile.shown(tensor, held)
+        low, high = lowering.profile.limits(tensor, held)
         if exact is None and layer.kind != ADOPT:
             exact = Exact(lowering.in_float([layer])[0])
         count = partial(_saturated, layer, held, low, high)

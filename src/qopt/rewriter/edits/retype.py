@@ -74,10 +74,8 @@ def replace_input(graph: Graph, old: Value, new: Value, restored: Value, builder
         )
     redirect(graph, old, restored)
     for node in builder.nodes:
-        node.order, node.name = (
-            graph.order_near(None),
-            graph.fresh_name(old.name, f"{node.op}_node"),
-        )
+        node.order = graph.order_near(None)
+        node.name = graph.fresh_name(old.name, f"{node.op}_node")
         graph.add(node)
     new.is_input = True
     graph.inputs = tuple(new if value is old else value for value in graph.inputs)

@@ -31,10 +31,8 @@ def move(lowering: Lowering, layer: Layer) -> str:
         if params is not None:
             # The value may lie outside the input's range, so the scale changes first.
             entries, params = lowering.profile.rescale(layer.output, params)
-            view, fill = (
-                lowering.steps.table(entries, view),
-                lowering.profile.quantize(fill, params),
-            )
+            view = lowering.steps.table(entries, view)
+            fill = lowering.profile.quantize(fill, params)
         results = [_pad(lowering.steps, layer, view, fill)]
     elif layer.kind == "Split":
         results = _split(layer, view)
@@ -60,10 +58,8 @@ def concat(lowering: Lowering, layer: Layer) -> str:
     else:
         views = tuple(map(lowering.plain, values))
     order = order_of(max(views, key=lambda view: view.size))
-    out, axis = (
-        steps.new(tensor.shape, y.dtype if coded else views[0].dtype, order),
-        layer.operands["axis"],
-    )
+    out = steps.new(tensor.shape, y.dtype if coded else views[0].dtype, order)
+    axis = layer.operands["axis"]
     parts = _cut(out, axis, [view.shape[axis] for view in views])
     if not coded:
         for view, part in zip(views, parts, strict=True):
@@ -134,10 +130,8 @@ def _picked(steps: Assembler, view: Array, indices: Sequence[Array]) -> Array:
     for place, axis in reversed(list(enumerate(order))):
         if not np.array_equal(indices[axis], np.arange(view.shape[axis])):
             shape = [*view.shape[:axis], len(indices[axis]), *view.shape[axis + 1 :]]
-            out, source = (
-                steps.new(shape, view.dtype, order),
-                steps.arranged(view, order, whole=True),
-            )
+            out = steps.new(shape, view.dtype, order)
+            source = steps.arranged(view, order, whole=True)
             steps.emit(
                 partial(_take, indices=indices[axis], axis=place), [source], out.transpose(order)
             )

@@ -268,10 +268,8 @@ class Tidl(Profile):
             c = multiplier.ratio[0]
             factors = round_away(np.minimum(ratios / c, 2 ** (bits - 1) - 1))
             zeros = (signs * ratios * [a.zero_point, b.zero_point]).sum()
-            bias, output = (
-                int(round_away((y.zero_point - zeros) / c)),
-                self._output(layer, multiplier, y),
-            )
+            bias = int(round_away((y.zero_point - zeros) / c))
+            output = self._output(layer, multiplier, y)
         else:
             # y = rs(ka * a + kb * b, n)
             s_acc = scales.min() * 2 ** (bits - 2)
