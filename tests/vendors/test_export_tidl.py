@@ -1,12 +1,8 @@
 """The folder for TIDL, read back by TI's documented options, and its script run on a stand-in."""
 
-import importlib.util
-import os
 import random
 import re
 import shlex
-import sys
-import types
 from pathlib import Path
 
 import numpy as np
@@ -33,6 +29,7 @@ from handed_models import (
     sqnr,
 )
 from oracle import model, onnxruntime, ops
+from tidl_stand_in import PROTOTXT, script_of
 
 import qopt
 
@@ -40,7 +37,6 @@ FEATURES = "advanced_options:output_feature_16bit_names_list"
 PARAMETERS = "advanced_options:params_16bit_names_list"
 PREQUANTIZED = "advanced_options:prequantized_model"
 SCALE_TYPE = "advanced_options:quantization_scale_type"
-PROTOTXT = "advanced_options:quant_params_proto_path"
 DOCUMENTED = {
     *("tensor_bits", "max_num_subgraphs", "accuracy_level", "deny_list:layer_type"),
     *("deny_list:layer_name", FEATURES, PARAMETERS, PREQUANTIZED, SCALE_TYPE),
@@ -226,73 +222,13 @@ def test_a_tail_that_rewrite_cut_off_comes_along(tmp_path, out):
         qopt.export(net(), out, "tidl", tail=cut.tail)
 
 
-class StandIn(types.SimpleNamespace):
-    """onnxruntime with TI's two providers, as TI's documents describe them. Results are 1% off."""
-
-    def __init__(self, traces):
-        super().__init__(
-            **{
-                key: getattr(onnxruntime, key)
-                for key in ("SessionOptions", "GraphOptimizationLevel")
-            }
-        )
-        self.traces, self.opened, self.starts = traces, [], True
-
-    def get_available_providers(self):
-        return ["TIDLCompilationProvider", "TIDLExecutionProvider", "CPUExecutionProvider"]
-
-    def InferenceSession(self, path, settings, providers, provider_options=None):
-        assert (
-            settings.graph_optimization_level == onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        )
-        cpu = onnxruntime.InferenceSession(path, settings)
-        if provider_options is None:
-            return cpu
-        given, frames = dict(provider_options[0]), []
-        for side in ("input", "output"):
-            assert settings.get_session_config_entry(f"session.disable_{side}_validation") == "1"
-        paths = [value for value in given.values() if str(value).startswith("/")]
-        assert all(re.fullmatch(r"[\w/.-]+", os.path.realpath(path)) for path in [*paths, "."])
-        if "Compilation" in providers[0]:
-            assert not any(Path(given["artifacts_folder"]).iterdir())
-            if PROTOTXT in given:
-                Path(given[PROTOTXT]).touch()
-        else:
-            assert (Path(given["artifacts_folder"]) / "subgraph_0_tidl_net.bin").exists()
-        self.opened.append((Path(path).name, providers[0], given))
-
-        def run(names, feeds):
-            frames.append(feeds)
-            artifacts = Path(given["artifacts_folder"])
-            if (
-                "Compilation" in providers[0]
-                and len(frames) == given["advanced_options:calibration_frames"]
-            ):
-                (artifacts / "tempDir").mkdir()
-                (artifacts / "subgraph_0_tidl_net.bin").touch()
-                (artifacts / "tempDir/subgraph_0_tidl_net.bin.layer_info.txt").touch()
-            if given.get("debug_level", 0) >= 3:
-                (self.traces / "tidl_trace_subgraph_0_0001.y").write_text(str(len(frames)))
-            return [1.01 * result[None, None] for result in cpu.run(names, feeds)]
-
-        return types.SimpleNamespace(
-            run=run, disable_fallback=list, get_providers=lambda: providers[not self.starts :]
-        )
-
-
 @pytest.fixture
 def tidl(tmp_path, out, monkeypatch):
     """Exports a model, and gives the folder's script with the stand-in."""
 
     def exported(given, out=out, **arguments):
         qopt.export(given, out, "tidl", **({"data": {"image": inputs()}} | arguments))
-        spec = importlib.util.spec_from_file_location("tidl", out / "tidl.py")
-        script = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(script)
-        script.TRACES = tmp_path
-        monkeypatch.setitem(sys.modules, "onnxruntime", StandIn(tmp_path))
-        monkeypatch.setattr(script.os, "environ", {"TIDL_TOOLS_PATH": "/tools"})
-        return script, sys.modules["onnxruntime"]
+        return script_of(out, tmp_path, monkeypatch)
 
     return exported
 

@@ -13,6 +13,7 @@ from qopt.vendors.vendor import Vendor
 if TYPE_CHECKING:
     from qopt.graph.core import Graph
     from qopt.reports import CheckReport
+    from qopt.vendors.common.exported import ExportedFolder, Predictor
     from qopt.vendors.common.folder import Draft
     from qopt.vendors.common.handover import Handover, Written
     from qopt.vendors.reports import FinishReport
@@ -30,6 +31,13 @@ class TexasInstruments(Vendor):
         from qopt.vendors.ti.finish import Plan, finish
 
         return finish(folder, msgspec.convert(plan, Plan), file)
+
+    def predictor(self, folder: ExportedFolder, plan: Any) -> Predictor:
+        from qopt.vendors.ti.detector import predictor
+        from qopt.vendors.ti.finish import Plan
+
+        raw_tensors = msgspec.convert(plan, Plan).raw_tensors
+        return predictor(folder, raw_tensors) if raw_tensors else folder.own_predictor()
 
     def review(
         self, report: CheckReport, graph: Graph, har: Path | None, compiler: bool

@@ -1,6 +1,6 @@
 """Write the folder for TI's edgeai-tidl-tools."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from importlib import resources
 from typing import Any
@@ -26,6 +26,7 @@ from qopt.targets.target import Target
 from qopt.vendors.common.folder import Draft
 from qopt.vendors.common.handover import MODEL, Handover, Written, keep_on_host
 from qopt.vendors.common.names import word
+from qopt.vendors.ti import demo_apps, detector
 
 OPTIONS_VERSION = 1
 SCRIPT, FLOAT_MODEL = "tidl.py", "float.onnx"
@@ -49,6 +50,7 @@ def write(handover: Handover, draft: Draft) -> Written:
     for value, params in handover.params.items():
         if params.dtype == np.uint8 and params.zero_point == 128:  # symmetric, which is int8 here
             handover.params[value] = params.with_sign(True)
+    detection = detector.hand_over(handover)
     if handover.host:
         handover.notes.append(
             f"{len(handover.host):,} nodes that integers would ruin are on the deny list, so that "
@@ -59,9 +61,12 @@ def write(handover: Handover, draft: Draft) -> Written:
     judge, layer_end = Judge(graph, target), _layer_ends(graph, target)
     partition, check = Partition(judge), survey(judge)
     on_npu = [node for node in partition.nodes if partition.on_npu(node)]
-    features, parameters, bits = _widths(handover, layer_end, on_npu)
+    heads = detection.in_16_bits if detection else []
+    features, parameters, bits = _widths(handover, layer_end, on_npu, heads)
     is_mixed = bool(features or parameters)
     why_float = _why_not_qdq(handover, layer_end, on_npu, bits == 16 or is_mixed)
+    if detection and handover.params:
+        why_float = "TI publishes no QDQ model that ends in its detection layer"
     as_qdq = bool(handover.params) and not why_float
     frames = _write_calibration(handover, draft)
     is_symmetric = not target.scheme.per_channel or takes_symmetric_type(
@@ -77,8 +82,9 @@ def write(handover: Handover, draft: Draft) -> Written:
         f"{_ADVANCED}max_num_subgraph_nodes": _MOST_SUBGRAPH_NODES,
         "ti_internal_nc_flag": _USUAL_COMPILER_FLAGS,
     }
-    operators = {node.op for node in graph}.intersection(handover.options.deny)
-    named = [node for node in handover.denied if node.op not in operators]
+    # An operator on the list could also take nodes from the detection layer.
+    operators = set() if detection else {node.op for node in graph} & {*handover.options.deny}
+    named = [node for node in handover.denied if node in graph and node.op not in operators]
     lists = {
         f"{_ADVANCED}output_feature_16bit_names_list": features,
         f"{_ADVANCED}params_16bit_names_list": parameters,
@@ -86,6 +92,10 @@ def write(handover: Handover, draft: Draft) -> Written:
         "deny_list:layer_name": [node.name for node in named + handover.host],
     }
     options |= {key: ",".join(dict.fromkeys(names)) for key, names in lists.items() if names}
+    if detection:
+        options["object_detection:meta_layers_names_list"] = detector.FILE
+        options["object_detection:meta_arch_type"] = detection.meta_arch.type
+        draft.text(detector.FILE, detection.meta_arch.text)
     if target.patch:
         options[f"{_ADVANCED}c7x_firmware_version"] = target.patch
     if frames:
@@ -97,7 +107,9 @@ def write(handover: Handover, draft: Draft) -> Written:
     elif why_float:
         handover.notes.append(f"the model goes as float, since {why_float}")
     float_model = FLOAT_MODEL if as_qdq else MODEL
-    draft.model(float_model, graph)
+    draft.model(float_model, whole := detection.model(graph) if detection else graph)
+    if not (no_app := demo_apps.why_not(handover, bool(detection))):
+        demo_apps.write(handover, whole, draft)
     before_11 = Version.key(target.sdk) < _QDQ_SINCE
     settings = {
         "version": OPTIONS_VERSION,
@@ -115,6 +127,8 @@ def write(handover: Handover, draft: Draft) -> Written:
     form = "an 8-bit QDQ model" if as_qdq else f"a float model for {bits} bits"
     if is_mixed:
         form += f", with {len({*features, *parameters}):,} of its layers listed for 16"
+    if detection:
+        form += "; TIDL's detection layer decodes its boxes"
     ranges = {value.name: _range(handover, value) for value in handover.params}
     return Written(
         form=form,
@@ -124,12 +138,20 @@ def write(handover: Handover, draft: Draft) -> Written:
             "inputs": [(value, handover.pictures.get(value)) for value in graph.inputs],
             "as_qdq": as_qdq,
             "mixed": is_mixed,
+            "detection": detection,
+            "no_app": no_app,
             "cores": settings["cores"],
-            "denied": bool(operators or handover.denied or handover.host),
+            "denied": bool(operators or named or handover.host),
             "subgraphs": check.subgraphs,
         },
-        plan={"ranges": ranges, "subgraphs": check.subgraphs},
+        plan={
+            "ranges": ranges,
+            "subgraphs": check.subgraphs,
+            "raw_tensors": [value.name for value in detection.raws] if detection else [],
+        },
         float_models=[float_model],
+        thresholds=detection.layer.thresholds if detection else None,
+        head=detector.head_of_outputs(handover.head, detection.layer) if detection else None,
     )
 
 
@@ -171,7 +193,10 @@ def _layer_ends(graph: Graph, target: Target) -> Callable[[Value], Value]:
 
 
 def _widths(
-    handover: Handover, layer_end: Callable[[Value], Value], on_npu: list[Node]
+    handover: Handover,
+    layer_end: Callable[[Value], Value],
+    on_npu: list[Node],
+    heads: Sequence[Value],
 ) -> tuple[list[str], list[str], int]:
     """The layers with a 16-bit output, those with only 16-bit weights, and `tensor_bits`."""
     tensors = [value for node in on_npu for value in node.results if is_activation(value)]
@@ -179,6 +204,7 @@ def _widths(
     if known and all(map(handover.is_16_bit, known)):
         return [], [], 16
     wide = dict.fromkeys(layer_end(value) for value in known if handover.is_16_bit(value))
+    wide |= dict.fromkeys(map(layer_end, heads))
     # An input is no layer, so what reads a wide one is listed.
     for node in on_npu:
         if not has_weights(node) and any(v.is_input and handover.is_16_bit(v) for v in node.reads):

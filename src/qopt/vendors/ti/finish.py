@@ -21,6 +21,7 @@ _WRITE_AGAIN = "give the file that `python3 tidl.py compile --prototxt write` wr
 class Plan:
     ranges: dict[str, tuple[float, float]]
     subgraphs: int
+    raw_tensors: tuple[str, ...] = ()  # those that TIDL's detection layer decodes, if it does
 
 
 def finish(folder: Path, plan: Plan, file: Path) -> FinishReport:
@@ -35,7 +36,7 @@ def finish(folder: Path, plan: Plan, file: Path) -> FinishReport:
         )
     refuse_to_replace(folder / RANGES, [file])
     text = read_text(file, _MOST_BYTES)
-    network = prototxt.parse(text, str(file))
+    network = prototxt.parse(text, str(file), "give the prototxt as TI's compiler wrote it")
     layers = network.messages.get("layers", [])
     if not layers or network.text("num_layers") not in ("", str(len(layers))):
         raise QoptError(f"{file} does not hold all the layers of a network", _WRITE_AGAIN)

@@ -1,12 +1,14 @@
-"""Read protobuf's text format without a schema, keeping where each value stands.
+"""Read and write protobuf's text format without a schema. Reading keeps where each value stands.
 
 TI's schema changed between SDKs, and a file must go back to the compiler with every field that
 it had. So values are replaced in the text, and all else stays as it is.
 """
 
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from qopt.errors import QoptError
 
@@ -20,6 +22,27 @@ _TOKEN = re.compile(
     re.VERBOSE | re.ASCII,
 )
 _CLOSING = {"{": "}", "<": ">"}
+
+Fields = dict[str, Any]  # a list repeats its field, and a dict is a message
+
+
+class Word(str):
+    """An enum's value, which has no quotes."""
+
+
+def write(fields: Fields) -> str:
+    return "".join(f"{line}\n" for line in _lines(fields))
+
+
+def _lines(fields: Fields) -> Iterator[str]:
+    for name, given in fields.items():
+        for value in given if isinstance(given, list) else [given]:
+            if isinstance(value, dict):
+                yield from (f"{name} {{", *(f"  {line}" for line in _lines(value)), "}")
+            elif isinstance(value, float):
+                yield f"{name}: {float(f'{value:.7g}')}"
+            else:
+                yield f"{name}: {value if isinstance(value, Word) else json.dumps(value)}"
 
 
 @dataclass(frozen=True)
@@ -40,18 +63,25 @@ class Message:
     messages: dict[str, list["Message"]] = field(default_factory=dict)
 
     def text(self, name: str) -> str:
-        """The field's last value, without quotes. Exported names need no escapes."""
-        tokens = self.values.get(name) or [Token("word", "", 0)]
-        return tokens[-1].text[1:-1] if tokens[-1].kind == "text" else tokens[-1].text
+        """The field's last value, or an empty text."""
+        return (self.texts(name) or [""])[-1]
+
+    def texts(self, name: str) -> list[str]:
+        """Without quotes. Exported names need no escapes."""
+        return [t.text[1:-1] if t.kind == "text" else t.text for t in self.values.get(name, [])]
+
+    def numbers(self, name: str) -> list[float]:
+        return list(map(float, self.texts(name)))
 
 
-def parse(text: str, file: str) -> Message:
-    return _Parser(text, file).message("", 0, 0)
+def parse(text: str, file: str, fix: str) -> Message:
+    """`fix` is the help for an error."""
+    return _Parser(text, file, fix).message("", 0, 0)
 
 
 class _Parser:
-    def __init__(self, text: str, file: str) -> None:
-        self._text, self._file = text, file
+    def __init__(self, text: str, file: str, fix: str) -> None:
+        self._text, self._file, self._fix = text, file, fix
         self._tokens = self._scan()
         self._next = next(self._tokens)
 
@@ -74,7 +104,7 @@ class _Parser:
         found = repr(token.text[:40]) if token.text else "the end of the file"
         return QoptError(
             f"{self._file}:{line}: expected {wanted}, and found {found}",
-            "give the prototxt as TI's compiler wrote it",
+            self._fix,
         )
 
     def message(self, closing: str, inside: int, depth: int) -> Message:

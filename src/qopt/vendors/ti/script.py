@@ -23,12 +23,14 @@ from typing import Any, NoReturn
 import numpy as np
 
 HERE = Path(__file__).resolve().parent
+APP_MODEL, APP_ARTIFACTS = HERE / "model" / "model.onnx", HERE / "artifacts" / "app"
 TRACES = Path("/tmp")  # TIDL writes them nowhere else
 ADVANCED = "advanced_options:"
 WIDE_LISTS = (ADVANCED + "output_feature_16bit_names_list", ADVANCED + "params_16bit_names_list")
 PREQUANTIZED = ADVANCED + "prequantized_model"
 RANGES = ADVANCED + "quant_params_proto_path"
-FILE_OPTIONS = (RANGES,)
+META_ARCH = "object_detection:meta_layers_names_list"
+FILE_OPTIONS = (RANGES, META_ARCH)
 INFERENCE_MODES = {"throughput": 1, "latency": 2}
 # TI's importer pastes paths into shell commands without quotes, and into buffers of 512 bytes.
 PLAIN_PATH = re.compile(r"/[\w./+-]{0,200}", re.ASCII)
@@ -53,6 +55,7 @@ def arguments(argv: list[str] | None) -> argparse.Namespace:
         choices=["write", "read"],
         help="write: have the compiler write tidl.prototxt; read: compile with ranges.prototxt",
     )
+    add("--app", action="store_true", help="for TI's demo apps, which read param.yaml")
     add("--cores", type=int, default=1, help="how many of the SoC's C7x cores to use")
     add(
         "--mode",
@@ -98,8 +101,10 @@ def session(model: Path, provider: str | None = None, options: dict[str, Any] | 
     # TIDL gives its outputs more axes than the model declares, which onnxruntime 1.23 checks.
     for side in ("input", "output"):
         settings.add_session_config_entry(f"session.disable_{side}_validation", "1")
-    # onnxruntime's fusions would undo the spellings that TIDL takes.
-    settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    # onnxruntime's fusions would undo the spellings that TIDL takes. But the demo apps leave them
+    # on, and the artifacts fit only the graph that the compiler saw.
+    if model != APP_MODEL:
+        settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     cpu = "CPUExecutionProvider"
     if provider is None:
         return onnxruntime.InferenceSession(str(model), settings, providers=[cpu])
@@ -121,7 +126,7 @@ def provider_options(settings: dict[str, Any], given: argparse.Namespace) -> dic
     if bits != 8:
         for key in WIDE_LISTS:
             options.pop(key, None)
-    if bits != 8 or given.prototxt:
+    if bits != 8 or given.prototxt or given.app:
         options.pop(PREQUANTIZED, None)
     if given.prototxt:
         # Ranges are read for symmetric quantization only. Level 0 leaves the biases as they are.
@@ -131,7 +136,8 @@ def provider_options(settings: dict[str, Any], given: argparse.Namespace) -> dic
         options["accuracy_level"] = 0
     variant = "_prototxt_" + given.prototxt if given.prototxt else ""
     variant += f"_{given.cores}cores_{given.mode}" if given.cores > 1 else ""
-    options["artifacts_folder"] = str(HERE / "artifacts" / f"{bits}bit{variant}")
+    artifacts = APP_ARTIFACTS if given.app else HERE / "artifacts" / f"{bits}bit{variant}"
+    options["artifacts_folder"] = str(artifacts)
     return options | core_options(settings, given)
 
 
@@ -252,6 +258,30 @@ def compare(npu: Any, cpu: Any, files: list[Path], names: list[str]) -> None:
             print(f"  {name}: SQNR {decibels:.1f} dB, off by at most {worst[name]:.3g}")
 
 
+def objects(session: Any, feeds: dict[str, Any]) -> Any:
+    """The used rows of the detection layer's outputs: x1, y1, x2, y2, score and class."""
+    table, *labels = session.run(None, feeds)
+    rows = np.column_stack([table.reshape(-1, 6 - len(labels)), *map(np.ravel, labels)])
+    return rows[rows[:, 4] > 0]
+
+
+def compare_objects(npu: Any, cpu: Any, files: list[Path], names: list[str]) -> None:
+    """TIDL's rows are in no order, so each object is looked for among them."""
+    expected = matched = given = 0
+    for path in files:
+        feeds = frame(path, names)
+        wanted, found = objects(cpu, feeds), objects(npu, feeds)
+        a, b = wanted[:, None], found[None]
+        sides = np.minimum(a[..., 2:4], b[..., 2:4]) - np.maximum(a[..., :2], b[..., :2])
+        shared = sides.clip(0).prod(2)
+        union = sum((x[..., 2:4] - x[..., :2]).prod(2) for x in (a, b)) - shared
+        matched += int(((2 * shared >= union) & (a[..., 5] == b[..., 5])).any(1).sum())
+        expected, given = expected + len(wanted), given + len(found)
+    print(f"TIDL against the float model on the CPU, {len(files)} frames:")
+    print(f"  The float model finds {expected} objects, and TIDL finds {given}.")
+    print(f"  TIDL has {matched} of the {expected}, with the same class and an IoU from 0.5.")
+
+
 def trace_files() -> dict[Path, int]:
     return {path: path.stat().st_mtime_ns for path in TRACES.glob("*tidl_trace*")}
 
@@ -266,7 +296,7 @@ def run_model(
         options["debug_level"], files = given.debug_level, files[:1]
     before = trace_files()
     with on_tidl(model, options) as npu:
-        compare(npu, cpu, files, names)
+        (compare_objects if META_ARCH in options else compare)(npu, cpu, files, names)
     if given.traces:
         new = [path for path, time in trace_files().items() if before.get(path) != time]
         if not new:
@@ -279,18 +309,41 @@ def run_model(
         print(f"wrote {len(new)} traces to {given.traces}")
 
 
-def main(argv: list[str] | None = None) -> None:
-    given = arguments(argv)
-    settings = json.loads((HERE / "options.json").read_bytes())
+def read_settings() -> dict[str, Any]:
+    settings: dict[str, Any] = json.loads((HERE / "options.json").read_bytes())
     for name, value in settings["environment"].items():
         os.environ.setdefault(name, value)
+    return settings
+
+
+def infer(feeds: dict[str, Any]) -> dict[str, Any]:
+    """The outputs of what a plain `compile` wrote, in the shapes that the model declares."""
+    settings = read_settings()
+    options = provider_options(settings, arguments(["run"]))
+    with on_tidl(HERE / settings["model"], options) as npu:
+        results = npu.run(None, feeds)
+        return {
+            port.name: results[index].reshape(port.shape)
+            if all(isinstance(size, int) for size in port.shape)
+            else results[index]
+            for index, port in enumerate(npu.get_outputs())
+        }
+
+
+def main(argv: list[str] | None = None) -> None:
+    given, settings = arguments(argv), read_settings()
     files = sorted(given.data.resolve().glob("*.np[yz]"))
     if not files:
         fail(f"{given.data} holds no .npz or .npy files; export with --data, or give --data here")
     options = provider_options(settings, given)
     model = HERE / settings["model" if options.get(PREQUANTIZED) else "float_model"]
+    reference = HERE / settings["float_model"]
+    if given.app:
+        model = reference = APP_MODEL
+        if not model.exists():
+            fail("TI's demo apps cannot run this model; README.md says why")
     if given.action == "run":
-        run_model(model, session(HERE / settings["float_model"]), options, files, given)
+        run_model(model, session(reference), options, files, given)
         return
     if given.prototxt:
         # The compiler reads this file if it is there, and writes it if not.
