@@ -87,6 +87,8 @@ def test_it_gives_what_the_steps_give_one_by_one(tmp_path, out, target):
     if target == "hailo":  # convert hands over the equalized float model, which has no file
         del by_steps["model.onnx"]
         assert_is_unrounded(out / "model.onnx")
+        assert b"the equalized weights" not in by_steps.pop("README.md")
+        assert "the equalized weights" in (out / "README.md").read_text()
     assert by_steps.items() <= contents(out).items()
     assert convert(f"net.onnx out -t {target} {GIVEN} --no-analysis").exit_code == 0
 

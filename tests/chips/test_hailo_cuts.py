@@ -2,6 +2,7 @@
 
 import shlex
 
+import head_models
 import onnx
 import pytest
 from click.testing import CliRunner
@@ -38,6 +39,21 @@ def test_yolo_is_cut_at_its_head_convolutions(task, joined_per_level):
     feeds = feeds_for(original)
     found = run_in_turn(result, feeds)
     assert_close([found[info.name] for info in original.graph.output], run(original, feeds))
+
+
+@pytest.mark.parametrize(
+    ("make", "ends"),
+    [
+        (head_models.yolov5, ["Conv"]),
+        (head_models.yolox, ["Conv", "Sigmoid", "Sigmoid"]),
+        (head_models.nanodet, ["Conv"]),
+        (head_models.ssd, ["Conv", "Conv"]),
+    ],
+)
+def test_other_detectors_end_where_the_model_zoos_do(make, ends):
+    graph = qopt.rewrite(make(), "hailo", cut_tail=True, verify=False).model.graph
+    makers = {name: node.op_type for node in graph.node for name in node.output}
+    assert sorted(makers[info.name] for info in graph.output) == sorted(ends * 3)
 
 
 def test_the_hosts_part_is_not_rewritten_for_the_chip():

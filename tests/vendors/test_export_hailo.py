@@ -1,7 +1,6 @@
 """The folder for Hailo's compiler, read back by the Model Zoo's formats, and completed from a .hn."""
 
 import ast
-import json
 import re
 import runpy
 import shlex
@@ -28,7 +27,6 @@ from handed_models import (
     parsed,
     photos,
     quantized,
-    read_json,
 )
 from oracle import model, run
 
@@ -257,56 +255,17 @@ def test_the_float_models_weights_can_go_with_the_quantized_ones_widths(tmp_path
         qopt.export(quantized("hailo"), tmp_path / "other", weights=model(POSE))
 
 
-@pytest.mark.parametrize("joined", [False, True])
-def test_boxes_are_told_from_as_many_classes(out, joined):
-    proto, _ = yolo("detect", joined, classes=16)
+def test_an_attention_gets_its_remedy_and_an_unknown_decoding_no_nms(tmp_path, out):
+    proto, _ = yolo("detect")
     node_of = {node.output[0]: node.name.replace(" ", "_") for node in proto.graph.node}
-    qopt.export(proto, out, "hailo")
-    heads = [[node_of[f"head{branch}{level}"] for branch in (0, 1)] for level in range(3)]
-    assert json.dumps(heads) in json.dumps(read_json(out / "qopt.json"))
-    assert read_json(out / "nms.json")["classes"] == 16
-
-
-@pytest.mark.parametrize("joined", [False, True])
-def test_a_detector_gets_nms_and_then_its_heads_and_the_attention_remedy(tmp_path, out, joined):
-    proto, _ = yolo("detect", joined)
-    node_of = {node.output[0]: node.name.replace(" ", "_") for node in proto.graph.node}
-    qopt.export(proto, out, "hailo", precision={"head00": "int16"})
-    config = read_json(out / "nms.json")
-    assert (config["image_dims"], config["classes"], config["regression_length"]) == (
-        [16, 16],
-        3,
-        4,
-    )
-    assert [(d["stride"], d["reg_layer"], d["cls_layer"]) for d in config["bbox_decoders"]] == [
-        (stride, "", "") for stride in (1, 2, 4)
-    ]
-    assert ("nms_postprocess", ["nms.json"], {"meta_arch": "yolov8", "engine": "cpu"}) in calls(
-        out / "level0.alls"
-    )
-    assert not arguments_of(out / "level0.alls", "change_output_activation")
-
+    assert "nms.json" not in qopt.export(proto, out, "hailo").files
     names = parsed(out, tmp_path / "model.hn")
     assert qopt.finish(out, tmp_path / "model.hn").ok
-    heads = [[names[node_of[f"head{branch}{level}"]] for branch in (0, 1)] for level in range(3)]
-    assert [
-        [d["reg_layer"], d["cls_layer"]] for d in read_json(out / "nms.json")["bbox_decoders"]
-    ] == heads
     script, softmax = out / "level0.alls", names[node_of["p"]]
-    assert arguments_of(script, "change_output_activation") == [
-        [classes, "sigmoid"] for _, classes in heads
-    ]
     assert arguments_of(script, "shortcut") == [
         [names["scores"], [f"reduce_max_{softmax}", f"ew_sub_{softmax}"]]
     ]
-    ((wide,),) = arguments_of(script, "quantization_param")
-    assert (wide[:2], [name[:12] for name in wide[2:]]) == (heads[0], ["output_layer"] * 2)
     assert qopt.check_alls(script, out / "model.onnx", har=tmp_path / "model.hn").ok
-
-
-def test_nms_can_be_left_out(out):
-    assert "nms.json" not in qopt.export(yolo("detect")[0], out, "hailo", nms=False).files
-    assert not arguments_of(out / "level0.alls", "nms_postprocess")
 
 
 def test_each_of_several_inputs_gets_its_own_data_and_normalization(tmp_path, out, monkeypatch):

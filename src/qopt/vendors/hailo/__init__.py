@@ -12,6 +12,7 @@ from qopt.vendors.vendor import Vendor
 if TYPE_CHECKING:
     from qopt.graph.core import Graph
     from qopt.reports import CheckReport
+    from qopt.vendors.common.exported import ExportedFolder, Predictor
     from qopt.vendors.common.folder import Draft
     from qopt.vendors.common.handover import Handover, Written
     from qopt.vendors.reports import FinishReport, ScriptReport
@@ -29,6 +30,12 @@ class Hailo(Vendor):
         from qopt.vendors.hailo.finish import Plan, finish
 
         return finish(folder, msgspec.convert(plan, Plan), file)
+
+    def predictor(self, folder: ExportedFolder, plan: Any) -> Predictor:
+        from qopt.vendors.hailo.finish import Plan
+        from qopt.vendors.hailo.predictor import predictor
+
+        return predictor(folder, msgspec.convert(plan, Plan))
 
     def review(
         self, report: CheckReport, graph: Graph, har: Path | None, compiler: bool

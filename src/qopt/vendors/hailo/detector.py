@@ -1,116 +1,179 @@
-"""Recognize the ends of a YOLOv8-style detector, whose decoding HailoRT can do with its NMS."""
+"""End a detector where the Model Zoo does, and give Hailo its decoding if that is proved right."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from qopt.graph.core import Graph, Value
+from qopt.graph.build import Builder
+from qopt.graph.core import Array, Graph, Value
 from qopt.graph.extract import extract
-from qopt.graph.operands import read
-from qopt.graph.protos import numpy_dtype
-from qopt.graph.runtime import RunError, Session
-from qopt.graph.save import to_model
+from qopt.quant.widths import INT8
+from qopt.rewriter.edits.chip_part import needed_cut
+from qopt.tasks.head import Head, Tensors
+from qopt.vendors.common.decoder import Decoded, decline, may_decode, proves
+from qopt.vendors.common.handover import Handover, keep_on_host
+from qopt.vendors.hailo import hailort, nms
 
-USUAL_BINS = 16
-_SIDES = 4
-
-
-class Head(NamedTuple):
-    stride: int
-    box: Value
-    classes: Value
+_ANY_DECODER = "Hailo's decoder"
+_YXHW = [1, 0, 3, 2]  # from x, y, w, h, and back
+_FINE_ROLES = {"keypoints", "coefficients", "angle"}
 
 
-class Detector(NamedTuple):
-    size: tuple[int, int]
-    bins: int
-    heads: list[Head]
+@dataclass(frozen=True)
+class End:
+    raw: Value  # a last convolution's result
+    output: Value  # that, or its Sigmoid
+
+
+@dataclass(frozen=True)
+class Detector:
+    levels: list[list[End]]
+    wide: list[Value]  # the outputs that the host needs in 16 bits
+    decoder: nms.Decoder | None = None
+    config: dict[str, Any] | None = None
 
     @property
-    def classes(self) -> int:
-        return _sizes(self.heads[0].classes)[1]
-
-    def config(self) -> dict[str, Any]:
-        """With the Model Zoo's thresholds, and with the layers left for the compiler to find."""
-        return {
-            "nms_scores_th": 0.2,
-            "nms_iou_th": 0.7,
-            "image_dims": list(self.size),
-            "max_proposals_per_class": 100,
-            "classes": self.classes,
-            "regression_length": self.bins,
-            "background_removal": False,
-            "background_removal_index": 0,
-            "bbox_decoders": [
-                {
-                    "name": f"bbox_decoder{h.stride}",
-                    "stride": h.stride,
-                    "reg_layer": "",
-                    "cls_layer": "",
-                }
-                for h in self.heads
-            ],
-        }
-
-
-def _sizes(value: Value) -> list[int]:
-    return [size for size in value.shape or () if isinstance(size, int)]
-
-
-def find_detector(part: Graph, size: tuple[int, int], tail: Graph | None) -> Detector | None:
-    """Each stride has two Convs: 4 x bins channels for the boxes, and the classes' logits."""
-    levels: dict[tuple[int, ...], list[Value]] = {}
-    for value in part.outputs:
-        if len(_sizes(value)) != 4 or value.producer is None or value.producer.kind != "Conv":
-            return None
-        levels.setdefault(tuple(_sizes(value)[2:]), []).append(value)
-    bins, binned = (USUAL_BINS, None) if tail is None else _decoding(tail)
-    heads = []
-    for (height, width), pair in sorted(levels.items(), reverse=True):
-        boxes = [
-            v
-            for v in pair
-            if _sizes(v)[1] == _SIDES * bins and (binned is None or v.name in binned)
+    def lacking_sigmoid(self) -> list[Value]:
+        keys = self.decoder.keys if self.decoder else ()
+        return [
+            end.raw
+            for level in self.levels
+            for key, end in zip(keys, level, strict=False)
+            if key in hailort.NEED_SIGMOID and end.output is end.raw
         ]
-        stride = size[0] // height
-        if len(pair) != 2 or len(boxes) != 1 or (height * stride, width * stride) != size:
-            return None
-        heads.append(Head(stride, boxes[0], pair[pair[0] is boxes[0]]))
-    alike = len({_sizes(head.classes)[1] for head in heads}) == 1
-    return Detector(size, bins, heads) if len(heads) > 1 and alike else None
+
+    @property
+    def of_one_width(self) -> list[list[End]]:
+        """HailoRT reads these as one type."""
+        if self.decoder == nms.SSD:
+            return [[end for level in self.levels for end in level]]
+        return self.levels if self.decoder else []
 
 
-def _decoding(tail: Graph) -> tuple[int, set[str]]:
-    """The number of bins in the tail's one Softmax, and the tensors that this depends on."""
-    softmaxes = [node for node in tail if node.kind == "Softmax"]
-    operands = read(softmaxes[0], tail.opset) if len(softmaxes) == 1 else None
-    if (
-        operands is None
-        or not softmaxes[0].reads[0].is_fixed
-        or all(n.kind != "Sigmoid" for n in tail)
+def cut_detector(handover: Handover) -> Detector | None:
+    """Makes a tail of the decoding. None if the chip's part is not a detector up to its heads."""
+    head, values = handover.head, handover.graph.values()
+    wanted = may_decode(handover, _ANY_DECODER)
+    if not head.levels or not values.keys() >= set(head.raw_tensors):
+        return None
+    levels = [
+        [_end(handover.graph, values[raw.name]) for raw in level.tensors] for level in head.levels
+    ]
+    prototypes = [values[head.prototypes]] if head.prototypes else []
+
+    def outputs() -> list[Value]:
+        return [end.output for level in levels for end in level] + prototypes
+
+    body = extract(handover.graph, [], outputs())
+    fused = {end.output.producer for level in levels for end in level if end.output is not end.raw}
+    host = [node for node in handover.host if node not in fused]
+    if needed_cut(body, keep_on_host(handover.target, host)):
+        if wanted:
+            decline(handover, _ANY_DECODER, "the chip cannot run all that comes before the heads")
+        return None
+    decoder = _fitting_decoder(handover, levels) if wanted else None
+    config = decoder and nms.config(decoder, head, handover.thresholds.over(decoder.usual))
+    if decoder and config and _is_proved(handover, decoder, config):
+        for level in levels if decoder == nms.SSD else ():
+            level[0] = _reordered(handover, level[0].raw)
+        detector = Detector(levels, [], decoder, config)
+    else:
+        detector = Detector(levels, _wide_for_the_host(handover, levels))
+    handover.host = host
+    handover.end_at(outputs())
+    return detector
+
+
+def _end(graph: Graph, raw: Value) -> End:
+    """The chip fuses a Sigmoid that follows at once, so that is the end, as in the Model Zoo."""
+    readers = graph.readers(raw)
+    fused = [node.kind for node in readers] == ["Sigmoid"]
+    return End(raw, readers[0].results[0] if fused and not raw.is_output else raw)
+
+
+def _fitting_decoder(handover: Handover, levels: list[list[End]]) -> nms.Decoder | None:
+    found = nms.decoder_for(handover.head)
+    if found == nms.YOLOV6:
+        found = _why_not_on_the_chip(handover, levels) or found
+    if isinstance(found, str):
+        decline(handover, _ANY_DECODER, found)
+        return None
+    return found
+
+
+def _why_not_on_the_chip(handover: Handover, levels: list[list[End]]) -> str:
+    """Boxes without bins have only a decoder in the chip, which the zoo uses in just one way."""
+    head = handover.head
+    if head.selection == "topk":
+        return "the model picks its boxes without NMS"
+    if head.family == "yolo26" and any(scores.output is scores.raw for _, scores in levels):
+        return "the Model Zoo decodes such a head on the host, from 16-bit outputs"
+    if handover.target.soc == "hailo15l":
+        return "the Model Zoo does not use yolov6 on a Hailo-15L"
+    if any(
+        handover.is_16_bit(v) for level in levels for end in level for v in (end.raw, end.output)
     ):
-        return 0, set()
-    bins = _sizes(softmaxes[0].reads[0])[operands.values["axis"]]
-    return bins, _sources(tail, softmaxes[0].reads[0])
+        return "yolov6 runs in the chip, and is not known to take the head's 16-bit outputs"
+    return ""
 
 
-def _sources(tail: Graph, tensor: Value) -> set[str]:
-    """The tail's inputs whose elements reach the tensor.
+def _is_proved(handover: Handover, decoder: nms.Decoder, config: dict[str, Any]) -> bool:
+    def from_the_chip(key: str, raw: Tensors, name: str) -> Array:
+        array = raw[name][0]
+        if decoder == nms.SSD and key == nms.BOXES:
+            array = array[_reordering(len(array))]
+        return hailort.activated(key, array)
 
-    Boxes and classes may be joined and split again, so each input is tried: only those that
-    matter change the tensor.
-    """
-    part = extract(tail, [], [tensor])
-    if not all(value.is_fixed for value in part.inputs):
-        return set()
-    zeros = {v.name: np.zeros(_sizes(v), numpy_dtype(v.dtype)) for v in part.inputs}
-    try:
-        session = Session(to_model(part).SerializeToString())
-        at_rest = session.run(zeros)[tensor.name]
-        return {
-            name
-            for name, array in zeros.items()
-            if not np.array_equal(session.run(zeros | {name: array + 1})[tensor.name], at_rest)
-        }
-    except RunError:
-        return set()
+    def formulas(raw: Tensors) -> Decoded:
+        levels = [
+            {
+                key: from_the_chip(key, raw, tensor.name)
+                for key, tensor in zip(decoder.keys, level.tensors, strict=True)
+            }
+            for level in handover.head.levels
+        ]
+        return hailort.candidates(decoder.meta_arch, config, levels)
+
+    return proves(handover, decoder.title, formulas)
+
+
+def _reordering(channels: int) -> list[int]:
+    return [first + index for first in range(0, channels, 4) for index in _YXHW]
+
+
+def _reordered(handover: Handover, boxes: Value) -> End:
+    """Give the boxes as y, x, h, w by a 1x1 Conv. A Gather puts them back, for the tail."""
+    graph, layer, shape = handover.graph, boxes.producer, boxes.shape
+    assert layer
+    assert shape
+    order = _reordering(int(shape[1]))
+    inner = replace(boxes, name=graph.fresh_name(boxes.name, "xywh"), is_output=False)
+    graph.assign(layer, outputs=(inner,))
+    build = Builder(graph, boxes.name)
+    weights = np.eye(len(order), dtype=np.float32)[order][..., None, None]
+    plain = {"kernel_shape": [1, 1], "strides": [1, 1], "dilations": [1, 1], "pads": [0] * 4}
+    moved = build.one("Conv", inner, weights, group=1, **plain)
+    build.one("Gather", moved, order, axis=1)
+    build.nodes[-1].change(outputs=(boxes,))
+    for node in build.nodes:
+        node.name = graph.fresh_name(boxes.name, f"{node.op}_node")
+        node.order = graph.order_near(layer)
+        graph.add(node)
+    handover.precisions |= dict.fromkeys((inner, moved), handover.precision(boxes))
+    return End(moved, moved)
+
+
+def _wide_for_the_host(handover: Handover, levels: list[list[End]]) -> list[Value]:
+    """As in the Model Zoo: what places a keypoint, a mask or a box without bins loses too much."""
+    return [
+        end.output
+        for ends, level in zip(levels, handover.head.levels, strict=True)
+        for end, raw in zip(ends, level.tensors, strict=True)
+        if _has_no_bins(handover.head) or not _FINE_ROLES.isdisjoint(dict(raw.roles))
+        if handover.precisions.get(end.output) != INT8  # unless the user has asked for 8 bits
+    ]
+
+
+def _has_no_bins(head: Head) -> bool:
+    return head.coding is not None and (head.coding.box, head.coding.bins) == ("distances", 1)

@@ -2,7 +2,7 @@
 
 import math
 import shlex
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib import resources
 from typing import Any
 
@@ -14,6 +14,7 @@ from qopt.graph.core import Array, Graph, Layout, Node, Value
 from qopt.graph.cost import elements
 from qopt.graph.extract import extract
 from qopt.graph.layout import traced_layout
+from qopt.graph.protos import dtype_name
 from qopt.graph.runtime import RunError
 from qopt.graph.traits import PRODUCTS, has_weights, is_activation
 from qopt.qgraph.runner import Step
@@ -27,8 +28,10 @@ from qopt.vendors.common.inputs import Picture, channels_last
 from qopt.vendors.common.names import word
 from qopt.vendors.common.text import as_yaml
 from qopt.vendors.hailo import levels, shortcuts
-from qopt.vendors.hailo.detector import USUAL_BINS, Detector, find_detector
+from qopt.vendors.hailo.detector import Detector, cut_detector
 from qopt.vendors.hailo.finish import BEGIN, END, NMS, Input, Plan, normalization_lines, script_name
+from qopt.vendors.hailo.hailort import thresholds_in
+from qopt.vendors.hailo.nms import YOLOV5, YOLOV8, Decoder
 
 NET, FRONT = "model", "front.onnx"
 _USUAL_SOC = "hailo8"  # for a target of the user's own that lists no chips
@@ -39,7 +42,8 @@ _ZOO_RESIZES = {"stretch": "regnet_detection", "crop": "fastvit", "letterbox": "
 
 
 def write(handover: Handover, draft: Draft) -> Written:
-    part, front = _chip_part(handover)
+    given_tails, detector = len(handover.tails), cut_detector(handover)
+    part, front = (handover.graph, None) if detector else _chip_part(handover)
     # Behind a part that the host runs, the pixels never reach the chip.
     pictures = {} if front else {v.name: picture for v, picture in handover.pictures.items()}
     for value in part.inputs:
@@ -56,30 +60,22 @@ def write(handover: Handover, draft: Draft) -> Written:
     inputs = [_input(handover, part, value, pictures.get(value.name)) for value in part.inputs]
     _write_calibration(handover, draft, part, inputs, pictures, front)
     images = handover.inputs_written
-    detector = _detector(handover, part) if handover.options.nms and not front else None
     ends = list(dict.fromkeys(_node(value) for value in part.outputs if value.producer))
     is_transformer = any(risk.rule == shortcuts.TRANSFORMER_RULE for risk in check.warnings)
     at_risk = [n for risk in check.warnings if risk.rule == shortcuts.RULE for n in risk.nodes]
-    plan = Plan(
-        inputs=inputs,
-        wide=_wide_nodes(handover, part),
-        wide_ends=_wide_ends(handover, part, detector),
-        weighted=[node.name for node in part.ordered() if has_weights(node)],
-        attention=[] if is_transformer else at_risk,  # the Model Zoo's compile without shortcuts
-        heads=[(_node(head.box), _node(head.classes)) for head in detector.heads]
-        if detector
-        else [],
-    )
-    # With as many classes as box channels, the compiler may not tell the heads apart.
-    ambiguous = detector is not None and detector.classes == 4 * detector.bins
-    pending = plan.pending(ambiguous)
-    if detector:
-        draft.json(NMS, detector.config())
+    # The Model Zoo's transformers compile without shortcuts.
+    plan = _plan(handover, part, inputs, detector, [] if is_transformer else at_risk)
+    pending = plan.pending()
+    decoder, config = (detector.decoder, detector.config) if detector else (None, None)
+    if config:
+        draft.json(NMS, config)
+    if handover.was_quantized:
+        handover.notes.append(_what_reaches_the_chip(handover, plan))
     batch, soc = levels.batch_size(part), handover.target.soc or _USUAL_SOC
     common = shortcuts.TRANSFORMER_LINES if is_transformer else ()
     script = script_name(levels.usual_level(images).number)
     for level in levels.LEVELS:
-        lines = _script(plan, pending, [*common, *levels.settings(level, images, batch)])
+        lines = _script(plan, decoder, [*common, *levels.settings(level, images, batch)])
         draft.text(script_name(level.number), "\n".join(lines) + "\n")
     starts = [value.name for value in part.inputs]
     signals = [value.name for value in part.inputs if _is_signal(part, value)]
@@ -91,11 +87,8 @@ def write(handover: Handover, draft: Draft) -> Written:
         draft.text("network.yaml", as_yaml(network))
     if len(inputs) > 1:
         draft.text("optimize.py", (resources.files(__package__) / "script.py").read_text())
-    form = ["a float model" + ", cut for the chip" * (part is not handover.graph)]
-    form += ["NMS on the host"] * bool(detector)
-    form += [f"{len(plan.wide):,} nodes in 16 bits"] * bool(plan.wide)
     return Written(
-        form=", with ".join([form[0], " and ".join(form[1:])]) if form[1:] else form[0],
+        form=_form(len(handover.tails) > given_tails or bool(front), decoder, plan),
         check=check,
         commands=_commands(soc, script, inputs, signals, starts, ends, bool(pending)),
         readme={
@@ -110,7 +103,10 @@ def write(handover: Handover, draft: Draft) -> Written:
             "pending": pending,
             "transformer": is_transformer,
             "attention": bool(plan.attention),
-            "detector": detector,
+            "decoder": decoder,
+            "nms": config,
+            "wide_outputs": bool(detector and detector.wide),
+            "equalized": bool(handover.graph.info.equalization),
             "for_zoo": for_zoo,
             "own_weights": handover.own_weights,
             "batch": batch,
@@ -121,6 +117,15 @@ def write(handover: Handover, draft: Draft) -> Written:
         },
         plan=asdict(plan),
         float_models=[FRONT, MODEL] if front else [MODEL],
+        thresholds=thresholds_in(config) if config else None,
+        photo={
+            "has_nms": bool(decoder),
+            "takes_bytes": any(picture.is_8_bit_colour for picture in pictures.values()),
+            "chip_inputs": [(value.name, _order(part, value)) for value in part.inputs],
+            "chip_outputs": [
+                (v.name, v.shape, dtype_name(v.dtype)) for v in part.outputs if v.producer
+            ],
+        },
     )
 
 
@@ -217,25 +222,63 @@ def _wide_nodes(handover: Handover, part: Graph) -> list[str]:
     return [node.name for node in part.ordered() if may_be_wide(node) and touches_wide(node)]
 
 
-def _wide_ends(handover: Handover, part: Graph, detector: Detector | None) -> list[str]:
+def _wide_ends(
+    handover: Handover, part: Graph, detector: Detector | None, wide_nodes: list[str]
+) -> list[str]:
     wide = {value for value in part.outputs if value.producer and _is_16_bit(handover, value)}
-    for head in detector.heads if detector else ():
-        if not wide.isdisjoint(pair := (head.box, head.classes)):  # HailoRT needs one type for both
-            wide.update(pair)
+    wide.update(detector.wide if detector else ())
+    for group in detector.of_one_width if detector else ():
+        if any(end.output in wide or _node(end.raw) in wide_nodes for end in group):
+            wide.update(end.output for end in group)
     return [_node(value) for value in part.outputs if value in wide]
 
 
-def _detector(handover: Handover, part: Graph) -> Detector | None:
-    if len(part.inputs) != 1 or len(part.inputs[0].shape or ()) != 4:
-        return None
-    height, width, _ = _laid_out(part, part.inputs[0])
-    found = find_detector(part, (height, width), handover.tails[0] if handover.tails else None)
-    if found and not handover.tails:
-        handover.notes.append(
-            f"the outputs look like a YOLOv8-style detector's, with {USUAL_BINS} bins a side; "
-            "if they are not, export with --no-nms"
-        )
-    return found
+def _plan(
+    handover: Handover,
+    part: Graph,
+    inputs: list[Input],
+    detector: Detector | None,
+    attention: list[str],
+) -> Plan:
+    wide = _wide_nodes(handover, part)
+    plan = Plan(
+        inputs=inputs,
+        wide=wide,
+        wide_ends=_wide_ends(handover, part, detector, wide),
+        weighted=[node.name for node in part.ordered() if has_weights(node)],
+        attention=attention,
+        heads=[],
+    )
+    if not (detector and detector.decoder):
+        return plan
+    return replace(
+        plan,
+        heads=[[_node(end.raw) for end in level] for level in detector.levels],
+        meta_arch=detector.decoder.meta_arch,
+        keys=detector.decoder.keys,
+        sigmoids=list(map(_node, detector.lacking_sigmoid)),
+    )
+
+
+def _form(is_cut: bool, decoder: Decoder | None, plan: Plan) -> str:
+    parts = [decoder.title] if decoder else []
+    if count := len({*plan.wide, *plan.wide_ends}):
+        parts.append(f"{count:,} nodes in 16 bits")
+    return (
+        "a float model"
+        + ", cut for the chip" * is_cut
+        + ", with " * bool(parts)
+        + " and ".join(parts)
+    )
+
+
+def _what_reaches_the_chip(handover: Handover, plan: Plan) -> str:
+    kept = ["the equalized weights"] * bool(handover.graph.info.equalization)
+    kept += ["the 16-bit layers (through `qopt finish`)"] * bool(plan.wide)
+    return (
+        f"Hailo's tool quantizes again: of qopt's choices, {' and '.join(kept) or 'none'} reach "
+        "the chip. It finds its own ranges and rounding, so qopt's accuracy is only an estimate"
+    )
 
 
 def _write_calibration(
@@ -283,18 +326,20 @@ def _before_the_script(array: Array, order: list[int], picture: Picture | None) 
     return pixels[..., swapped] if picture.step.swap_rb else pixels
 
 
-def _script(plan: Plan, pending: list[str], settings: list[str]) -> list[str]:
+def _script(plan: Plan, decoder: Decoder | None, settings: list[str]) -> list[str]:
     lines = normalization_lines(plan.inputs[0], 1, None) if len(plan.inputs) == 1 else []
-    lines += [BEGIN, *(f"# Still missing: {what}." for what in pending)]
+    lines += [BEGIN, *(f"# Still missing: {what}." for what in plan.pending())]
     if plan.attention:
         lines += ["# As reported, with another model's names:"]
         lines += [f"#   {line}" for line in shortcuts.REPORTED_LINES]
     lines += [END]
-    if plan.heads:
-        lines += [
-            f'nms_postprocess("{NMS}", meta_arch=yolov8, engine=cpu)',
-            "allocator_param(width_splitter_defuse=disabled)",
-        ]
+    if decoder == YOLOV5 and plan.sigmoids:
+        lines += ["change_output_activation(sigmoid)"]
+    if decoder:
+        how = f"meta_arch={decoder.meta_arch}, engine={decoder.engine}"
+        lines += [f'nms_postprocess("{NMS}", {how})']
+    if decoder == YOLOV8:
+        lines += ["allocator_param(width_splitter_defuse=disabled)"]
     return lines + settings
 
 

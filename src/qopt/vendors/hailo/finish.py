@@ -14,6 +14,7 @@ from qopt.vendors.common.folder import add_files, as_json
 from qopt.vendors.hailo import shortcuts
 from qopt.vendors.hailo.levels import LEVELS
 from qopt.vendors.hailo.network import Layer, bare_name, read_layers
+from qopt.vendors.hailo.nms import BOXES, CLASSES, COMBINED
 from qopt.vendors.reports import FinishReport
 
 NMS, INPUTS = "nms.json", "inputs.json"
@@ -48,15 +49,31 @@ class Plan:
     wide_ends: list[str]
     weighted: list[str]  # each of these becomes a layer
     attention: list[str]
-    heads: list[tuple[str, str]]  # for each stride, the boxes' Conv and the classes'
+    heads: list[list[str]]  # for each stride, the last Convs that Hailo's decoder reads
+    # The defaults are for the folders of release 118dd65, which has one decoder.
+    meta_arch: str = "yolov8"
+    keys: tuple[str, ...] = (BOXES, CLASSES)  # of those Convs, in the NMS file
+    sigmoids: list[str] | None = None  # the Convs that still need one; None for the classes'
 
-    def pending(self, heads_are_ambiguous: bool) -> list[str]:
+    @property
+    def names_heads(self) -> bool:
+        """The Model Zoo never names a layer that holds both classes and box bins."""
+        return bool(self.heads) and self.keys != (COMBINED,)
+
+    @property
+    def named_sigmoids(self) -> list[str]:
+        if self.meta_arch == "yolov5":  # one line, without a name, serves all its outputs
+            return []
+        return [nodes[-1] for nodes in self.heads] if self.sigmoids is None else self.sigmoids
+
+    def pending(self) -> list[str]:
         """What a script lacks until it has the names."""
         missing = {
             "which layer each input is": len(self.inputs) > 1,
             "the 16-bit layers": self.wide or self.wide_ends,
             "the shortcut behind each attention's MatMul": self.attention,
-            "which layers give boxes, and which classes": heads_are_ambiguous,
+            f"the names of the heads' layers in {NMS}": self.names_heads,
+            "the sigmoid on the classes' layers": self.named_sigmoids,
         }
         return [what for what, is_missing in missing.items() if is_missing]
 
@@ -98,6 +115,9 @@ class _Network:
             raise QoptError(f"{self.file} has {len(found)} layers for {what}, not one", _THIS_MODEL)
         return found[0]
 
+    def name_of(self, node: str) -> str:
+        return self.bare(self.only(self.made_from(node), repr(node)))
+
     def input(self, entry: Input, alone: bool) -> Layer:
         layers = [layer for layer in self.layers.values() if layer.type == _INPUT]
         named = [layer for layer in layers if entry.name in layer.original_names]
@@ -130,10 +150,11 @@ def finish(folder: Path, plan: Plan, file: Path) -> FinishReport:
             layer.name: entry.file for entry, layer in zip(plan.inputs, inputs, strict=True)
         }
         files[INPUTS] = as_json({"version": 1, "files": by_layer})
-    if plan.heads:
-        heads = [[network.only(network.made_from(n), repr(n)) for n in pair] for pair in plan.heads]
-        lines += [f"change_output_activation({network.bare(layer)}, sigmoid)" for _, layer in heads]
-        files[NMS] = _named_heads(folder / NMS, [list(map(network.bare, pair)) for pair in heads])
+    for name in map(network.name_of, plan.named_sigmoids):
+        lines.append(f"change_output_activation({name}, sigmoid)")
+    if plan.names_heads:
+        heads = [list(map(network.name_of, nodes)) for nodes in plan.heads]
+        files[NMS] = _named_heads(folder / NMS, plan.keys, heads)
         notes.append(f"named the heads of {len(heads)} strides")
     if wide := _wide_layers(plan, network, inputs, warnings):
         lines.append(f"quantization_param([{', '.join(wide)}], precision_mode=a16_w16)")
@@ -171,12 +192,12 @@ def _wide_layers(
     return list(dict.fromkeys(names))
 
 
-def _named_heads(path: Path, heads: list[list[str]]) -> str:
+def _named_heads(path: Path, keys: Iterable[str], heads: list[list[str]]) -> str:
     """The thresholds stay as the user may have set them."""
     try:
         config = json.loads(read_text(path))
-        for decoder, (box, classes) in zip(config["bbox_decoders"], heads, strict=True):
-            decoder.update(reg_layer=box, cls_layer=classes)
+        for decoder, layers in zip(config["bbox_decoders"], heads, strict=True):
+            decoder.update(zip(keys, layers, strict=True))
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise QoptError(f"{path} no longer has a decoder for each stride", "export again") from None
     return as_json(config)
