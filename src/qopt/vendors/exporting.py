@@ -49,6 +49,7 @@ def write_folder(
     given_tails, probes = len(handover.tails), agreement.probes(handover)
     no_program = photo.why_no_program(handover)
     steps = {value.name: picture.step.record for value, picture in handover.pictures.items()}
+    unfit_names = len(handover.renamed_tensors) + len(handover.renamed_nodes)
     written = vendor.write(handover, draft)
     where = "reference/" if written.head else ""
     tails = {f"{where}tail{i + 1 if i else ''}.onnx": tail for i, tail in enumerate(handover.tails)}
@@ -63,7 +64,7 @@ def write_folder(
     verified = not verify if agreed is None else _agrees(handover, agreed)
     on_purpose = {node.label for node in handover.denied + handover.host}
     refused = sum(node.name not in on_purpose for node in written.check.cpu_nodes)
-    _remark(handover, refused, written.check.obstacles)
+    _remark(handover, refused, unfit_names, written.check.obstacles)
     for_host = {} if written.head else tails
     if input_taken_two_ways([handover.graph, *for_host.values()]):
         no_program = "the model and its tail take the photo in two forms"
@@ -109,7 +110,7 @@ def _agrees(handover: Handover, found: Agreement) -> bool:
     return False
 
 
-def _remark(handover: Handover, refused: int, obstacles: list[str]) -> None:
+def _remark(handover: Handover, refused: int, unfit_names: int, obstacles: list[str]) -> None:
     handover.warnings += obstacles
     if refused:
         handover.warnings.append(
@@ -119,9 +120,9 @@ def _remark(handover: Handover, refused: int, obstacles: list[str]) -> None:
         handover.warnings.append(
             f"the thresholds were not used, since the model is {handover.head.description}"
         )
-    if count := len(handover.renamed_tensors) + len(handover.renamed_nodes):
+    if unfit_names:
         handover.notes.append(
-            f"{count:,} names were unfit for the vendor's files and were changed; "
+            f"{unfit_names:,} names were unfit for the vendor's files and were changed; "
             f"{MANIFEST} maps them"
         )
     handover.notes += handover.dataset.notes

@@ -122,6 +122,16 @@ class Handover:
             how = "spread evenly over the data" if total else "the first ones"
             self.notes.append(f"{self.inputs_written:,} inputs are enough here: {how}")
 
+    def rename(self, old: str, new: str) -> None:
+        """Give a tensor the name that the vendor's runtime looks for, in the tails too."""
+        if old == new:
+            return
+        for part in (self.graph, *self.tails):
+            if value := part.values().get(old):
+                value.name = new
+        first = next((name for name, now in self.renamed_tensors.items() if now == old), old)
+        self.renamed_tensors[first] = new
+
     def end_at(self, ends: Sequence[Value]) -> None:
         """Make a tail of all that follows these tensors, which become the graph's outputs."""
         graph = self.graph

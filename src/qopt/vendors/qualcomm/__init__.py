@@ -11,7 +11,7 @@ from qopt.vendors.vendor import Vendor
 if TYPE_CHECKING:
     from qopt.graph.core import Graph
     from qopt.reports import CheckReport
-    from qopt.vendors.common.exported import ExportedFolder
+    from qopt.vendors.common.exported import ExportedFolder, Predictor
     from qopt.vendors.common.folder import Draft
     from qopt.vendors.common.handover import Handover, Written
     from qopt.vendors.reports import FinishReport
@@ -29,6 +29,11 @@ class Qualcomm(Vendor):
         from qopt.vendors.qualcomm.finish import finish
 
         return finish(folder, file)
+
+    def predictor(self, folder: ExportedFolder, plan: Any) -> Predictor:
+        from qopt.vendors.qualcomm.archive import predictor
+
+        return predictor(folder)
 
     def inputs_fed_bgr(self, folder: ExportedFolder) -> list[str]:
         from qopt.vendors.qualcomm.archive import bgr_inputs

@@ -1,13 +1,22 @@
-"""Read a folder's config.json back."""
+"""Read a folder's config.json back, and decode as it tells DepthAI to."""
 
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 
+from qopt.data.feeds import Feed
 from qopt.errors import QoptError
 from qopt.files import read_text
+from qopt.graph.extract import extract
+from qopt.tasks.detections import Thresholds
+from qopt.tasks.predictions import Prediction
+from qopt.vendors.common.exported import ExportedFolder, Predictor, float_runner
+from qopt.vendors.common.handover import MODEL
+from qopt.vendors.qualcomm import parser
 from qopt.vendors.qualcomm.finish import CONFIG
+from qopt.vendors.qualcomm.heads import YOLO_PARSERS
 
 
 class _Input(msgspec.Struct):
@@ -15,23 +24,61 @@ class _Input(msgspec.Struct):
     preprocessing: dict[str, Any] = {}
 
 
+class _Head(msgspec.Struct):
+    parser: str
+    metadata: dict[str, Any]
+
+
 class _Model(msgspec.Struct):
     inputs: list[_Input]
+    heads: list[_Head] | None = None
 
 
 class _Config(msgspec.Struct):
     model: _Model
 
 
+def _damaged(folder: Path, problem: object) -> QoptError:
+    return QoptError(f"{folder / CONFIG} is damaged: {problem}", "fix it, or export again")
+
+
 def _model(folder: Path) -> _Model:
     try:
         return msgspec.json.decode(read_text(folder / CONFIG), type=_Config).model
     except msgspec.MsgspecError as error:
-        raise QoptError(
-            f"{folder / CONFIG} is damaged: {error}", "fix it, or export again"
-        ) from None
+        raise _damaged(folder, error) from None
 
 
 def bgr_inputs(folder: Path) -> list[str]:
     inputs = _model(folder).inputs
     return [entry.name for entry in inputs if entry.preprocessing.get("dai_type") == "BGR888i"]
+
+
+def predictor(folder: ExportedFolder) -> Predictor:
+    """The parsers for classes and segments do just what the model's own decoding does."""
+    yolos = [head for head in _model(folder.path).heads or () if head.parser in YOLO_PARSERS]
+    if not yolos:
+        return folder.own_predictor()
+    try:
+        metadata = msgspec.convert(yolos[0].metadata, parser.YoloMetadata)
+    except msgspec.ValidationError as error:
+        raise _damaged(folder.path, error) from None
+    head, chip = folder.head, folder.graph(MODEL)
+    size, values = head.input_size, chip.values()
+    if size is None or not head.levels or not values.keys() >= {*head.raw_tensors}:
+        raise QoptError(
+            f"{folder.path / CONFIG} has a YOLO head, and the model is {head.description}",
+            "remove that head, or export again",
+        )
+    run_body = folder.runner(head.raw_tensors)
+    run_head = float_runner(extract(chip, [values[n] for n in head.raw_tensors], chip.outputs))
+
+    def predict(feed: Feed, thresholds: Thresholds) -> list[Prediction]:
+        outputs = run_head(dict(run_body(feed)))
+        in_float16 = {n: a.astype(np.float16).astype(np.float32) for n, a in outputs.items()}
+        try:
+            return [parser.parse(metadata, in_float16, size, thresholds)]
+        except (KeyError, ValueError, IndexError) as error:
+            raise _damaged(folder.path, f"its head does not fit the model ({error})") from None
+
+    return Predictor(predict, metadata.thresholds, parser.NAME, tuple(parser.rules(metadata)))

@@ -15,7 +15,9 @@ from qopt.vendors.common.handover import MODEL, Handover, Written
 from qopt.vendors.common.inputs import Picture, channels_last
 from qopt.vendors.common.names import word
 from qopt.vendors.common.text import as_yaml
+from qopt.vendors.qualcomm.detector import rebuild
 from qopt.vendors.qualcomm.finish import CONFIG, DLC, layout_of
+from qopt.vendors.qualcomm.heads import archive_heads
 from qopt.vendors.qualcomm.overrides import overrides
 from qopt.vendors.qualcomm.pixels import BYTES, holds_bytes, take_pixels, take_words
 
@@ -36,7 +38,8 @@ class _Input(NamedTuple):
 
 
 def write(handover: Handover, draft: Draft) -> Written:
-    handover.cut_off_host()
+    if (detector := rebuild(handover)) is None:
+        handover.cut_off_host()
     graph = handover.graph
     in_float16, was_quantized = handover.default_precision == FLOAT16, bool(handover.params)
     inputs = [_input(handover, number, value) for number, value in enumerate(graph.inputs)]
@@ -58,7 +61,8 @@ def write(handover: Handover, draft: Draft) -> Written:
     draft.text(
         YAML, as_yaml(_converter_settings(handover, inputs, encodings is not None, keeps_ports))
     )
-    config = _archive_config(handover, inputs)
+    heads = archive_heads(handover, detector)
+    config = _archive_config(handover, inputs, heads)
     draft.json(CONFIG, config)
     form = f"a float model for {handover.default_precision}"
     if was_quantized and encodings:
@@ -70,6 +74,8 @@ def write(handover: Handover, draft: Draft) -> Written:
         }
         tensors = ", ".join(f"{count:,} in {what}" for what, count in counts.items() if count)
         form = f"a float model with rounded weights, and overrides for its tensors: {tensors}"
+    if detector:
+        form += "; its head is rebuilt for DepthAI's parser"
     described = zip(inputs, config["model"]["inputs"], strict=True)
     return Written(
         form=form,
@@ -88,10 +94,20 @@ def write(handover: Handover, draft: Draft) -> Written:
             },
             "in_float16": in_float16,
             "keeps_ports": keeps_ports,
+            "parser": heads[0]["parser"] if heads else None,
+            "detector": detector,
         },
         plan={},
         float_models=[MODEL],
         feed=feed,
+        thresholds=detector.metadata.thresholds if detector else None,
+        head=detector.head if detector else None,
+        photo={
+            "dai_type": inputs[0].dai_type if inputs else None,
+            "in_float16": in_float16,
+            "shapes": {value.name: tuple(_sizes(value)) for value in graph.outputs},
+            **dict.fromkeys(("parsed", "nms_across_classes", "clips_boxes"), bool(detector)),
+        },
     )
 
 
@@ -239,7 +255,9 @@ def _stored_type(handover: Handover, value: Value) -> str:
     )
 
 
-def _archive_config(handover: Handover, inputs: list[_Input]) -> dict[str, Any]:
+def _archive_config(
+    handover: Handover, inputs: list[_Input], heads: list[dict[str, Any]]
+) -> dict[str, Any]:
     """SNPE lays inputs out channels last. The outputs' shapes are known only from the DLC."""
     described = []
     for value, _, _, dai_type, _, order in inputs:
@@ -262,7 +280,7 @@ def _archive_config(handover: Handover, inputs: list[_Input]) -> dict[str, Any]:
             "metadata": {"name": "model", "path": DLC, "precision": precision},
             "inputs": described,
             "outputs": [{"name": v.name, "dtype": _stored_type(handover, v)} for v in outputs],
-            "heads": [],
+            "heads": heads,
         },
     }
 
