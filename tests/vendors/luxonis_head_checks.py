@@ -34,7 +34,7 @@ DETECTORS = {
 OTHERS = {
     "ssd": heads.ssd,
     "classes": lambda: heads.built(lambda n: n.linear(n.pooled(), 5)),
-    "segments": lambda: heads.built(lambda n: n.conv(n.features(1), 3, bias=-5)),
+    "segments": lambda: heads.built(lambda n: n.conv(n.features(1), 5, bias=-5)),
     "indices": lambda: heads.built(lambda n: n("ArgMax", n.conv(n.features(1), 3), axis=1)),
 }
 

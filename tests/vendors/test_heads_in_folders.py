@@ -6,6 +6,7 @@ from pathlib import Path
 import head_models as heads
 import numpy as np
 import pytest
+from onnx import numpy_helper
 from oracle import session
 from photo_programs import printed_by, save_photo, table
 from PIL import Image
@@ -14,6 +15,7 @@ import qopt
 from qopt import tasks
 from qopt.data.dataset import Dataset
 from qopt.data.preprocessing import Fit
+from qopt.graph.save import to_model
 from qopt.options import DataOptions
 from qopt.tasks.geometry import outlines
 from qopt.vendors.common import decoder
@@ -164,3 +166,25 @@ def test_the_proof_refuses_formulas_that_differ_on_one_stride(tmp_path, monkeypa
 def test_a_threshold_out_of_range_is_refused(bad, tmp_path):
     with pytest.raises(qopt.QoptError, match="cannot be"):
         qopt.export(heads.yolox(), tmp_path / "out", "rvc4", **bad)
+
+
+def test_raw_tensors_that_were_evened_out_get_their_true_values_back(tmp_path, monkeypatch):
+    model, data = heads.yolox(), np.random.default_rng(0).random((4, 3, 64, 96), np.float32)
+    for weights in model.graph.initializer:
+        if weights.dims[:1] == [4]:  # the boxes' layers get one very small channel
+            array = numpy_helper.to_array(weights).copy()
+            array[0] /= 500
+            weights.CopyFrom(numpy_helper.from_array(array, weights.name))
+    options = {"data": data, "effort": "plain", "analysis": False}
+    handover = handover_of(model, tmp_path, monkeypatch, qopt.convert, **options)
+    raws = [handover.graph.values()[name] for name in handover.head.raw_tensors]
+    handover.end_at(raws)
+    assert "Mul" in {raw.producer.kind for raw in raws}
+    before = session(to_model(handover.graph)).run(None, {"x": data[:1]})
+    assert {raw.producer.kind for raw in decoder.raw_tensors_from_layers(handover)} == {"Conv"}
+    after = session(to_model(handover.graph)).run(None, {"x": data[:1]})
+    for raw, old, new in zip(raws, before, after, strict=True):
+        weights = raw.producer.reads[1]
+        assert new == pytest.approx(old, rel=1e-5, abs=1e-8)
+        assert np.array_equal(handover.constants[weights].real, weights.const)
+        assert raw in handover.params

@@ -66,6 +66,7 @@ def summary(report: ExportReport, source: str = "the given model") -> None:
     risks = dict.fromkeys(risk.rule for risk in report.check.warnings)
     say(f"exported {report.form}")
     say(f"  {render.summary(report.check)}", None if report.ok else "yellow")
+    say(f"  the model is {report.head}")
     if risks:
         say(f"  `qopt check` on its model.onnx warns of {', '.join(risks)}")
     if report.calibration_inputs:

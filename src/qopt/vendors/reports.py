@@ -21,6 +21,7 @@ class ExportReport(_Report):
     folder: str
     files: list[str]  # within the folder; a folder of calibration files stands for them all
     form: str  # how the model is handed over, in words
+    head: str  # what the model was taken for, in words
     calibration_inputs: int
     renamed: dict[str, str]  # tensors, old name to new
     commands: list[str]  # to run next, in the folder

@@ -46,6 +46,10 @@ def decline(handover: Handover, decoder: str, why: str) -> None:
 def may_decode(handover: Handover, decoder: str) -> bool:
     """Whether the model is a detector whose raw tensors can be handed to a decoder at all."""
     head, values = handover.head, handover.graph.values()
+    if handover.options.nms and head.task == "unknown" and (handover.host or handover.tails):
+        handover.notes.append(
+            f"qopt does not recognise the model's last steps, so they are not left to {decoder}"
+        )
     if not handover.options.nms or head.task not in DETECTION_TASKS:
         return False
     raws = [values.get(name) for name in head.raw_tensors]

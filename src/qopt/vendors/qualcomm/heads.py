@@ -30,6 +30,8 @@ def archive_heads(handover: Handover, detector: Detector | None) -> list[dict[st
         "n_classes": head.classes,
         "is_softmax": head.activation == "softmax",
     }
+    if head.task == "segmentation":  # without it, the schema takes this for a classifier's head
+        metadata["background_class"] = False
     if head.activation == "argmax":
         metadata["classes_in_one_layer"] = True
     return [{"parser": _PARSERS[head.task], "outputs": [head.outputs[0]], "metadata": metadata}]
