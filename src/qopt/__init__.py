@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from qopt.api.catalog import check_rules, list_rules, list_targets
     from qopt.api.check import check, check_alls
     from qopt.api.convert import ConvertReport, convert
+    from qopt.api.evaluate import EvaluateReport, evaluate
     from qopt.api.export import export, finish
     from qopt.api.quantize import QuantizeResult, quantize
     from qopt.api.rewrite import RewriteResult, rewrite, verify
@@ -31,6 +32,7 @@ __all__ = [
     "AnalyzeReport",
     "CheckReport",
     "ConvertReport",
+    "EvaluateReport",
     "ExportReport",
     "FinishReport",
     "QoptError",
@@ -48,6 +50,7 @@ __all__ = [
     "check_alls",
     "check_rules",
     "convert",
+    "evaluate",
     "export",
     "finish",
     "list_rules",
@@ -65,6 +68,7 @@ _MODULES = {
     "api.catalog": ("check_rules", "list_rules", "list_targets"),
     "api.check": ("check", "check_alls"),
     "api.convert": ("ConvertReport", "convert"),
+    "api.evaluate": ("EvaluateReport", "evaluate"),
     "api.export": ("export", "finish"),
     "api.quantize": ("QuantizeReport", "QuantizeResult", "quantize"),
     "api.rewrite": ("RewriteResult", "rewrite", "verify"),

@@ -6,10 +6,15 @@ from typing import Any, ClassVar
 REPORT_VERSION = 1
 
 
+def _without_pictures(items: list[tuple[str, Any]]) -> dict[str, Any]:
+    """They are the user's own photos, and belong only on a page."""
+    return {name: value for name, value in items if name != "pictures"}
+
+
 @dataclass(frozen=True, kw_only=True)
 class _Report:
     def to_dict(self) -> dict[str, Any]:
-        return {"version": REPORT_VERSION, **asdict(self)}
+        return {"version": REPORT_VERSION, **asdict(self, dict_factory=_without_pictures)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +25,7 @@ class PageReport(_Report):
         """One page that needs no other file. Save it as UTF-8."""
         from qopt.pages import render  # Jinja2 loads only for a page
 
-        return render(self.page, self.to_dict())
+        return render(self.page, self.to_dict(), getattr(self, "pictures", []))
 
 
 @dataclass(frozen=True, kw_only=True)

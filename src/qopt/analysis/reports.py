@@ -1,9 +1,70 @@
-"""What `analyze` and `traces` answer. docs/analyze.md explains each field."""
+"""What `evaluate`, `analyze` and `traces` answer. Their pages in docs/ explain each field."""
 
 from dataclasses import dataclass, field
 from typing import ClassVar
 
 from qopt.reports import PageReport, TargetChoice
+
+
+@dataclass(frozen=True, kw_only=True)
+class Figure:
+    """In percent, with its 95% interval."""
+
+    metric: str
+    value: float
+    low: float
+    high: float
+    higher_is_better: bool = True
+
+    def __str__(self) -> str:
+        return f"{self.value:.1f} ({self.low:.1f} to {self.high:.1f})"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recognized:
+    task: str
+    family: str
+    description: str  # completes "The model is ..."
+    assumptions: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DifferingInput:
+    input: int  # its place in the data, from 0; of its batch, if the model's batch is larger
+    file: str | None
+    difference: float  # from 0 to 1
+    answers: list[str]  # of each model, in a few words
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluatedModel:
+    path: str | None
+    score: float  # the first of `scores`
+    scores: list[Figure]
+    kept: Figure | None  # of the first model's score; None for that model, or without labels
+    estimated_kept: float | None  # without labels: the share of the real score, in percent
+    computed_in: str
+    own_decoding_score: float | None  # of a folder whose vendor decodes otherwise than the model
+    int8_share: float | None  # of the multiply-accumulates; None if it was not simulated
+    int16_share: float | None
+    head: Recognized
+    preprocessing: list[str]  # as flags
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateReport(PageReport):
+    page: ClassVar[str] = "evaluate"
+
+    ok: bool  # every model keeps the share that was asked for, if any was
+    task: str
+    metric: str
+    labelled: bool  # if not, the scores are agreement with the first model
+    inputs: int
+    keep: float | None
+    models: list[EvaluatedModel]
+    differences: list[DifferingInput]
+    notes: list[str]
+    pictures: list[list[bytes]] = field(default_factory=list, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)

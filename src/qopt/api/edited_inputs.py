@@ -1,6 +1,6 @@
 """Feed a rewritten model from data that are for the given model's inputs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from qopt.data.dataset import Dataset
 from qopt.data.feeds import Data, Feed
@@ -8,10 +8,12 @@ from qopt.data.preprocessing import Preprocessing
 from qopt.errors import QoptError
 from qopt.graph.core import Array, Graph, Value
 from qopt.graph.extract import extract
+from qopt.graph.info import TwoBytesRecord
 from qopt.graph.protos import numpy_dtype
 from qopt.graph.runtime import RunError
 from qopt.options import Ranges
 from qopt.qgraph.runner import Step
+from qopt.rewriter.edits.two_bytes import before_two_bytes
 
 
 def dataset_after_edits(
@@ -60,6 +62,16 @@ def dataset_after_edits(
         return {name: (feed | found)[name] for name in now}
 
     return dataset.map(edit, replaces=halved | (before.keys() - now.keys()))
+
+
+def in_whole_pixels(inputs: Sequence[Value], records: Mapping[str, TwoBytesRecord]) -> list[Value]:
+    """The inputs as they were before any `--two-bytes`."""
+    return [before_two_bytes(v, records[v.name]) if v.name in records else v for v in inputs]
+
+
+def as_two_bytes(dataset: Dataset, halved: Sequence[Value]) -> Dataset:
+    """From data for `in_whole_pixels` to data for these inputs."""
+    return dataset.map(lambda feed: feed | {v.name: _as_bytes(feed[v.name], v) for v in halved})
 
 
 def _as_bytes(array: Array, value: Value) -> Array:

@@ -13,6 +13,7 @@ from qopt.cli.bench import bench
 from qopt.cli.catalog import rules, targets
 from qopt.cli.completion import add_completion
 from qopt.cli.convert import convert
+from qopt.cli.evaluate import evaluate
 from qopt.cli.export import export, finish
 from qopt.cli.models import check, rewrite, verify
 from qopt.cli.quantize import quantize
@@ -53,6 +54,7 @@ class _Program(click.Group):
         rewrite,
         verify,
         quantize,
+        evaluate,
         simulate,
         analyze,
         traces,

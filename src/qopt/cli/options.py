@@ -123,6 +123,10 @@ def _share(_: Any, option: click.Parameter, text: str | None) -> float | None:
         ) from None
 
 
+def share(flag: str, help: str) -> Decorator[Any]:
+    return click.option(flag, callback=_share, metavar="SHARE", help=help)
+
+
 def _anchors(_: Any, __: Any, given: tuple[str, ...]) -> list[list[list[float]]] | None:
     levels = []
     for text in given:
@@ -157,6 +161,9 @@ shape = click.option(
     callback=_shapes,
     metavar="NAME=1,3,H,W",
     help="Pin an input's free dimensions.",
+)
+arithmetic = click.option(
+    "--arithmetic", metavar="P", help="onnx, tflite or tidl.  [default: the target's]"
 )
 rule_files = click.option(
     "--rules", multiple=True, metavar="PATH", help="Add your own rule file, or a folder of them."

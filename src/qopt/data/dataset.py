@@ -2,10 +2,7 @@
 
 import heapq
 import math
-import pickle
-import tempfile
-import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +10,7 @@ from pathlib import Path
 from qopt.data.feeds import Data, Example, Feed, Reader, Wanted
 from qopt.data.images import ImageReader
 from qopt.data.preprocessing import Preprocessing, feeding_steps
+from qopt.data.spool import Spool
 from qopt.data.stand_ins import checked_ranges, drawn
 from qopt.errors import QoptError
 from qopt.graph.core import Graph, Value
@@ -53,7 +51,7 @@ class Dataset:
         if not self.has_data:
             self._read = _blanks(self.count or 0)
         elif not (once or self._reader.is_repeatable):
-            self._read = _Spool(self._reader.read(_every)).read
+            self._read = _Replay(self._reader.read(_every)).read
         self._indices: Sequence[int] | None = None
         self._changes: tuple[Callable[[Feed], Feed], ...] = ()
         self._replaced: set[str] = set()
@@ -96,8 +94,12 @@ class Dataset:
         """
         every = range(self.size()) if self._indices is None else self._indices
         ranked = heapq.nsmallest(skip + count, range(len(every)), key=lambda at: at * _GOLDEN % 1)
+        return self.take(every[at] for at in ranked[skip:])
+
+    def take(self, indices: Iterable[int]) -> "Dataset":
+        """The examples with these `Example.index`es, in the data's order."""
         part = copy(self)
-        part._indices = sorted(every[at] for at in ranked[skip:])
+        part._indices = sorted(set(indices))
         part.count = len(part._indices)
         return part
 
@@ -167,33 +169,20 @@ def _blanks(count: int) -> Callable[[Wanted], Iterator[Example]]:
     return lambda wanted: (Example(index, {}, {}) for index in filter(wanted, range(count)))
 
 
-class _Spool:
-    """Keeps what an iterator has given in a file without a name, and reads on only when asked."""
+class _Replay:
+    """Keeps what an iterator has given, and reads on only when asked."""
 
     def __init__(self, examples: Iterator[Example]) -> None:
-        self._rest, self._offsets = examples, [0]
-        self._file = tempfile.TemporaryFile(prefix="qopt-")  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+        self._rest, self._kept = examples, Spool[Example]()
 
     def read(self, wanted: Wanted) -> Iterator[Example]:
         index = 0
-        while index < len(self._offsets) - 1 or self._keep_next():
+        while index < len(self._kept) or self._keep_next():
             if wanted(index):
-                self._file.seek(self._offsets[index])
-                yield pickle.load(self._file)
+                yield self._kept[index]
             index += 1
 
     def _keep_next(self) -> bool:
-        if (example := next(self._rest, None)) is None:
-            return False
-        try:
-            self._file.seek(self._offsets[-1])
-            pickle.dump(example, self._file, pickle.HIGHEST_PROTOCOL)
-            self._file.flush()
-        except OSError as error:
-            raise QoptError(
-                f"cannot keep the data in {tempfile.gettempdir()}: {error.strerror}",
-                "give a list or a path, or set TMPDIR to a folder with room",
-            ) from None
-        self._offsets.append(self._file.tell())
-        return True
+        if (example := next(self._rest, None)) is not None:
+            self._kept.append(example)
+        return example is not None

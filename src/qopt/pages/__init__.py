@@ -1,7 +1,7 @@
 """A report as one HTML page that needs no other file and no network.
 
-It sees only the report's JSON object. Jinja2 escapes every name, the script sets names only as
-text, and the page's policy lets no other script run and nothing load.
+It sees only the report's JSON object and its pictures. Jinja2 escapes every name, the script sets
+names only as text, and the page's policy lets no other script run and nothing load.
 """
 
 import base64
@@ -16,7 +16,8 @@ _FOLDER = "templates"
 _EXACT_DB = 150
 
 
-def render(page: str, report: dict[str, Any]) -> str:
+def render(page: str, report: dict[str, Any], pictures: list[list[bytes]]) -> str:
+    """`pictures` are JPEG files, a row of them for each of the report's `differences`."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__name__, _FOLDER),
         autoescape=True,
@@ -24,13 +25,14 @@ def render(page: str, report: dict[str, Any]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(db=_decibels, percent=_percent, counted=_counted)
+    environment.filters.update(db=_decibels, percent=_percent, counted=_counted, interval=_interval)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     style, script = (
         (files(__name__) / _FOLDER / name).read_text("utf-8") for name in ("page.css", "layers.js")
     )
     return environment.get_template(f"{page}.html").render(
         report=_shown(report),
+        pictures=[[base64.b64encode(one).decode() for one in row] for row in pictures],
         style=Markup(style),
         script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
@@ -57,6 +59,10 @@ def _decibels(value: float | None) -> str:
 def _percent(share: float | None) -> str:
     """Rounding must not turn "nearly all" into 100%."""
     return "" if share is None else f"{min(share, 0.999) if share < 1 else 1:.1%}"
+
+
+def _interval(figure: dict[str, float]) -> str:
+    return "{low:.1f} to {high:.1f}".format(**figure)
 
 
 def _counted(count: int, noun: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from qopt.errors import QoptError, unknown_name
-from qopt.graph.core import DEQUANTIZE, QUANTIZE, Array, Value
+from qopt.graph.core import DEQUANTIZE, QUANTIZE, Array, Graph, Node, Value
 from qopt.graph.dims import show_shape
 from qopt.graph.load import Shapes, load, pin_shapes
 from qopt.graph.protos import dtype_name, is_plain, numpy_dtype
@@ -130,14 +130,19 @@ class Simulator:
             return {name: seen[tensor] for name, tensor in wanted.items()}
 
 
+def integer_operator(graph: Graph) -> Node | None:
+    """The first node that shows a model to be quantized in another form than QDQ."""
+    others = ("QGemm", "ConvInteger", "MatMulInteger")
+    return next((n for n in graph.ordered() if n.op.startswith("QLinear") or n.op in others), None)
+
+
 def load_quantized(source: Source, shapes: Shapes | None) -> QuantizedGraph:
     graph = load(source, shapes)
-    for node in graph.ordered():
-        if node.op.startswith("QLinear") or node.op in ("QGemm", "ConvInteger", "MatMulInteger"):
-            raise QoptError(
-                f"the model has the integer operator {node!r}, and qopt simulates the QDQ form",
-                "quantize it statically, with quant_format=QuantFormat.QDQ",
-            )
+    if found := integer_operator(graph):
+        raise QoptError(
+            f"the model has the integer operator {found!r}, and qopt simulates the QDQ form",
+            "quantize it statically, with quant_format=QuantFormat.QDQ",
+        )
     if not any(node.kind in (QUANTIZE, DEQUANTIZE) for node in graph):
         raise QoptError(
             "the model is not quantized: it has no QuantizeLinear or DequantizeLinear",

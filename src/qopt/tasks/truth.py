@@ -5,6 +5,7 @@ from itertools import accumulate
 
 from qopt.data.dataset import Dataset
 from qopt.data.listing import IMAGES, kind_of
+from qopt.data.spool import Computed
 from qopt.errors import QoptError
 from qopt.tasks.framing import Framing, on_photo
 from qopt.tasks.head import Head
@@ -55,15 +56,19 @@ class GroundTruth:
         """
         spans = [range(*self._starts[index : index + 2]) for index in indices]
         rows = [row for span in spans for row in span]
-        found, last = list(predictions), len(self._starts) - 2
+        counted, last = list(range(len(predictions))), len(self._starts) - 2
         if last in indices:
             end = sum(map(len, spans[: list(indices).index(last) + 1]))
-            del found[end : end + max(len(found) - len(rows), 0)]
-        if len(found) != len(rows):
+            del counted[end : end + max(len(counted) - len(rows), 0)]
+        if len(counted) != len(rows):
             raise QoptError(
                 f"the model gives {len(predictions):,} answers for {len(rows):,} inputs",
                 "give data whose first axis counts the inputs",
             )
-        if self._framings:
-            found = [on_photo(one, self._framings[r]) for one, r in zip(found, rows, strict=True)]
-        return score(self.head, found, [self._labels[row] for row in rows])
+
+        def found(at: int) -> Prediction:
+            one = predictions[counted[at]]
+            return on_photo(one, self._framings[rows[at]]) if self._framings else one
+
+        labels = Computed(len(rows), lambda at: self._labels[rows[at]])
+        return score(self.head, Computed(len(rows), found), labels)

@@ -25,12 +25,12 @@ class OpenFolder:
     predictor: Predictor
     runs_in: str  # the simulator and its arithmetic, or onnxruntime for a float folder
     notes: list[str]
-    _folder: ExportedFolder
+    folder: ExportedFolder
 
     @cached_property
     def own_predictor(self) -> Predictor:
         """The same arithmetic with the model's own decoding, to show what `rules` cost."""
-        return self._folder.own_predictor()
+        return self.folder.own_predictor()
 
 
 def open_folder(path: Path, task: HeadOptions | None = None) -> OpenFolder:

@@ -13,7 +13,7 @@ import onnx
 from qopt.errors import QoptError, unknown_name
 from qopt.graph.build import Builder
 from qopt.graph.core import Array, Graph, Value
-from qopt.graph.dims import Shape, show_shape
+from qopt.graph.dims import show_shape
 from qopt.graph.info import TwoBytesRecord, update_info
 from qopt.graph.protos import dtype_name, is_plain, numpy_dtype
 from qopt.graph.spelling import Unbuildable
@@ -54,7 +54,7 @@ def with_recorded_bytes(
     """The bridges of the `earlier` edits, behind those for inputs that became pairs of bytes."""
     had, has = original.info.two_bytes, edited.info.two_bytes
     olds = {
-        new: replace(new, dtype=has[new.name].dtype, shape=_halved(new, has[new.name].axis))
+        new: before_two_bytes(new, has[new.name])
         for new in edited.inputs
         if new.name in has and new.name not in had
     }
@@ -66,8 +66,11 @@ def with_recorded_bytes(
     return bridges
 
 
-def _halved(value: Value, axis: int) -> Shape:
-    return tuple(size // 2 if i == axis else size for i, size in enumerate(value.shape or ()))
+def before_two_bytes(value: Value, record: TwoBytesRecord) -> Value:
+    """The input as it was before it took pairs of bytes."""
+    sizes = enumerate(value.shape or ())
+    shape = tuple(size // 2 if axis == record.axis else size for axis, size in sizes)
+    return replace(value, dtype=record.dtype, shape=shape)
 
 
 def _row_axis(value: Value) -> int:

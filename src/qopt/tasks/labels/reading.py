@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from qopt.data.spool import Spool
 from qopt.errors import QoptError, some_names
 from qopt.files import read_text
 from qopt.graph.core import Array
@@ -27,7 +28,7 @@ Labels = str | os.PathLike[str] | Sequence[Any] | Array
 _GIVEN = Path("the list of labels")
 
 
-def read_labels(labels: Labels, inputs: Sequence[Path] | int, head: Head) -> list[Label]:
+def read_labels(labels: Labels, inputs: Sequence[Path] | int, head: Head) -> Sequence[Label]:
     """A label for each input, in its order. Inputs that are not files are given by their count."""
     check_scorable(head)
     images = None if isinstance(inputs, int) else [Path(image) for image in inputs]
@@ -55,7 +56,7 @@ def read_labels(labels: Labels, inputs: Sequence[Path] | int, head: Head) -> lis
     if not path.is_dir():
         raise QoptError(f"{path} is not a folder", "give a folder with a label file for each image")
     pairs = zip(maps.label_files(path, images), images, strict=True)
-    return [_from_value(head, maps.read_array(file), image, str(file)) for file, image in pairs]
+    return Spool(_from_value(head, maps.read_array(f), image, str(f)) for f, image in pairs)
 
 
 def _objects(path: Path, images: Sequence[Path], head: Head) -> list[Detections]:

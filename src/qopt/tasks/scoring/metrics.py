@@ -1,6 +1,7 @@
 """The scores of the tasks that do not find objects. In each list the main score is the first."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain
 
 import numpy as np
 
@@ -78,7 +79,7 @@ def _grid(raster: Raster) -> tuple[Array, Array]:
 
 def mean_iou(found: Sequence[Segments], truth: Sequence[Segments]) -> list[Score]:
     """At the labels' resolution, over the part of each photo that the model saw."""
-    count = 1 + max(int(one.classes.values.max()) for one in (*found, *truth))
+    count = 1 + max(int(one.classes.values.max()) for one in chain(found, truth))
     shared, given, wanted = np.zeros((3, len(found), count))
     for row, (one, label) in enumerate(zip(found, truth, strict=True)):
         grid = _grid(label.classes)
@@ -104,18 +105,20 @@ def depth_accuracy(
     found: Sequence[DenseMap], truth: Sequence[DenseMap], align: bool
 ) -> list[Score]:
     """With `align`, each map is first fitted to its label, as models give depth in no set unit."""
-    pairs = []
-    for one, label in zip(found, truth, strict=True):
-        grid, depths = _grid(label.map), label.map.values
-        counted = one.map.covers(*grid) & np.isfinite(depths) & (depths > 0)
-        if counted.any():
-            pairs.append((np.nan_to_num(one.map.linear(*grid)[counted]), depths[counted]))
-    if not pairs:
+
+    def pairs() -> Iterator[tuple[Array, Array]]:
+        for one, label in zip(found, truth, strict=True):
+            grid, depths = _grid(label.map), label.map.values
+            counted = one.map.covers(*grid) & np.isfinite(depths) & (depths > 0)
+            if counted.any():
+                yield np.nan_to_num(one.map.linear(*grid)[counted]), depths[counted]
+
+    if next(pairs(), None) is None:
         raise QoptError("no label holds a depth above 0", "give depth maps of the images")
     # Decided once for all inputs, or a bad answer could pick the reading that suits it.
-    inverse = align and sum(np.sign(np.dot(a - a.mean(), b - b.mean())) for a, b in pairs) < 0
+    inverse = align and sum(np.sign(np.dot(a - a.mean(), b - b.mean())) for a, b in pairs()) < 0
     near, errors = [], []
-    for given, wanted in pairs:
+    for given, wanted in pairs():
         if inverse:
             terms = np.stack([given, np.ones_like(given)], axis=1)
             fitted = terms @ np.linalg.lstsq(terms, 1 / wanted)[0]

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from qopt.data.spool import Computed
 from qopt.errors import QoptError
 from qopt.tasks.head import DETECTION_TASKS, Head
 from qopt.tasks.predictions import Classes, Detections, Keypoints, Label, Prediction, Text
@@ -80,11 +81,12 @@ def _as_labels(head: Head, reference: Sequence[Any]) -> Sequence[Label]:
                 "the first model finds nothing in these inputs, so there is nothing to agree with",
                 "give inputs that show its classes, and check --mean, --std and --swap-rb",
             )
-        return [_objects(one.take(np.flatnonzero(one.scores >= least))) for one in reference]
-    return [_as_label(one) for one in reference]
+        return Computed(len(reference), lambda row: _objects(reference[row], least))
+    return Computed(len(reference), lambda row: _as_label(reference[row]))
 
 
-def _objects(found: Detections) -> Detections:
+def _objects(detections: Detections, least: float) -> Detections:
+    found = detections.take(np.flatnonzero(detections.scores >= least))
     if found.keypoints is None:
         return found
     visibility = found.keypoints[..., 2:]

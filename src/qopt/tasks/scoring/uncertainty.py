@@ -14,6 +14,7 @@ from qopt.errors import QoptError
 from qopt.graph.core import Array
 
 _RESAMPLES = 400
+_INPUTS_AT_ONCE = 250  # with more, the resamples go a few at a time, to bound the memory
 _Z = 1.959964
 
 
@@ -43,7 +44,8 @@ Weighted = Callable[[Array], Array]  # [resamples, inputs] counts -> a share for
 def bootstrapped(metric: str, inputs: int, weighted: Weighted, value: float | None = None) -> Score:
     """`value` is for a metric that `weighted` only approximates."""
     value = float(weighted(np.ones((1, inputs)))[0]) if value is None else value
-    resampled = 100 * weighted(_resamples(inputs))
+    parts = min(-(-inputs // _INPUTS_AT_ONCE), _RESAMPLES)
+    resampled = 100 * np.concatenate(list(map(weighted, np.array_split(_resamples(inputs), parts))))
     low, high = _around(100 * value, resampled, inputs)
     return Score(100 * value, max(low, 0), min(high, 100), metric, inputs, True, resampled)
 

@@ -15,7 +15,7 @@ from qopt.data.preprocessing import Preprocessing, feeding_steps
 from qopt.errors import QoptError, some_names
 from qopt.graph.core import QUANTIZE, Graph, Value
 from qopt.graph.extract import extract
-from qopt.graph.info import InputRecord
+from qopt.graph.info import InputRecord, ModelInfo
 from qopt.graph.join import joined
 from qopt.graph.layout import channel_count
 from qopt.graph.load import load
@@ -122,6 +122,15 @@ class ExportedFolder:
     @property
     def _fed(self) -> Graph:
         return self._quantized[0].graph if self._quantized else self._float
+
+    @property
+    def info(self) -> ModelInfo:
+        """Of the model that is fed."""
+        return self._fed.info
+
+    @property
+    def quantized(self) -> QuantizedGraph | None:
+        return self._quantized[0] if self._quantized else None
 
     @cached_property
     def head(self) -> Head:
