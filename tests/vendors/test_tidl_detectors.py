@@ -436,3 +436,18 @@ def test_the_demo_apps_get_a_classifier_with_its_names_as_text(out, tmp_path, mo
     assert [(entry["id"], entry["name"]) for entry in categories] == list(enumerate(names))
     script_of(out, tmp_path, monkeypatch)[0].main(["compile", "--app"])
     assert any((out / params["session"]["artifacts_folder"]).glob("*.bin"))
+
+
+def test_the_demo_apps_leave_folded_preprocessing_to_the_model(out):
+    options = {"fold_preprocessing": True, "nhwc": True, "uint8": True}
+    folded = qopt.rewrite(heads.yolox(), "tidl", mean=100, std=50, swap_rb=True, **options)
+    assert qopt.export(folded.model, out).ok
+    params = yaml.safe_load((out / "param.yaml").read_text())
+    before, files = params["preprocess"], params["session"]
+    assert (before["crop"], before["data_layout"], before["reverse_channels"]) == (
+        [64, 96],
+        "NHWC",
+        False,
+    )
+    assert (files["input_optimization"], files["input_mean"]) == (True, None)
+    assert files["input_details"][0]["type"] == "tensor(uint8)"

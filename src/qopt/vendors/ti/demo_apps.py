@@ -67,11 +67,12 @@ def _end_in_classes(model: Graph, head: Head) -> None:
 
 
 def _params(head: Head, picture: Picture, model: Graph) -> dict[str, Any]:
-    assert head.input_size
+    shape = enumerate(model.inputs[0].shape or ())
+    size = [int(length) for axis, length in shape if axis not in (0, picture.axis)]
     layout, fit = "NCHW" if picture.axis == 1 else "NHWC", picture.step.fit
-    resize: int | list[int] = list(head.input_size)
+    resize: int | list[int] = size.copy()
     if head.task == "classification":  # the apps scale its shorter side to this, and crop
-        resize = round(max(head.input_size) / (fit.amount if fit.mode == "crop" else 1))
+        resize = round(max(size) / (fit.amount if fit.mode == "crop" else 1))
     mean, std = picture.mean_and_std
     postprocess: dict[str, Any] = {"data_layout": layout}
     if head.task == "detection":
@@ -82,7 +83,7 @@ def _params(head: Head, picture: Picture, model: Graph) -> dict[str, Any]:
         "task_type": head.task,
         "preprocess": {
             "resize": resize,
-            "crop": list(head.input_size),
+            "crop": size,
             "data_layout": layout,
             "reverse_channels": picture.step.swap_rb,
         },
