@@ -60,8 +60,8 @@ def prepare(
         precisions = _widths_for(weights, quantized)
         graph, quantized = weights, QuantizedGraph(weights)
         notes.append(
-            "the vendor's tool gets the float weights and quantizes afresh: only the choice of "
-            "16-bit layers carries over, and --effort best gains nothing"
+            "the vendor's tool gets the float weights and rounds them afresh, so "
+            "--effort best gains nothing"
         )
     default, asked = _asked_precisions(quantized, precision, notes)
     if FLOAT16 in (default, *asked.values()) and not target.scheme.float16:
