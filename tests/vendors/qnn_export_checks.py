@@ -1,5 +1,6 @@
 """Run quantized models and their exported folders in Qualcomm's emulator: `make test-qnn`."""
 
+import head_models as heads
 import numpy as np
 import pytest
 from handed_models import (
@@ -50,3 +51,17 @@ def test_operands_that_are_neither_data_nor_plain_weights_compile(text, precisio
     session = open_session(given.SerializeToString())
     assert refused_nodes(session) == []
     assert sqnr(session.run(None, feeds[0])[0], run(original, feeds[0])[0]) > 30
+
+
+@pytest.mark.parametrize(
+    "make", [heads.yolov5, heads.yolox, heads.nanodet, lambda: heads.yolov8(1, "keypoints")]
+)
+def test_a_head_that_is_rebuilt_for_depthai_compiles_and_keeps_its_values(tmp_path, make):
+    data = np.random.default_rng(0).random((8, 3, heads.HEIGHT, heads.WIDTH), np.float32)
+    qopt.convert(make(), tmp_path / "out", "rvc4", data=data, effort="plain", analysis=False)
+    compiled = with_overrides(tmp_path / "out")
+    session = open_session(compiled.SerializeToString())
+    assert refused_nodes(session) == []
+    emulated = session.run(None, {"x": data[:1]})
+    for found, wanted in zip(emulated, run(compiled, {"x": data[:1]}), strict=True):
+        assert sqnr(found, wanted) > 35

@@ -65,7 +65,7 @@ def rebuild(handover: Handover) -> Detector | None:
     for old, name in as_they_are.items():
         handover.rename(old, name)
     if metadata.subtype == "yolov6r1" or metadata.strides != parser.DEFAULT_STRIDES:
-        handover.notes.append("use DepthAI 3.12 or later: 3.4 decodes this head wrongly")
+        handover.notes.append("use DepthAI 3.12 or later, since earlier parsers may misread this head")
     return Detector(metadata, _as_rebuilt(head, metadata))
 
 
