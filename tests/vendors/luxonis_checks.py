@@ -4,6 +4,7 @@ import os
 import subprocess
 from pathlib import Path
 
+import head_models
 import numpy as np
 import pytest
 from handed_models import (
@@ -22,7 +23,7 @@ from oracle import model
 
 import qopt
 
-SOUND = ["one", "two", "float", "int16", "fp16", "bytes", "tokens"]
+SOUND = ["one", "two", "float", "int16", "fp16", "bytes", "tokens", "masks"]
 SPOILED = {
     "unknown_key": ("modelconverter.yaml", "onnx_simplification", "simplification"),
     "unknown_tensor": ("overrides.json", '"r1"', '"r9"'),
@@ -41,6 +42,7 @@ def root(tmp_path_factory):
 def answers(root):
     one, two = {"image": inputs()}, {"image": inputs(), "depth": depths()}
     tokens = {"ids": np.ones((2, 8), np.int32), "extra": np.random.default_rng(0).random((2, 8, 4))}
+    frames = np.random.default_rng(0).random((4, 3, 64, 96), np.float32)
     in_bytes = qopt.rewrite(model(POSE), "rvc4", two_bytes="depth").model
     exports = {
         **dict.fromkeys(["one", *SPOILED], (quantized("rvc4"), {"data": one})),
@@ -55,6 +57,10 @@ def answers(root):
                 "mean": {"image": MEAN},
                 "std": {"image": STD},
             },
+        ),
+        "masks": (
+            qopt.quantize(head_models.yolov8(2, "masks"), frames, "rvc4", effort="plain").model,
+            {"data": frames, "std": 255},
         ),
         "tokens": (qopt.quantize(model(TOKENS), tokens, "rvc4").model, {"data": tokens}),
     }
@@ -120,6 +126,12 @@ def test_a_16_bit_input_is_not_reset_and_the_readmes_example_sends_its_codes(roo
     assert [(code + entry["offset"]) * entry["scale"] for code in codes] == pytest.approx(
         [1000, 2500], abs=0.1
     )
+
+
+def test_the_readmes_commands_are_modelconverters(root, answers):
+    arguments = ["convert", "rvc4", "modelconverter.yaml", "native", "output", "model"]
+    assert answers["one"]["arguments"] == arguments
+    assert "qopt finish . output/model/model.dlc" in (root / "one/README.md").read_text()
 
 
 def test_float16_skips_the_quantizer(answers):

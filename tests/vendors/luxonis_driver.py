@@ -17,6 +17,8 @@ import depthai
 import numpy as np
 from luxonis_ml.nn_archive import Config as ArchiveConfig
 from luxonis_ml.nn_archive import is_nn_archive
+from modelconverter.__main__ import app
+from modelconverter.cli.utils import resolve_output_dir
 from modelconverter.platforms.rvc4 import exporter
 from modelconverter.utils.config import Config
 from modelconverter.utils.encodings import parse_encodings, validate_quantization_override_names
@@ -49,7 +51,17 @@ def converted(folder):
     found["is_archive"] = is_nn_archive("model.tar.xz")
     inputs = depthai.NNArchive("model.tar.xz").getConfig().model.inputs
     found["depthai_inputs"] = [[entry.name, entry.inputType.name] for entry in inputs]
-    return found | {"sent": sent(Path("README.md").read_text())}
+    readme = Path("README.md").read_text()
+    return found | {"sent": sent(readme), "arguments": arguments_of(readme)}
+
+
+def arguments_of(readme):
+    """What modelconverter's own parser makes of the README's command."""
+    (line,) = re.findall(r"^modelconverter (.*)", readme, re.M)
+    command, bound, _ = app.parse_args(line.split(), exit_on_error=False)
+    given = bound.arguments
+    written = resolve_output_dir(given["output_dir"]).parts[-2:]
+    return [command.__name__, given["platform"].value, given["path"], given["to"], *written]
 
 
 def sent(readme):

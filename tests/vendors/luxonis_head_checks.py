@@ -18,6 +18,7 @@ from photo_programs import save_photo
 import qopt
 from qopt import tasks
 from qopt.data.dataset import Dataset
+from qopt.graph.protos import numpy_dtype
 from qopt.tasks.predictions import pixel_centres
 from qopt.vendors.evaluating import open_folder
 
@@ -32,9 +33,10 @@ DETECTORS = {
     "masks": lambda: heads.yolov8(2, "masks"),
 }
 OTHERS = {
+    "limited": heads.nanodet,
     "ssd": heads.ssd,
     "classes": lambda: heads.built(lambda n: n.linear(n.pooled(), 5)),
-    "segments": lambda: heads.built(lambda n: n.conv(n.features(1), 5, bias=-5)),
+    "segments": lambda: heads.built(lambda n: n.conv(n.features(1), 5)),
     "indices": lambda: heads.built(lambda n: n("ArgMax", n.conv(n.features(1), 3), axis=1)),
 }
 
@@ -59,7 +61,9 @@ def answers_of(model, folder, photo):
     opened, runner = open_folder(folder), session(model)
     (feed,) = Dataset(photo, opened.inputs, opened.preprocessing)
     names = [output.name for output in runner.get_outputs()]
-    outputs = dict(zip(names, runner.run(None, feed), strict=True))
+    types = {value.name: numpy_dtype(value.dtype) for value in heads.graph_of(model).inputs}
+    typed = {name: array.astype(types[name]) for name, array in feed.items()}
+    outputs = dict(zip(names, runner.run(None, typed), strict=True))
     head, every = tasks.recognize(heads.graph_of(model)), tasks.Thresholds(0.01, 1, 3000)
     return tasks.decode(head, outputs, every)[0], opened.predictor(feed)[0]
 
@@ -72,6 +76,7 @@ def cases(tmp_path_factory):
     for name, model in models.items():
         options = {"score_threshold": {"yolox": 0.04, "topk": 0.6}.get(name, 0.1)}
         options = {"indices": {"class_names": ["a", "b", "c"]}}.get(name, options)
+        options |= {"max_detections": 2} if name == "limited" else {}
         qopt.export(model, root / name, "rvc4", **PIXELS, **options)
     answers = by_luxonis(root, [(root / name, photo) for name in models])
     return {
@@ -80,20 +85,22 @@ def cases(tmp_path_factory):
     }
 
 
-def rows_among(own, found):
+def rows_among(own, found, pixels=0.6, score=2e-3):
     """For each object that the parser found, the model's detection that it is."""
     limits = np.tile(own.size[::-1], 2)
-    same = np.abs(np.reshape(found["boxes"], (-1, 1, 4)) - own.boxes.clip(0, limits)).max(2) < 0.6
-    same &= np.abs(np.array(found["scores"])[:, None] - own.scores) < 2e-3
+    same = (
+        np.abs(np.reshape(found["boxes"], (-1, 1, 4)) - own.boxes.clip(0, limits)).max(2) < pixels
+    )
+    same &= np.abs(np.array(found["scores"])[:, None] - own.scores) < score
     same &= np.array(found["classes"])[:, None] == own.classes
     assert same.any(1).all()
     return same.argmax(1)
 
 
-def check_detector(answer, own, predicted):
+def check_detector(answer, own, predicted, *tolerances):
     assert answer["schema"] == ["HeadYOLOMetadata"]
     found = answer["device"]
-    rows_among(own, found)
+    rows_among(own, found, *tolerances)
     assert sorted(found["scores"]) == pytest.approx(sorted(predicted.scores), abs=2e-3)
     assert sorted(found["scores"]) == pytest.approx(sorted(answer["pc"]["scores"]), abs=2e-3)
 
@@ -111,6 +118,11 @@ def test_the_python_parser_gives_the_models_scores(cases, name):
     answer, own, _ = cases[name]
     assert answer["python"]["scores"][0] == pytest.approx(own.scores[0], abs=2e-3)
     assert answer["python"]["labels"][0] == own.classes[0]
+
+
+def test_the_native_parser_ignores_max_det(cases):
+    answer, _, predicted = cases["limited"]
+    assert answer["count"] == len(predicted) > len(answer["device"]["scores"]) == 2
 
 
 def test_the_native_parser_gives_the_models_keypoints(cases):
@@ -160,4 +172,6 @@ def test_a_trained_detector_on_photos(tmp_path):
     answers = by_luxonis(tmp_path, [(out, photo) for photo in photos])
     assert sum(len(answer["device"]["scores"]) for answer in answers) > 0
     for answer, photo in zip(answers, photos, strict=True):
-        check_detector(answer, *answers_of(model, out, photo))
+        check_detector(
+            answer, *answers_of(model, out, photo), 1.5, 0.01
+        )  # the model may be float16

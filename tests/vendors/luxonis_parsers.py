@@ -85,7 +85,9 @@ def parsed(folder, photo):
         parser = heads[0].parser if heads else ""
         if parser.startswith("YOLO"):
             found["python"] = in_python(YOLOExtendedParser, archive, plain)
-            return natively(dai.node.DetectionParser, archive, for_native)
+            answer = natively(dai.node.DetectionParser, archive, for_native)
+            found["count"] = len(answer.detections)
+            return answer
         if parser == "ClassificationParser":
             found["python"] = in_python(ClassificationParser, archive, plain)
             answer = natively(dai.beta.node.ClassificationParser, archive, plain)
@@ -100,6 +102,8 @@ def parsed(folder, photo):
     pixels, _, _ = program["fitted"](Image.open(photo).convert("RGB"))
     with mock.patch.object(dai, "Pipeline", pipeline):
         found["device"] = program["on_device"](pixels)
+    (node,), _ = pipeline.return_value.__enter__.return_value.create.call_args
+    assert {"setNNArchive", "input", "out"} <= set(dir(node))
     return found | {"pc": program["on_pc"](pixels)}
 
 

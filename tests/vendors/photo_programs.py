@@ -2,6 +2,7 @@
 
 import runpy
 import sys
+from contextlib import chdir
 from unittest import mock
 
 import numpy as np
@@ -15,9 +16,9 @@ def save_photo(path, size=(144, 72), seed=0):
 
 
 def printed_by(folder, capsys, *arguments):
-    """The lines before the last, which names the picture."""
+    """The lines before the last, which names the picture. That goes beside the folder."""
     capsys.readouterr()
-    with mock.patch.object(sys, "argv", ["photo.py", *map(str, arguments)]):
+    with mock.patch.object(sys, "argv", ["photo.py", *map(str, arguments)]), chdir(folder.parent):
         runpy.run_path(str(folder / "photo.py"), run_name="__main__")
     return capsys.readouterr().out.splitlines()[:-1]
 

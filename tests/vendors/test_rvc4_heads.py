@@ -105,11 +105,11 @@ def test_a_converted_head_is_float16_and_follows_its_edited_config(tmp_path):
     assert (types["output1_yolov8"], types["output1_masks"]) == ("float16", "uint8")
     metadata = config["model"]["heads"][0]["metadata"]
     assert metadata["classes"] == ['a "b"', "no"]
-    metadata.update(conf_threshold=0.01, iou_threshold=0.99, max_det=3)
+    metadata.update(conf_threshold=0.01, iou_threshold=1)
     (out / "config.json").write_text(json.dumps(config))
     opened = open_folder(out)
     (found,), (own,) = opened.predictor(FEED), opened.own_predictor(FEED, 0.01)
-    assert len(found) == 3
+    assert len(found) == sum(len(heads.cells(stride)) for stride in heads.STRIDES)
     assert found.scores[0] == pytest.approx(own.scores[0], abs=1e-3)
     assert not len(opened.predictor(FEED, 0.999)[0])
 

@@ -64,8 +64,14 @@ def rebuild(handover: Handover) -> Detector | None:
     handover.precisions |= dict.fromkeys(new, FLOAT16)
     for old, name in as_they_are.items():
         handover.rename(old, name)
+    if handover.thresholds.most is not None:
+        handover.notes.append(
+            f"{parser.NAME} ignores --max-detections; take the first ones, as photo.py does"
+        )
     if metadata.subtype == "yolov6r1" or metadata.strides != parser.DEFAULT_STRIDES:
-        handover.notes.append("use DepthAI 3.12 or later, since earlier parsers may misread this head")
+        handover.notes.append(
+            "use DepthAI 3.12 or later, since earlier parsers may misread this head"
+        )
     return Detector(metadata, _as_rebuilt(head, metadata))
 
 

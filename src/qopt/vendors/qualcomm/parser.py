@@ -22,6 +22,7 @@ from qopt.vendors.common.decoder import Decoded
 NAME = "DepthAI's parser"
 PROTOTYPES = "protos_output"
 DEFAULT_STRIDES = (8, 16, 32)
+_MOST_SCORED = 300  # the parser ignores max_det, and gives every object
 _BOX_CODINGS = {
     **dict.fromkeys(("yolov5", "yolov7"), "yolov5"),
     **dict.fromkeys(("yolov6", "yolov6r1"), "yolox"),
@@ -102,7 +103,7 @@ def parse(
     boxes, scores = found.boxes.clip(0, np.tile(limits, 2)), found.scores.max(1)
     rows = np.flatnonzero((scores >= thresholds.score) & (boxes[:, 2:] > boxes[:, :2]).all(1))
     rows = rows[np.argsort(-scores[rows], kind="stable")]
-    rows = rows[suppress(boxes[rows], np.zeros(len(rows)), None, thresholds.iou, thresholds.most)]
+    rows = rows[suppress(boxes[rows], np.zeros(len(rows)), None, thresholds.iou, _MOST_SCORED)]
     keypoints = None if found.keypoints is None else found.keypoints[rows].clip(0, [*limits, 1])
     classes = found.scores[rows].argmax(1)
     objects = Detections(size, boxes[rows], classes, scores[rows], keypoints=keypoints)
