@@ -1,6 +1,7 @@
 """What every vendor's folder shares: the head, the decoder's proof, photo.py, and reading it back."""
 
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 
 import head_models as heads
@@ -31,6 +32,7 @@ DETECTORS = {
     "pose": lambda: heads.yolov8(1, "keypoints"),
     "oriented": lambda: heads.yolov8(1, "angle"),
     "topk": lambda: heads.yolov8(ending="topk"),
+    "nms": lambda: heads.yolov8(ending="nms"),
     "nanodet": heads.nanodet,
     "ssd": heads.ssd,
     "detr": heads.detr,
@@ -87,6 +89,47 @@ def test_the_program_takes_segments_back_to_the_photo(photo, tmp_path, capsys):
     seen = own_answer(model, photo).classes.values[8:56]  # between the letterbox's bars
     shares = [float(x.split("%")[0]) for x in printed_by(tmp_path / "out", capsys, photo, "--pc")]
     assert shares == pytest.approx([100 * (seen == n).mean() for n in np.unique(seen)], abs=1)
+
+
+def test_the_program_takes_heatmap_peaks_back_through_a_crop(photo, tmp_path, capsys):
+    model, out = heads.built(lambda n: n.conv(n.features(4), 5)), tmp_path / "out"
+    options = DataOptions(std=255, resize="crop:0.8")
+    qopt.export(model, out, "hailo", task="keypoints", **vars(options))
+    (feed,) = Dataset.for_model(heads.graph_of(model), photo, options)
+    maps = session(model).run(None, feed)[0][0]
+    rows, columns = np.divmod(maps.reshape(5, -1).argmax(1), 24)
+    # The photo of 144 x 72 is scaled to 160 x 80, and the input begins at (32, 8) of that.
+    wanted = (np.stack([columns, rows], 1) * 4 + [32, 8]) * 0.9
+    found = [line.split() for line in printed_by(out, capsys, photo, "--pc")]
+    assert np.array(found, float) == pytest.approx(wanted, abs=0.06)
+
+
+def test_the_program_gives_a_depth_maps_range(photo, tmp_path, capsys):
+    model = heads.built(lambda n: n("Exp", n.conv(n.features(2), 1)))
+    qopt.export(model, tmp_path / "out", "rvc4", **PIXELS)
+    depth = own_answer(model, photo).map.values
+    (line,) = printed_by(tmp_path / "out", capsys, photo, "--pc")
+    assert line == f"black is {depth.min():.4g}, and white {depth.max():.4g}"
+
+
+def test_the_program_reads_a_line_of_text(photo, tmp_path, capsys):
+    model = heads.built(lambda n: n("Softmax", n.linear(n.tokens(), 5), axis=2))
+    qopt.export(model, tmp_path / "out", "tidl", task="text", class_names=list("abcd"), **PIXELS)
+    path = session(model).run(None, feed_of(model, photo))[0][0].argmax(1)
+    wanted = "".join(" abcd"[number] for number, _ in groupby(path) if number)
+    assert printed_by(tmp_path / "out", capsys, photo, "--pc") == [wanted]
+
+
+def test_folded_preprocessing_is_applied_once(photo, tmp_path, capsys):
+    model, out = heads.yolov8(), tmp_path / "out"
+    folding = {"fold_preprocessing": True, "nhwc": True, "uint8": True}
+    qopt.convert(
+        model, out, "rvc4", data=photo, effort="plain", analysis=False, **folding, **PIXELS, **BEST
+    )
+    opened, best = open_folder(out), own_answer(model, photo).scores[0]
+    (feed,) = Dataset(photo, opened.inputs, opened.preprocessing)
+    assert opened.predictor(feed)[0].scores[0] == pytest.approx(best, abs=0.03)
+    assert table(printed_by(out, capsys, photo, "--pc"))[0, 4] == pytest.approx(best, abs=0.03)
 
 
 @pytest.mark.parametrize("target", ["tidl", "hailo", "rvc4"])
