@@ -3,7 +3,8 @@
 # Qualcomm's compiler is 243 MB, proprietary and for x86-64 Linux, so `make test` leaves it out.
 test-qnn: $(READY)
 	$(call install-extra,qnn)
-	$(BIN)/pytest -q -n auto tests/chips/qnn_checks.py tests/vendors/qnn_export_checks.py
+	$(BIN)/pytest -q -n auto tests/chips/qnn_checks.py tests/vendors/qnn_export_checks.py \
+	    tests/vendors/qnn_confirm_checks.py
 
 .PHONY: test-luxonis
 

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from qopt.api.analyze import AnalyzeReport, TracesReport, analyze, traces
     from qopt.api.catalog import check_rules, list_rules, list_targets
     from qopt.api.check import check, check_alls
+    from qopt.api.confirm import confirm
     from qopt.api.convert import ConvertReport, convert
     from qopt.api.evaluate import EvaluateReport, evaluate
     from qopt.api.export import export, finish
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from qopt.reports import CheckReport, RewriteReport, VerifyReport
     from qopt.sim.reports import SimulateReport
     from qopt.sim.simulator import Simulator
-    from qopt.vendors.reports import ExportReport, FinishReport, ScriptReport
+    from qopt.vendors.reports import ConfirmReport, ExportReport, FinishReport, ScriptReport
 
 # onnxruntime reads this once, on import.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -31,6 +32,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 __all__ = [
     "AnalyzeReport",
     "CheckReport",
+    "ConfirmReport",
     "ConvertReport",
     "EvaluateReport",
     "ExportReport",
@@ -49,6 +51,7 @@ __all__ = [
     "check",
     "check_alls",
     "check_rules",
+    "confirm",
     "convert",
     "evaluate",
     "export",
@@ -67,6 +70,7 @@ _MODULES = {
     "api.analyze": ("AnalyzeReport", "TracesReport", "analyze", "traces"),
     "api.catalog": ("check_rules", "list_rules", "list_targets"),
     "api.check": ("check", "check_alls"),
+    "api.confirm": ("confirm",),
     "api.convert": ("ConvertReport", "convert"),
     "api.evaluate": ("EvaluateReport", "evaluate"),
     "api.export": ("export", "finish"),
@@ -76,7 +80,7 @@ _MODULES = {
     "reports": ("CheckReport", "RewriteReport", "VerifyReport"),
     "sim.reports": ("SimulateReport",),
     "sim.simulator": ("Simulator",),
-    "vendors.reports": ("ExportReport", "FinishReport", "ScriptReport"),
+    "vendors.reports": ("ConfirmReport", "ExportReport", "FinishReport", "ScriptReport"),
 }
 
 

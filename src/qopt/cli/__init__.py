@@ -12,6 +12,7 @@ from qopt.cli.analyze import analyze, traces
 from qopt.cli.bench import bench
 from qopt.cli.catalog import rules, targets
 from qopt.cli.completion import add_completion
+from qopt.cli.confirm import confirm
 from qopt.cli.convert import convert
 from qopt.cli.evaluate import evaluate
 from qopt.cli.export import export, finish
@@ -61,6 +62,7 @@ class _Program(click.Group):
         export,
         convert,
         finish,
+        confirm,
         rules,
         targets,
         bench,

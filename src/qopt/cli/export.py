@@ -11,6 +11,7 @@ import click
 import qopt
 from qopt.cli import options, render
 from qopt.cli.progress import showing_progress
+from qopt.cli.speed import show_speed
 from qopt.cli.terminal import counted, say, say_error, say_json, warn
 
 if TYPE_CHECKING:
@@ -67,6 +68,8 @@ def summary(report: ExportReport, source: str = "the given model") -> None:
     say(f"exported {report.form}")
     say(f"  {render.summary(report.check)}", None if report.ok else "yellow")
     say(f"  the model is {report.head}")
+    if report.speed:
+        show_speed(report.speed)
     if risks:
         say(f"  `qopt check` on its model.onnx warns of {', '.join(risks)}")
     if report.calibration_inputs:

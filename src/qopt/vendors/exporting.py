@@ -12,6 +12,7 @@ from qopt.graph.source import ModelLike
 from qopt.options import ExportOptions
 from qopt.targets.target import Target
 from qopt.tasks.head import DETECTION_TASKS
+from qopt.vendors import recording
 from qopt.vendors.common import agreement, photo, text
 from qopt.vendors.common.folder import MANIFEST, Draft
 from qopt.vendors.common.handover import Handover, Written
@@ -65,6 +66,7 @@ def write_folder(
     on_purpose = {node.label for node in handover.denied + handover.host}
     refused = sum(node.name not in on_purpose for node in written.check.cpu_nodes)
     _remark(handover, refused, unfit_names, written.check.obstacles)
+    speed = recording.speed_of(handover, written, draft)
     for_host = {} if written.head else tails
     if input_taken_two_ways([handover.graph, *for_host.values()]):
         no_program = "the model and its tail take the photo in two forms"
@@ -81,6 +83,9 @@ def write_folder(
         "head": asdict(handover.task),
         "thresholds": asdict(handover.thresholds_for(written)),
     }
+    if vendor.records:
+        foreseen = recording.write_record(handover, written, draft, speed)
+        draft.facts["foreseen"] = msgspec.to_builtins(foreseen)
     return ExportReport(
         ok=verified and not refused and not written.check.obstacles,
         folder=str(draft.destination),
@@ -93,6 +98,7 @@ def write_folder(
         agreement=agreed,
         verified=verified,
         check=written.check,
+        speed=speed,
         notes=handover.notes,
         warnings=handover.warnings,
     )

@@ -1,8 +1,8 @@
-"""What `export`, `finish` and `check_alls` answer."""
+"""What `export`, `finish`, `confirm` and `check_alls` answer."""
 
 from dataclasses import dataclass
 
-from qopt.reports import CheckReport, _Report
+from qopt.reports import CheckReport, SpeedEstimate, _Report
 
 ERROR, WARNING, NOTE = "error", "warning", "note"
 
@@ -28,6 +28,7 @@ class ExportReport(_Report):
     agreement: Agreement | None
     verified: bool  # the agreement is good, or could not be measured and was not required
     check: CheckReport
+    speed: SpeedEstimate | None  # None if the NPU has nothing to do
     notes: list[str]
     warnings: list[str]
 
@@ -55,3 +56,58 @@ class ScriptReport(_Report):
     commands: int
     findings: list[ScriptFinding]
     checked_against: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Disagreement:
+    kind: str  # see docs/confirm.md
+    severity: str
+    message: str
+    nodes: list[str]
+    reason: str  # in the words of the vendor's tool, if it gave any
+    remedy: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComparedTensor:
+    """Both figures are against the float model."""
+
+    name: str
+    sqnr_db: float
+    foreseen_db: float | None  # None if qopt did not quantize the model
+    departs: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComparedScore:
+    """The agreement with the float model's answers, in percent."""
+
+    metric: str
+    score: float
+    interval: list[float]
+    foreseen: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComparedTime:
+    """In milliseconds for one input."""
+
+    measured: float | None
+    estimated: float | None  # by the vendor's compiler
+    foreseen: list[float] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConfirmReport(_Report):
+    ok: bool  # no disagreement is an error
+    source: str  # what gave the results
+    inputs: int
+    on_calibration_data: bool
+    arithmetic: str | None  # in which the numbers were foreseen
+    agreements: list[str]
+    disagreements: list[Disagreement]
+    outputs: list[ComparedTensor]
+    score: ComparedScore | None
+    layers: list[ComparedTensor]
+    time: ComparedTime
+    notes: list[str]

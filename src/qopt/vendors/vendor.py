@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from qopt.vendors.common.exported import ExportedFolder, Predictor
     from qopt.vendors.common.folder import Draft
     from qopt.vendors.common.handover import Handover, Written
+    from qopt.vendors.common.recorded import RecordedFolder
+    from qopt.vendors.common.results import Observed, Results
     from qopt.vendors.reports import FinishReport, ScriptReport
 
 
@@ -29,6 +31,8 @@ class Vendor(Protocol):
 
     # The flags that it honours, of those that only some vendors do. All others are refused.
     flags: tuple[str, ...] = ()
+    # Whether its package has a record_script.py, whose results `observe` reads.
+    records: bool = False
 
     def write(self, handover: Handover, draft: Draft) -> Written:
         """Fill the folder for the vendor's compiler."""
@@ -43,6 +47,10 @@ class Vendor(Protocol):
     def inputs_fed_bgr(self, folder: ExportedFolder) -> list[str]:
         """Those whose swap of red and blue only the vendor's own files record."""
         return []
+
+    def observe(self, folder: RecordedFolder, plan: Any, results: Results) -> Observed:
+        """Interpret what the folder's record.py saved."""
+        raise QoptError("qopt cannot read this vendor's results")
 
     def review(
         self, report: CheckReport, graph: Graph, har: Path | None, compiler: bool

@@ -15,11 +15,14 @@ if TYPE_CHECKING:
     from qopt.vendors.common.exported import ExportedFolder, Predictor
     from qopt.vendors.common.folder import Draft
     from qopt.vendors.common.handover import Handover, Written
+    from qopt.vendors.common.recorded import RecordedFolder
+    from qopt.vendors.common.results import Observed, Results
     from qopt.vendors.reports import FinishReport, ScriptReport
 
 
 class Hailo(Vendor):
     flags = ("--alls", "--har", "--weights")
+    records = True
 
     def write(self, handover: Handover, draft: Draft) -> Written:
         from qopt.vendors.hailo.export import write
@@ -36,6 +39,12 @@ class Hailo(Vendor):
         from qopt.vendors.hailo.predictor import predictor
 
         return predictor(folder, msgspec.convert(plan, Plan))
+
+    def observe(self, folder: RecordedFolder, plan: Any, results: Results) -> Observed:
+        from qopt.vendors.hailo.finish import Plan
+        from qopt.vendors.hailo.results import observe
+
+        return observe(folder.chip, msgspec.convert(plan, Plan), results)
 
     def review(
         self, report: CheckReport, graph: Graph, har: Path | None, compiler: bool

@@ -115,13 +115,14 @@ def write(handover: Handover, draft: Draft) -> Written:
                 levels.adaround_disk(part, levels.images_for(le, images)) for le in levels.LEVELS
             ],
         },
-        plan=asdict(plan),
+        plan=asdict(plan)
+        | {"parse": {"soc": soc, "starts": starts, "ends": ends, "signals": signals}},
         float_models=[FRONT, MODEL] if front else [MODEL],
         thresholds=thresholds_in(config) if config else None,
         photo={
             "has_nms": bool(decoder),
             "takes_bytes": any(picture.is_8_bit_colour for picture in pictures.values()),
-            "chip_inputs": [(value.name, _order(part, value)) for value in part.inputs],
+            "chip_inputs": [(value.name, axis_order(part, value)) for value in part.inputs],
             "chip_outputs": [
                 (v.name, v.shape, dtype_name(v.dtype)) for v in part.outputs if v.producer
             ],
@@ -171,13 +172,13 @@ def _is_signal(part: Graph, value: Value) -> bool:
     return len(value.shape or ()) == 3 and traced_layout(part, value) == Layout(1, (2,))
 
 
-def _order(part: Graph, value: Value) -> list[int]:
+def axis_order(part: Graph, value: Value) -> list[int]:
     return [0, 2, 1] if _is_signal(part, value) else channels_last(part, value)
 
 
 def _laid_out(part: Graph, value: Value) -> list[int]:
     sizes: Any = value.shape
-    return list(_as_hailo(np.broadcast_to(0, sizes), _order(part, value)).shape[1:])
+    return list(_as_hailo(np.broadcast_to(0, sizes), axis_order(part, value)).shape[1:])
 
 
 def _as_hailo(array: Array, order: list[int]) -> Array:
@@ -302,7 +303,7 @@ def _write_calibration(
                 f"the calibration images are saved as uint8, since float32, the usual type, would "
                 f"take {size / 1e9:.1f} GB; if Hailo's tool refuses that, convert them with NumPy"
             )
-    orders = {value.name: _order(part, value) for value in part.inputs}
+    orders = {value.name: axis_order(part, value) for value in part.inputs}
     try:
         run_front = Step(front, front.ordered(), front.outputs) if front else None
         for sample in handover.calibration_inputs(levels.MOST_IMAGES):

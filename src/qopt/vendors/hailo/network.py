@@ -26,13 +26,18 @@ class Layer(NamedTuple):
 
 def read_layers(path: Path) -> dict[str, Layer]:
     try:
-        # Bytes, so that json finds the encoding and skips a byte-order mark.
-        layers = json.loads(_content(path))["layers"]
-        return {name: _layer(name, entry) for name, entry in layers.items()}
+        return layers_in(_content(path), path)
     except OSError as error:
         raise QoptError(f"cannot read {path}: {error.strerror or error}", _FIX) from None
-    except (tarfile.TarError, EOFError, zlib.error, LZMAError) as error:
+    except (tarfile.TarError, EOFError, ValueError, zlib.error, LZMAError) as error:
         raise QoptError(f"{path} is a damaged archive: {error}", _FIX) from None
+
+
+def layers_in(content: bytes, path: Path) -> dict[str, Layer]:
+    try:
+        # Bytes, so that json finds the encoding and skips a byte-order mark.
+        layers = json.loads(content)["layers"]
+        return {name: _layer(name, entry) for name, entry in layers.items()}
     except (ValueError, RecursionError) as error:
         raise QoptError(f"{path} is neither a .har nor a .hn file: {error}", _FIX) from None
     except (KeyError, TypeError, AttributeError):

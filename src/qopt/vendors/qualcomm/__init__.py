@@ -14,11 +14,14 @@ if TYPE_CHECKING:
     from qopt.vendors.common.exported import ExportedFolder, Predictor
     from qopt.vendors.common.folder import Draft
     from qopt.vendors.common.handover import Handover, Written
+    from qopt.vendors.common.recorded import RecordedFolder
+    from qopt.vendors.common.results import Observed, Results
     from qopt.vendors.reports import FinishReport
 
 
 class Qualcomm(Vendor):
     flags = ("--compiler",)
+    records = True
 
     def write(self, handover: Handover, draft: Draft) -> Written:
         from qopt.vendors.qualcomm.export import write
@@ -39,6 +42,11 @@ class Qualcomm(Vendor):
         from qopt.vendors.qualcomm.archive import bgr_inputs
 
         return bgr_inputs(folder.path)
+
+    def observe(self, folder: RecordedFolder, plan: Any, results: Results) -> Observed:
+        from qopt.vendors.qualcomm.results import observe
+
+        return observe(folder, results)
 
     def review(
         self, report: CheckReport, graph: Graph, har: Path | None, compiler: bool

@@ -54,9 +54,16 @@ def bgr_inputs(folder: Path) -> list[str]:
     return [entry.name for entry in inputs if entry.preprocessing.get("dai_type") == "BGR888i"]
 
 
-def predictor(folder: ExportedFolder) -> Predictor:
-    """The parsers for classes and segments do just what the model's own decoding does."""
-    yolos = [head for head in _model(folder.path).heads or () if head.parser in YOLO_PARSERS]
+def yolo_heads(folder: Path) -> list[_Head]:
+    return [head for head in _model(folder).heads or () if head.parser in YOLO_PARSERS]
+
+
+def predictor(folder: ExportedFolder, from_outputs: bool = False) -> Predictor:
+    """The parsers for classes and segments do just what the model's own decoding does.
+
+    With `from_outputs`, a detector's predictor takes the chip's outputs in place of a feed.
+    """
+    yolos = yolo_heads(folder.path)
     if not yolos:
         return folder.own_predictor()
     try:
@@ -74,7 +81,7 @@ def predictor(folder: ExportedFolder) -> Predictor:
     run_head = float_runner(extract(chip, [values[n] for n in head.raw_tensors], chip.outputs))
 
     def predict(feed: Feed, thresholds: Thresholds) -> list[Prediction]:
-        outputs = run_head(dict(run_body(feed)))
+        outputs = feed if from_outputs else run_head(dict(run_body(feed)))
         in_float16 = {n: a.astype(np.float16).astype(np.float32) for n, a in outputs.items()}
         try:
             return [parser.parse(metadata, in_float16, size, thresholds)]

@@ -97,7 +97,16 @@ def write(handover: Handover, draft: Draft) -> Written:
             "parser": heads[0]["parser"] if heads else None,
             "detector": detector,
         },
-        plan={},
+        plan={
+            "inputs": {
+                i.value.name: {
+                    "shape": _sizes(i.value),
+                    "dtype": numpy_dtype(i.value.dtype).name,
+                    "order": i.order,
+                }
+                for i in inputs
+            }
+        },
         float_models=[MODEL],
         feed=feed,
         thresholds=detector.metadata.thresholds if detector else None,

@@ -16,11 +16,14 @@ if TYPE_CHECKING:
     from qopt.vendors.common.exported import ExportedFolder, Predictor
     from qopt.vendors.common.folder import Draft
     from qopt.vendors.common.handover import Handover, Written
+    from qopt.vendors.common.recorded import RecordedFolder
+    from qopt.vendors.common.results import Observed, Results
     from qopt.vendors.reports import FinishReport
 
 
 class TexasInstruments(Vendor):
     flags = ("--deny",)
+    records = True
 
     def write(self, handover: Handover, draft: Draft) -> Written:
         from qopt.vendors.ti.export import write
@@ -38,6 +41,12 @@ class TexasInstruments(Vendor):
 
         raw_tensors = msgspec.convert(plan, Plan).raw_tensors
         return predictor(folder, raw_tensors) if raw_tensors else folder.own_predictor()
+
+    def observe(self, folder: RecordedFolder, plan: Any, results: Results) -> Observed:
+        from qopt.vendors.ti.finish import Plan
+        from qopt.vendors.ti.results import observe
+
+        return observe(folder, msgspec.convert(plan, Plan).raw_tensors, results)
 
     def review(
         self, report: CheckReport, graph: Graph, har: Path | None, compiler: bool

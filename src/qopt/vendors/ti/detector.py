@@ -149,10 +149,14 @@ def head_of_outputs(head: Head, layer: DetectionLayer) -> Head:
     )
 
 
+def layer_in(folder: ExportedFolder) -> DetectionLayer:
+    path = folder.path / FILE
+    return detection_layer.read(read_text(path, _MOST_FILE_BYTES), str(path))
+
+
 def predictor(folder: ExportedFolder, raw_tensors: Sequence[str]) -> Predictor:
     """Decodes as the folder's meta-architecture file says now."""
-    path = folder.path / FILE
-    layer = detection_layer.read(read_text(path, _MOST_FILE_BYTES), str(path))
+    path, layer = folder.path / FILE, layer_in(folder)
     model, run_network = folder.graph(MODEL), folder.runner(raw_tensors)
     values, head = model.values(), head_of_outputs(folder.head, layer)
 

@@ -1,0 +1,68 @@
+"""`qopt confirm`."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import qopt
+from qopt.cli import options
+from qopt.cli.terminal import counted, paragraph, say, say_json
+
+if TYPE_CHECKING:
+    from qopt.vendors.reports import ConfirmReport
+
+
+@click.command()
+@click.argument("folder", metavar="DIR")
+@click.argument("results")
+@click.option(
+    "--report", metavar="FILE", help="Write a small JSON file without weights or data, for a bug."
+)
+@options.as_json
+def confirm(as_json: bool, **arguments: Any) -> None:
+    """Compare what the vendor's tool or the device gave with what qopt foresaw.
+
+    RESULTS is the file that record.py in the exported DIR wrote.
+
+    \b
+    Example:
+      qopt confirm out/ results.zip
+    """
+    report = qopt.confirm(**arguments)
+    if as_json:
+        say_json(report.to_dict())
+    else:
+        _findings(report)
+        if arguments["report"]:
+            say(f"Wrote {arguments['report']}. It names nodes, but holds no weights or data.")
+    sys.exit(0 if report.ok else 1)
+
+
+def _findings(report: ConfirmReport) -> None:
+    kind = "calibration input" if report.on_calibration_data else "input"
+    say(
+        f"Results of {report.source}" + f", on {counted(report.inputs, kind)}" * bool(report.inputs)
+    )
+    if report.inputs and report.arithmetic:
+        say(f"Foreseen by {report.arithmetic}")
+    say()
+    for agreement in report.agreements:
+        paragraph(f"as foreseen: {agreement}", 2)
+    for found in report.disagreements:
+        colour = "red" if found.severity == "error" else "yellow"
+        paragraph(f"{found.severity}[{found.kind}]: {found.message}", 2, colour)
+        if found.reason:
+            say("  the tool says: " + found.reason.replace("\n", "\n    "))
+        paragraph(f"  help: {found.remedy}", 4)
+    for note in report.notes:
+        paragraph(f"note: {note}", 2)
+    say()
+    if not report.ok:
+        say("The results are not what qopt foresaw.", "red")
+    elif report.disagreements:
+        say(f"Confirmed, with {counted(len(report.disagreements), 'warning')}.", "yellow")
+    else:
+        say("Confirmed." if report.inputs else "The placement is confirmed.", "green")
