@@ -22,6 +22,8 @@ Resize = str | Mapping[str, str] | None
 Ranges = Mapping[str, Sequence[float]]
 # Is told what is being done, how much of it is done, and the total if that is known.
 Progress = Callable[[str, int, int | None], None]
+# Is given a model as a function from inputs to outputs, and returns its score.
+Metric = Callable[[Callable[[Any], dict[str, Any]]], float]
 Result = TypeVar("Result")
 
 
@@ -99,6 +101,9 @@ class HeadOptions(Options):
     anchors: Sequence[Sequence[Sequence[float]]] | None = None
 
 
+NO_HEAD = HeadOptions()
+
+
 @dataclass(frozen=True, kw_only=True)
 class QuantizeOptions(Options):
     ranges: Ranges | None = None
@@ -108,6 +113,9 @@ class QuantizeOptions(Options):
     max_16bit: float | None = None
     min_sqnr: float | None = None
     decode_on_npu: bool = False
+    keep: float | None = None
+    labels: PathLike | Sequence[Any] | None = None
+    metric: Metric | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -116,6 +124,16 @@ class QuantizeOptions(Options):
             raise QoptError(f"--max-16bit cannot be {share!r}", "give a share from 0 to 1, as 0.2")
         if sqnr is not None and not (isinstance(sqnr, int | float) and math.isfinite(sqnr)):
             raise QoptError(f"--min-sqnr cannot be {sqnr!r}", "give decibels, as 25")
+        keep = self.keep
+        if keep is not None and not (isinstance(keep, int | float) and 0 < keep <= 1):
+            raise QoptError(
+                f"--keep cannot be {keep!r}", "give a share of the score, as 0.97 or 97%"
+            )
+        if self.metric is not None and (self.labels is not None or not callable(self.metric)):
+            raise QoptError(
+                "the metric must be a function, and takes the place of labels",
+                "give either labels, or a function that takes a model and returns its score",
+            )
         if self.ranges is not None and not isinstance(self.ranges, Mapping):
             raise QoptError(
                 f"the ranges cannot be {self.ranges!r}", "give {input name: (low, high)}"

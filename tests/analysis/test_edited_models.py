@@ -24,7 +24,7 @@ def test_a_copied_target_is_analyzed_for_its_own_soc(tmp_path):
     shipped = next(Path(r.file).parent for r in qopt.list_rules("tidl") if r.kind == "accept")
     model, copy = built(CNN), shutil.copytree(shipped, tmp_path / "mychip")
     feeds = feeds_for(model, 2)
-    qdq = qopt.quantize(model, feeds, "tidl", soc="TDA4VM", effort="plain").model
+    qdq = qopt.quantize(model, feeds, "tidl", soc="TDA4VM", effort="plain", precision="int8").model
     own, copied, other = (
         qopt.analyze(model, qdq, data=feeds, target=target, soc=soc, sensitivity=0).sqnr_db
         for target, soc in (("tidl", "TDA4VM"), (copy, "TDA4VM"), ("tidl", "AM68A"))

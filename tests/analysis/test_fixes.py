@@ -72,7 +72,9 @@ def test_the_first_cure_that_widens_takes_in_the_others():
         b3=lambda _: -200 * np.eye(8)[1],
     )
     feeds = feeds_for(model)
-    report = qopt.analyze(model, qopt.quantize(model, feeds, "rvc4").model, data=feeds)
+    report = qopt.analyze(
+        model, qopt.quantize(model, feeds, "rvc4", precision="int8").model, data=feeds
+    )
     assert sorted(report.findings[0].options[1::2]) == ["one=int16", "two=int16"]
     assert len(report.findings[1].options) == 2
 

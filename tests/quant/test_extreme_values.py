@@ -147,7 +147,7 @@ def test_a_decoding_stays_in_float_and_each_vendor_gets_it_so(target, tmp_path):
 
 
 def test_the_decoding_can_be_quantized_on_request_and_is_then_found_unusable():
-    report = quantized(head(), decode_on_npu=True, precision="int8").report
+    report = quantized(head(), decode_on_npu=True, precision="int8", method="minmax").report
     assert not report.ok
     assert [output.problem for output in report.outputs] == [None, "constant"]
 

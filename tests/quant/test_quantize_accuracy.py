@@ -21,9 +21,8 @@ def lopsided():
 
 
 def gain(original, target, feeds, unseen, low, high):
-    figures = [
-        sqnr(original, quantized(original, target, feeds, **o).model, unseen) for o in (low, high)
-    ]
+    models = (quantized(original, target, feeds, **{"precision": "int8"} | o) for o in (low, high))
+    figures = [sqnr(original, result.model, unseen) for result in models]
     return figures[1] - figures[0]
 
 
@@ -84,7 +83,9 @@ def test_one_wild_value_does_not_set_the_range(method):
     feeds = data(original, 64)
     feeds[3]["x"][0, 0] = 50
     tops = [
-        activations(quantized(original, feeds=feeds, method=m).model)["y"].range[1]
+        activations(quantized(original, feeds=feeds, method=m, precision="int8").model)["y"].range[
+            1
+        ]
         for m in (method, "minmax")
     ]
     assert 3 < tops[0] < 40
@@ -145,7 +146,7 @@ def test_best_sees_the_patches_that_the_layer_does(layer):
     # A fit to wrong patches gains too, through the bias, so the patches themselves are checked.
     graph = load(Source(original))
     conv = weighted_layer(graph, *graph)
-    (patches,) = conv.patches([feeds[0]["x"]], 10**6, np.random.default_rng(0))
+    patches = conv.patches(feeds[0]["x"], 10**6, np.random.default_rng(0))
     products = conv.weights.reshape(2, 3, -1) @ patches.swapaxes(1, 2) + conv.bias[..., None]
     (right,) = run(original, feeds[0])
     np.testing.assert_allclose(products.ravel(), right.swapaxes(0, 1).ravel(), atol=1e-3)
@@ -157,7 +158,9 @@ def test_the_reported_sqnr_is_the_true_one_for_each_part_of_an_output():
     original = model("""(float[1,8] x) => (float[1,8] y) <float[8,4] u, float[8,4] v>
         { boxes = MatMul(x, u)  s = MatMul(x, v)  scores = Sigmoid(s)
           y = Concat<axis=1>(boxes, scores) }""")
-    result = quantized(scaled(original, u=100), decode_on_npu=True, precision="int8")
+    result = quantized(
+        scaled(original, u=100), decode_on_npu=True, precision="int8", method="minmax"
+    )
     found = {quality.part: quality.sqnr_db for quality in result.report.outputs}
     for name, part in (("boxes", np.s_[:, :4]), ("scores", np.s_[:, 4:])):
         right = sqnr(original, result.model, data(original), part=part)

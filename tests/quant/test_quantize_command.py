@@ -105,8 +105,8 @@ def test_a_range_stands_in_for_one_input_and_marks_a_trial():
 
 
 def test_saved_statistics_give_the_same_model_without_the_data():
-    quantize("--data", "x.npy", "--save-stats", "stats.zip")
-    result = quantize("--stats", "stats.zip", out="again.onnx")
+    quantize("--data", "x.npy", "--save-stats", "stats.zip", "--precision", "int8")
+    result = quantize("--stats", "stats.zip", "--precision", "int8", out="again.onnx")
     assert Path("again.onnx").read_bytes() == Path("out.onnx").read_bytes()
     assert "checked against nothing" in result.stdout
     assert "16 bits" in quantize("--stats", "stats.zip", "--max-16bit", "0.5").stdout
@@ -173,7 +173,7 @@ def test_memory_does_not_grow_with_the_data():
         return most
 
     peak(1)
-    assert peak(400) < 1.1 * peak(40)
+    assert peak(640) < 1.1 * peak(160)  # by then, all samples are full
 
 
 def test_a_rewritten_model_is_not_rewritten_again():

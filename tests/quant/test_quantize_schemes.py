@@ -76,7 +76,7 @@ def test_tidl_has_zero_points_only_where_its_sdk_and_soc_do():
 
 def test_a_bias_fits_the_16_bits_of_the_tda4vm():
     original = scaled(network(), b1=300)
-    result = quantized(original, "tidl", soc="TDA4VM").model
+    result = quantized(original, "tidl", soc="TDA4VM", precision="int8").model
     assert 2**12 < np.abs(operand(result, "Conv", 2).codes).max() < 2**15
     assert sqnr(original, result, data(original, 4)) > 25
 

@@ -147,6 +147,8 @@ def yolov8(classes=3, extra="", bins=16, ending="", batch=1, **metadata):
         binned = n("Transpose", n("Reshape", sides, [0, 4, bins, -1]), perm=[0, 2, 1, 3])
         mean = n("Conv", n("Softmax", binned, axis=1), np.arange(bins * 1.0).reshape(1, -1, 1, 1))
         sides = n("Reshape", mean, [0, 4, -1])
+    if ending == "distances":  # in pixels, for the application to add to the cells' centres
+        return n.model(n("Concat", n("Mul", sides, steps), scores, axis=1))
     near, far = n.split(sides, [2, 2], 1)
     shift, more, outputs = n("Div", n("Sub", far, near), 2.0), [], []
     if extra == "angle":

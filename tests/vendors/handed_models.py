@@ -60,7 +60,7 @@ def net():
 
 @cache
 def quantized(target, wide=(), **options):
-    precision = dict.fromkeys(wide, "int16")
+    precision = {"": "int8"} | dict.fromkeys(wide, "int16")
     data = {"image": inputs()}
     return qopt.quantize(
         net(), data, target, **PIXELS, precision=precision, verify=False, **options

@@ -196,6 +196,17 @@ def test_boxes_are_told_from_as_many_classes(out):
     assert_same_detections(out, model)
 
 
+def test_a_model_that_ends_at_distances_in_pixels_gives_the_decoded_models_boxes(tmp_path, capsys):
+    photo, drawn = save_photo(tmp_path / "photo.png"), []
+    for ending in ("", "distances"):
+        out = tmp_path / f"out{ending}"
+        qopt.export(heads.yolov8(ending=ending), out, "hailo", max_detections=10, **PIXELS)
+        drawn.append(table(printed_by(out, capsys, photo, "--pc")))
+    assert len(drawn[0]) == 10
+    np.testing.assert_allclose(*drawn, atol=0.11)
+    assert_same_detections(out, heads.yolov8())
+
+
 def test_a_stride_has_one_width(out):
     model = heads.yolov8()
     box = tasks.recognize(heads.graph_of(model)).levels[1].tensor("box")

@@ -134,7 +134,8 @@ class _Steps:
         return find_head(parts, self.task)[0]
 
     def quantize(self, graph: Graph, dataset: Dataset, options: QuantizeOptions) -> Quantization:
-        return quantize_graph(graph, self._target(graph), dataset, options, self.progress)
+        target = self._target(graph)
+        return quantize_graph(graph, target, dataset, options, self.progress, head=self.task)
 
     def analyze(
         self, graph: Graph, quantization: Quantization, dataset: Dataset, sensitivity: int | None

@@ -18,6 +18,7 @@ from qopt.graph.save import to_model
 from qopt.graph.source import ModelLike
 from qopt.options import (
     DataOptions,
+    HeadOptions,
     PathLike,
     Progress,
     QuantizeOptions,
@@ -79,6 +80,7 @@ def quantize(
     soc: str | None = None,
     shapes: Shapes | None = None,
     pixels: DataOptions,
+    task: HeadOptions,
     options: QuantizeOptions,
     stats: PathLike | None = None,
     verify: bool = True,
@@ -104,7 +106,7 @@ def quantize(
     if needed.float32:
         dataset = Dataset.for_model(graph, data, pixels, options.ranges)
     saved = None if stats is None else (Path(stats), fingerprint)
-    result = quantize_graph(graph, given.target, dataset, options, progress, saved)
+    result = quantize_graph(graph, given.target, dataset, options, progress, saved, task)
     qdq = write_qdq(result.quantized)
     restore_ports(qdq, port_types)
     ok = result.report.ok and not (rewrite and rewrite.unverified_changes)

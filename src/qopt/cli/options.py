@@ -250,10 +250,17 @@ calibration = _together(
         help="Stands in for an input that has no data; the result is only a trial.",
     ),
     click.option(
+        "--keep",
+        callback=_share,
+        metavar="SHARE",
+        help="Use 16 bits where needed to keep this share of the model's score. Default: 97%.",
+    ),
+    labels,
+    click.option(
         "--effort",
         default="fast",
         metavar="E",
-        help="fast (the default); best, which also fits the weights to the data; or plain.",
+        help="fast (the default); best, which always fits the weights to the data; or plain.",
     ),
     click.option(
         "--method",
@@ -265,7 +272,8 @@ calibration = _together(
         multiple=True,
         callback=_precision,
         metavar="[NAME=]P",
-        help="int8, int16 or fp16: for all, one tensor, or what one input alone feeds.",
+        help="int8, int16 or fp16: for all (then no layer gets other widths), for one tensor, or "
+        "for what one input alone feeds.",
     ),
     click.option(
         "--max-16bit",

@@ -16,9 +16,7 @@ from qopt.errors import some_names
 from qopt.files import refuse_to_lose
 
 if TYPE_CHECKING:
-    from qopt.quant.reports import OutputQuality, QuantizeReport, Widening
-
-_POOR_DB = 15
+    from qopt.quant.reports import OutputQuality, QuantizeReport, TaskScore, Widening
 
 
 @click.command()
@@ -27,6 +25,7 @@ _POOR_DB = 15
 @options.target
 @options.shape
 @options.calibration
+@options.head
 @click.option(
     "--stats", metavar="FILE", help="Take the statistics from here; --data may then be left out."
 )
@@ -79,7 +78,8 @@ def results(report: QuantizeReport) -> None:
         f"calibrated on {counted(report.inputs, 'input')}{' (a trial)' if report.trial else ''}"
     )
     steps = [f"ranges by {report.method}", f"{counted(report.equalized, 'tensor')} equalized"]
-    steps += [f"{counted(report.refitted, 'layer')} refitted"] * (report.effort == "best")
+    steps[-1] += f" (through {counted(report.gates, 'gate')})" * bool(report.gates)
+    steps += [f"{counted(report.refitted, 'layer')} refitted"] * bool(report.refitted)
     say(f"  effort {report.effort}: {', '.join(steps)}")
     _widening(report.wide)
     if report.float16:
@@ -94,9 +94,30 @@ def results(report: QuantizeReport) -> None:
     say()
     if report.outputs:
         table([("output", "SQNR"), *map(_quality, report.outputs)])
+    if report.score:
+        say()
+        _score(report.score, report.wide)
     say(f"  checked against {report.checked_against}")
-    if any(q.sqnr_db is not None and q.sqnr_db < _POOR_DB for q in report.outputs):
-        say("help: `qopt analyze` finds the cause; --max-16bit may help")
+
+
+def _score(score: TaskScore, wide: Widening) -> None:
+    say(f"the model is {score.model}")
+    for assumption in score.assumptions:
+        say(f"  {assumption}")
+    kept = {
+        "estimate": f"it keeps an estimated {score.kept:.1%} of its score",
+        "similarity": f"its worst channel keeps {score.kept:.1%} of its variance",
+    }.get(score.basis, f"it keeps {score.kept:.1%} of its {score.metric or 'score'}")
+    goal = f" (the goal is {score.goal:.1%})" if score.goal else ""
+    say(f"{kept}{goal}, with {1 - wide.mac_share:.1%} of the multiply-accumulates in 8 bits")
+    if score.interval:
+        low, high = score.interval
+        say(
+            f"  from {score.before:.1f} to {score.after:.1f}; on other inputs it may keep "
+            f"{low:.1%} to {high:.1%}"
+        )
+    elif score.basis == "estimate":
+        say("  the estimate is from the float model's answers; `qopt evaluate` scores with labels")
 
 
 def alarms(report: QuantizeReport) -> None:
@@ -105,6 +126,8 @@ def alarms(report: QuantizeReport) -> None:
         say_error(problem)
     if any(output.problem for output in report.outputs):
         say("  help: do not deploy this model; `qopt analyze` finds the layer at fault", err=True)
+    elif report.problems:
+        say("  help: the best model was written; `qopt analyze` finds what it loses to", err=True)
 
 
 def _quality(found: OutputQuality) -> tuple[str, str]:
@@ -124,19 +147,15 @@ def _widening(wide: Widening) -> None:
         say(f"  {some_names(wide.tensors)}")
     if wide.neighbours:
         say(f"  and with them, as the chip keeps one width there: {some_names(wide.neighbours)}")
-    points = [point for point in wide.curve if point.sqnr_db is not None]
-    if len(points) > 1:
-        from rich.progress_bar import ProgressBar
-
+    if wide.curve:
         say()
-        top = max(max(point.sqnr_db or 0 for point in points), 1)
         rows = [
             (
                 f"{p.tensor_share:.1%}",
                 f"{p.mac_share:.1%}",
-                f"{p.sqnr_db:.1f} dB",
-                ProgressBar(top, p.sqnr_db or 0, width=30),
+                "" if p.sqnr_db is None else f"{p.sqnr_db:.1f} dB",
+                "" if p.kept is None else f"{p.kept:.1%}",
             )
-            for p in points
+            for p in wide.curve
         ]
-        table([("16-bit tensors", "MACs", "worst SQNR", ""), *rows], indent=2)
+        table([("16-bit tensors", "MACs", "worst SQNR", "score kept"), *rows], indent=2)

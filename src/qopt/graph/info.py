@@ -53,6 +53,7 @@ class QuantizationRecord(Struct, frozen=True):
     precision: dict[str, str] = {}
     max_16bit: float | None = None
     min_sqnr: float | None = None
+    keep: float | None = None
     trial: tuple[str, ...] = ()  # the inputs that had a range in place of data
     float16: tuple[str, ...] = ()
     host: tuple[str, ...] = ()  # the tensors that the host computes in float

@@ -72,7 +72,7 @@ def _session(model: bytes, pooled: bool, threads: int | None) -> Session:
 
 
 class Step:
-    """Tensors with parameters come and go as codes. `constants` replace those of nodes.
+    """Tensors with parameters come and go as codes.
 
     Given a number of `threads`, it runs the nodes as they are written, and else optimized.
     """
@@ -83,7 +83,6 @@ class Step:
         nodes: Sequence[Node],
         wanted: Collection[Value],
         params_of: Mapping[Value, QuantParams] = {},
-        constants: Mapping[tuple[Node, int], Array] = {},
         pooled: bool = False,
         threads: int | None = None,
     ) -> None:
@@ -98,7 +97,7 @@ class Step:
         self._outputs: dict[str, str] = {}
         self._names = 0
         for node in nodes:
-            self._add(node, wanted, constants)
+            self._add(node, wanted)
         data = model.SerializeToString()
         self._session = _session(data, pooled, threads) if self._outputs else None
         del self._model
@@ -139,16 +138,10 @@ class Step:
         if params:
             self._convert(DEQUANTIZE, info.name, value.name, params)
 
-    def _add(
-        self, node: Node, wanted: Collection[Value], constants: Mapping[tuple[Node, int], Array]
-    ) -> None:
+    def _add(self, node: Node, wanted: Collection[Value]) -> None:
         proto = node_proto(node)
-        for index in range(max(len(node.inputs), 3)):
-            if (node, index) in constants:
-                proto.input.extend([""] * (index + 1 - len(proto.input)))
-                proto.input[index] = self._constant(constants[node, index])
         for value in node.reads:
-            if value not in self._present and (value.name in proto.input or value in node.captures):
+            if value not in self._present:
                 self._fetch(value)
         self._present.update(node.results)
         names = {value: self._name() for value in node.results if value in self._params_of}

@@ -105,13 +105,12 @@ class WeightedLayer:
                 shares = np.outer(shares, ((places >= 0) & (places < size)).mean(0)).ravel()
         return np.broadcast_to(shares, self.weights.shape[3])
 
-    def patches(self, arrays: list[Array], most: int, random: np.random.Generator) -> list[Array]:
-        """The same few patches from each of several versions of `x`: [groups, rows, columns]."""
+    def patches(self, x: Array, most: int, random: np.random.Generator) -> Array:
+        """A few of the patches that the weights meet in this input: [groups, rows, columns]."""
         groups, _, channels, _ = self.weights.shape
         if self.node.kind != "Conv":
-            rows = _some(arrays[0].size // channels, most, random)
-            return [array.reshape(-1, channels)[rows][None] for array in arrays]
-        batch, _, *sizes = arrays[0].shape
+            return x.reshape(-1, channels)[_some(x.size // channels, most, random)][None]
+        batch, _, *sizes = x.shape
         places = self.taps(tuple(sizes))
         counts = [batch, *map(len, places)]
         image, *positions = np.unravel_index(_some(math.prod(counts), most, random), counts)
@@ -120,15 +119,10 @@ class WeightedLayer:
             at = along[position][:, None]
             flat = (flat[:, :, None] * size + at.clip(0, size - 1)).reshape(len(image), -1)
             inside = (inside[:, :, None] & (at >= 0) & (at < size)).reshape(len(image), -1)
-        found = []
-        for array in arrays:
-            maps = array.reshape(batch, groups * channels, -1).swapaxes(0, 1)
-            taken = (
-                maps.reshape(len(maps), -1).take(flat + image[:, None] * maps.shape[2], 1) * inside
-            )
-            taken = taken.reshape(groups, channels, len(image), -1).swapaxes(1, 2)
-            found.append(taken.reshape(groups, len(image), -1))
-        return found
+        maps = x.reshape(batch, groups * channels, -1).swapaxes(0, 1)
+        taken = maps.reshape(len(maps), -1).take(flat + image[:, None] * maps.shape[2], 1) * inside
+        taken = taken.reshape(groups, channels, len(image), -1).swapaxes(1, 2)
+        return np.asarray(taken.reshape(groups, len(image), -1))
 
 
 def _some(count: int, most: int, random: np.random.Generator) -> Array:

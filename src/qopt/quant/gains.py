@@ -1,90 +1,104 @@
-"""Estimate what noise in each channel costs at the outputs, without running anything.
+"""Measure what noise in each channel of each tensor costs the model's answers.
 
-The gain of a channel is the outputs' relative error for noise of variance 1 in all its elements. It
-goes backwards through a layer by the squares of its weights, through an Add as it is, and through a
-Relu as often as that is active. Any other result is taken to be as noisy, for its spread, as its
-input.
+One backward pass gives that for all tensors at once. It starts from random signs at the outputs,
+weighted by how much each value matters to the task, so that the square of a gradient is on average
+the cost of a unit of noise there: the diagonal of the Fisher information.
 """
+
+import math
+from collections.abc import Iterable
 
 import numpy as np
 
-from qopt.graph.core import Array, Node, Value
-from qopt.graph.traits import moves_data, variables
-from qopt.qgraph.weighted import WeightedLayer
-from qopt.quant.channels import carried_axis
+from qopt.graph.core import Array
+from qopt.graph.cost import macs
+from qopt.graph.derivatives import backwards
+from qopt.qgraph.runner import Chain, Tensors, split_by_size
 from qopt.quant.placement import Placement
-from qopt.quant.statistics import Statistics
+from qopt.quant.statistics import ChannelStatistics, Statistics
+from qopt.tasks import Head
+from qopt.tasks.importance import importance
 
-Gains = dict[Value, Array]
-_TINY = 1e-30
-_RARELY_ACTIVE = 1e-3
-
-
-def gains_of(placement: Placement, statistics: Statistics) -> Gains:
-    gains = {value: np.zeros(len(channels.low)) for value, channels in statistics.items()}
-    joined: set[Value] = set()
-
-    def seed(value: Value) -> None:
-        """The parts of a concatenated output count alike, whatever their scales."""
-        node = value.producer
-        if (
-            node
-            and (node.kind == "Concat" or moves_data(placement.graph, node))
-            and value not in joined
-        ):
-            joined.add(value)
-            for part in variables(node):
-                seed(part)
-        elif value in statistics:
-            gains[value] += 1 / max(statistics[value].power.sum(), _TINY)
-
-    for value in placement.graph.outputs:
-        for end in (
-            [value] if value in statistics or not value.producer else variables(value.producer)
-        ):
-            seed(end)
-    for node in reversed(placement.nodes):
-        for result in (value for value in node.results if value in gains):
-            for source in (value for value in dict.fromkeys(variables(node)) if value in gains):
-                gains[source] += _through(
-                    placement, statistics, node, source, result, gains[result]
-                )
-    # Where nothing is known, as before an ArgMax, a tensor's channels count alike.
-    return {
-        value: gain if gain.any() else gain + 1 / max(statistics[value].power.sum(), _TINY)
-        for value, gain in gains.items()
-    }
+_UNSEEN = 0.05  # of a usual channel's gain, for one that these few inputs did not excite
+_MOST_COHERENCE = 64.0
+_TAIL = 4e-3  # of the elements, on each side
 
 
-def input_gains(layer: WeightedLayer, gain: Array) -> Array:
-    weights = layer.weights
-    squares = np.einsum("goct,goct,t->goc", weights, weights, layer.coverage().astype(np.float32))
-    return np.asarray(np.einsum("goc,go->gc", squares, gain.reshape(weights.shape[:2])).ravel())
+def measure_gains(
+    placement: Placement, statistics: Statistics, feeds: Iterable[Tensors], head: Head
+) -> None:
+    """Set the `gains` and `coherence` of all statistics."""
+    graph, axes = placement.graph, placement.axes
+    nodes, sums = graph.ordered(), {value: _Sums(seen) for value, seen in statistics.items()}
+    values = graph.values()
+    chain = Chain(graph, split_by_size(nodes), {value for node in nodes for value in node.results})
+    for turn, feed in enumerate(feeds):
+        tensors, random = dict(feed), np.random.default_rng(turn)
+        for step in chain.steps:
+            tensors |= step(tensors)
+        gradients = {
+            values[name]: weights * random.choice(np.array([-1, 1], np.float32), weights.shape)
+            for name, weights in importance(head, graph, tensors).items()
+        }
+        with np.errstate(all="ignore"):
+            for node in reversed(nodes):
+                arriving = [gradients.pop(value, None) for value in node.results]
+                for value, gradient in zip(node.results, arriving, strict=True):
+                    if gradient is not None and value in sums:
+                        is_product = bool(macs(node))
+                        sums[value].add(tensors[value.name], gradient, axes.get(value), is_product)
+                if any(gradient is not None for gradient in arriving):
+                    for value, part in backwards(node, graph.opset, tensors, arriving):
+                        part = part if math.isfinite(part.sum()) else _finite(part)
+                        gradients[value] = gradients[value] + part if value in gradients else part
+                for value in node.results:
+                    tensors.pop(value.name, None)
+            for value in gradients.keys() & sums.keys():
+                sums[value].add(tensors[value.name], gradients[value], axes.get(value), False)
+    for value, own in sums.items():
+        own.store(statistics[value])
 
 
-def _through(
-    placement: Placement,
-    statistics: Statistics,
-    node: Node,
-    source: Value,
-    result: Value,
-    gain: Array,
-) -> Array:
-    before, after = statistics[source], statistics[result]
-    axis, layer = placement.axes.get(source), placement.products.get(node)
-    if layer and axis == layer.axis == placement.axes.get(result):
-        return input_gains(layer, gain)
-    aligned = axis is not None and carried_axis(
-        placement.graph, node, source, axis
-    ) == placement.axes.get(result, -1)
-    if aligned and not layer and len(gain) == len(before.low):
-        if node.kind in ("Add", "Sub", "Sum"):
-            return gain
-        if node.kind in ("Relu", "Clip"):
-            return np.asarray(gain * np.maximum(after.shares.sum((1, 2)), _RARELY_ACTIVE))
-        return np.asarray(gain * after.variance / np.maximum(before.variance, _TINY))
-    if aligned and node.kind == "Concat" and source.shape and axis is not None:
-        start = sum(int(v.shape[axis]) for v in node.reads[: node.reads.index(source)] if v.shape)
-        return gain[start : start + len(before.low)]
-    share = gain @ after.variance / max(before.variance.sum(), _TINY)
-    return np.full(len(before.low), share)
+def _finite(array: Array) -> Array:
+    return np.nan_to_num(array, posinf=0, neginf=0)
+
+
+class _Sums:
+    def __init__(self, seen: ChannelStatistics) -> None:
+        self._energy = np.zeros(len(seen.low))
+        self._mean, self._spread = seen.mean, np.sqrt(np.maximum(seen.variance, 1e-30))
+        self._inputs, self._coherent, self._size = 0, 0.0, 0
+        self._bulk = seen.bulk(_TAIL).astype(np.float32)
+        self._tails = np.zeros((2, 2, len(seen.low)))  # [energy or count, side, channel]
+
+    def add(self, tensor: Array, gradient: Array, axis: int | None, is_product: bool) -> None:
+        outer = 1 if axis is None else math.prod(tensor.shape[:axis])
+        x, g = (array.reshape(outer, len(self._energy), -1) for array in (tensor, gradient))
+        # Zero is always exact, so rounding adds no noise there.
+        self._energy += np.einsum("oci,oci->c", g, g if is_product else g * (x != 0))
+        self._inputs, self._size = self._inputs + 1, self._size + x[:, 0].size
+        for side, is_far in enumerate((x > self._bulk[:, :1], x < -self._bulk[:, 1:])):
+            far = np.flatnonzero(is_far)
+            channels, count = far // x.shape[2] % x.shape[1], x.shape[1]
+            self._tails[0, side] += np.bincount(channels, np.square(g.flat[far]), count)
+            self._tails[1, side] += np.bincount(channels, minlength=count)
+        if is_product:
+            # Rounded weights err alike at neighbouring places, much as another channel varies.
+            other = (
+                np.einsum("oci,oci->c", g[:, 1:], x[:, :-1])
+                - g[:, 1:].sum((0, 2)) * self._mean[:-1]
+            )
+            self._coherent += float(np.square(other / self._spread[:-1]).sum())
+
+    def store(self, seen: ChannelStatistics) -> None:
+        if not np.isfinite(self._energy).all() or not self._energy.any():
+            return  # as before an ArgMax, where nothing is known
+        nonzero, power = np.maximum(seen.shares.sum((1, 2)), 1e-3), np.maximum(seen.power, 1e-30)
+        gains = self._energy / self._inputs / nonzero
+        usual = np.minimum(np.median(gains[gains > 0]), np.mean(gains * power) / power)
+        seen.measured_gains = np.maximum(gains, _UNSEEN * usual)
+        energies, expected = self._tails[0].sum(1), self._tails[1] @ self._energy / self._size
+        ratios = np.where(expected > 0, energies / np.maximum(expected, 1e-300), 1)
+        seen.tail_weights = tuple(ratios.tolist())
+        if self._coherent and (energy := self._energy[1:].sum()):
+            seen.coherence = float(np.clip(self._coherent / energy, 1, _MOST_COHERENCE))

@@ -22,9 +22,9 @@ def expected_bytes(placement: Placement, inputs: Dataset | None, refits: bool) -
         sum(map(size_of, later))
         for later in needed_after([[n] for n in placement.nodes], graph.outputs)
     )
-    ends = 4 * sum(map(size_of, (*graph.inputs, *graph.outputs)))
+    ends = 4 * sum(map(size_of, graph.outputs))
     total += _COPIES_OF_TENSORS * (live + 4 * STEP_ELEMENTS)
-    total += min(quality.MOST_BYTES, ends * min(count, quality.MOST_INPUTS))
+    total += 2 * min(quality.MOST_BYTES, ends * count)
     if refits:
         shapes = (layer.weights.shape for layer in placement.weighted)
         covariance = 4 * max((groups * (c * taps) ** 2 for groups, _, c, taps in shapes), default=0)

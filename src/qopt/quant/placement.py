@@ -34,7 +34,7 @@ class Placement:
     def __init__(
         self, graph: Graph, target: Target, masked: Mapping[Value, tuple[float, float]] = {}
     ) -> None:
-        self.graph, self.scheme, self.masked = graph, target.scheme, masked
+        self.graph, self.target, self.scheme, self.masked = graph, target, target.scheme, masked
         self.nodes = graph.ordered()
         found = (weighted_layer(graph, node) for node in self.nodes)
         self.products = {product.node: product for product in found if product}

@@ -11,6 +11,7 @@ from qopt.qgraph.layers import FusedLayer
 from qopt.qgraph.params import QuantizedArray, QuantParams
 from qopt.qgraph.runner import size_of
 from qopt.qgraph.weighted import WeightedLayer
+from qopt.quant.alignment import aligned
 from qopt.quant.placement import Placement, ScaleGroup
 from qopt.quant.ranges import Ranges
 from qopt.quant.scales import for_range, settled
@@ -25,6 +26,7 @@ _DATA_INPUTS = {
     "Div": slice(None),
     "Where": slice(1, 3),
 }
+_LEFT_BY_FIT = 0.25
 
 
 @dataclass
@@ -39,16 +41,19 @@ class Basis:
     rounded: dict[tuple[WeightedLayer, int, QuantParams | None], Rounded] = field(
         default_factory=dict
     )
+    fitted: dict[WeightedLayer, Rounded] = field(default_factory=dict)
 
 
 class Plan:
-    """Placement that are not in `bits` stay in float."""
+    """Groups that are not in `bits` stay in float."""
 
     def __init__(self, basis: Basis, bits: dict[ScaleGroup, int]) -> None:
         placement = self.placement = basis.placement
-        self.bits, self._statistics, self._ranges = bits, basis.statistics, basis.ranges
+        self.bits, self._statistics = bits, basis.statistics
         self._chosen = {group: basis.ranges.params(group, width) for group, width in bits.items()}
+        self._chosen |= aligned(placement, basis.ranges, self._chosen)
         self.rounded: dict[WeightedLayer, Rounded] = {}
+        self.plain: dict[WeightedLayer, Rounded] = {}  # before any fitting
         self.notes: list[str] = []
         for layer in placement.weighted:
             if self._ends(layer):
@@ -57,9 +62,22 @@ class Plan:
                     basis.rounded[key] = self._round(
                         layer, basis.searches_weights, basis.corrects_bias
                     )
-                self.rounded[layer] = basis.rounded[key]
+                plain = self.plain[layer] = basis.rounded[key]
+                # Weights that were fitted between other widths still suit, if their grid does.
+                fitted = basis.fitted.get(layer, plain)
+                self.rounded[layer] = (
+                    fitted if np.array_equal(fitted.scales, plain.scales) else plain
+                )
                 self._limit_multiplier(layer)
         self.params = {v: self._chosen[group] for group in bits for v in group.tensors}
+
+    @property
+    def refitted(self) -> int:
+        return sum(self.rounded[layer].codes is not own.codes for layer, own in self.plain.items())
+
+    def left_by_fit(self, layer: WeightedLayer) -> float:
+        """The share of the noise of rounding its weights that is expected to stay."""
+        return 1 if self.rounded[layer].codes is self.plain[layer].codes else _LEFT_BY_FIT
 
     def _params(self, value: Value) -> QuantParams | None:
         return (
@@ -102,7 +120,7 @@ class Plan:
         result, shape = layer.node.results[0], layer.weights.shape[:2]
         if self.placement.axes.get(result) != layer.axis:
             return np.ones(shape)
-        gains = self._ranges.gain(result)
+        gains = self._statistics[result].gains
         return np.asarray((gains + gains.mean() * 1e-3).reshape(shape))
 
     def _round(self, layer: WeightedLayer, searches: bool, corrects: bool) -> Rounded:
@@ -147,15 +165,6 @@ class Plan:
                 yield from self._of_layer(layer) if node is layer.node else ()
             elif node not in self.placement.products:
                 yield from self._of_node(node)
-
-    def real_constants(self, nodes: Sequence[Node]) -> dict[tuple[Node, int], Array]:
-        wanted = [
-            *nodes,
-            *(la.node for la in self.rounded if la.adder in nodes and la.node not in nodes),
-        ]
-        return {
-            at: c.real if isinstance(c, QuantizedArray) else c for at, c in self.constants(wanted)
-        }
 
     def _of_layer(
         self, layer: WeightedLayer

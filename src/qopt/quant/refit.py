@@ -1,8 +1,11 @@
-"""Go through the layers in order, fitting each to what the quantized model really feeds it.
+"""Go through the layers in order, and round each one's weights to suit what it is fed.
 
-A working set of inputs is carried through the float and the quantized model side by side, one layer
-at a time. It has a fixed size in bytes: where the maps have become small, more inputs are run up to
-that point and join it. So no input passes a layer twice, and nothing goes to disk.
+A working set of inputs is carried through the float model, one layer at a time. It has a fixed size
+in bytes: where the maps have become small, more inputs are run up to that point and join it. So no
+input passes a layer twice, and nothing goes to disk.
+
+The layers are not fitted to the quantized model's own noisy tensors. Least squares would then damp
+each feature a little, and over many layers that costs more of the score than the noise did.
 """
 
 from collections.abc import Callable, Iterator
@@ -11,7 +14,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from qopt.data.dataset import Dataset
-from qopt.graph.core import Array, Node, Value
+from qopt.graph.core import Array
 from qopt.qgraph.runner import Step, Tensors, needed_after, split
 from qopt.qgraph.weighted import WeightedLayer
 from qopt.quant.heap import release_freed
@@ -19,7 +22,7 @@ from qopt.quant.plan import Plan
 from qopt.quant.rounding import Moments, fitted_codes
 from qopt.quant.weights import Rounded
 
-WORKING_BYTES = 384 << 20
+WORKING_BYTES = 256 << 20
 MOST_INPUTS, _FEWEST_INPUTS = 512, 5
 _HELD_BACK = 8  # one input in so many
 _ROWS_PER_COLUMN, _FEWEST_ROWS, _MOST_ROWS = 16, 8192, 32768
@@ -27,135 +30,92 @@ _CHUNK_ELEMENTS = 1 << 23
 
 
 @dataclass
-class _Pair:
-    exact: Tensors
-    coded: Tensors
-
-
-@dataclass
 class _Stage:
-    exact: Step
-    coded: Step
+    step: Step
     kept: list[str]
 
-    def advance(self, pair: _Pair) -> None:
-        exact, coded = pair.exact | self.exact(pair.exact), pair.coded | self.coded(pair.coded)
-        pair.exact, pair.coded = ({n: t[n] for n in self.kept if n in t} for t in (exact, coded))
+    def advanced(self, tensors: Tensors) -> Tensors:
+        tensors = tensors | self.step(tensors)
+        return {name: tensors[name] for name in self.kept if name in tensors}
 
 
-def refit(plan: Plan, inputs: Dataset, tick: Callable[[int, int], None]) -> int:
-    """Improves `plan.rounded`, and counts the layers whose new weights were better."""
-    graph, layers = plan.placement.graph, {layer.node: layer for layer in plan.rounded}
+def refit(
+    plan: Plan, inputs: Dataset, tick: Callable[[int, int], None]
+) -> dict[WeightedLayer, Rounded]:
+    """For each layer with 8-bit weights, the better of its fitted and its nearest ones."""
+    graph = plan.placement.graph
+    layers = {layer.node: layer for layer in plan.rounded if plan.weight_bits(layer) == 8}
     runs = split(plan.placement.nodes, layers.__contains__)
     after = needed_after(runs)
-    before = [set(graph.inputs), *after[:-1]]
-    # What an input takes at a point, or at any later one; the quantized path holds codes.
-    sizes = [
-        sum(plan.size(v) * (5 if v in plan.params else 8) for v in live) + 1 for live in before
-    ]
+    # What an input takes at a point, or at any later one.
+    sizes = [4 * sum(map(plan.size, live)) + 1 for live in (set(graph.inputs), *after[:-1])]
     room = np.clip(
         WORKING_BYTES // np.maximum.accumulate(sizes[::-1])[::-1], _FEWEST_INPUTS, MOST_INPUTS
     )
-    pairs: list[_Pair] = []
+    carried: list[Tensors] = []
     stages: list[_Stage] = []
-    improved = done = offered = 0
+    fitted: dict[WeightedLayer, Rounded] = {}
     for run, later, capacity in zip(runs, after, room.tolist(), strict=True):
         release_freed()
         # Each pass over the data has a cost of its own, so the set grows in large steps.
-        if capacity >= min(1.5 * offered, inputs.size()) and offered < inputs.size():
-            pairs += _caught_up(plan, inputs.sample(capacity - offered, skip=offered), stages)
-            offered = capacity
+        if capacity >= min(1.5 * len(carried), inputs.size()) and len(carried) < inputs.size():
+            for tensors in inputs.sample(capacity - len(carried), skip=len(carried)):
+                for stage in stages:
+                    tensors = stage.advanced(tensors)
+                carried.append(tensors)
         if layer := layers.get(run[0]):
-            improved, done = improved + _fit(plan, layer, pairs), done + 1
-            tick(done, len(layers))
-        if later:
-            stage = _stage(plan, run, later)
-            stages += [stage] if offered < min(inputs.size(), room[-1]) else []
-            for pair in pairs:
-                stage.advance(pair)
-    return improved
+            fitted[layer] = _fit(plan, layer, carried)
+            tick(len(fitted), len(layers))
+        if len(fitted) == len(layers):
+            break
+        stage = _Stage(Step(graph, run, later), sorted(value.name for value in later))
+        stages += [stage] if len(carried) < min(inputs.size(), room[-1]) else []
+        for at, tensors in enumerate(carried):
+            carried[at] = stage.advanced(tensors)
+    return fitted
 
 
-def _stage(plan: Plan, run: list[Node], later: set[Value]) -> _Stage:
-    graph = plan.placement.graph
-    coded = Step(graph, run, later, plan.params, plan.real_constants(run))
-    return _Stage(Step(graph, run, later), coded, sorted(value.name for value in later))
-
-
-def _caught_up(plan: Plan, feeds: Dataset, stages: list[_Stage]) -> Iterator[_Pair]:
-    params_of = {value.name: params for value, params in plan.params.items()}
-    for feed in feeds:
-        pair = _Pair(
-            feed, {n: params_of[n].quantize(a) if n in params_of else a for n, a in feed.items()}
-        )
-        for stage in stages:
-            stage.advance(pair)
-        yield pair
-
-
-def _chunks(
-    plan: Plan, layer: WeightedLayer, pairs: list[_Pair], rows: int
-) -> Iterator[tuple[Array, Array]]:
-    """Patches of the quantized path, and what the float weights miss of the float output."""
-    matrix = layer.weights.reshape(*layer.weights.shape[:2], -1).swapaxes(1, 2)
-    params, name, random = plan.params.get(layer.x), layer.x.name, np.random.default_rng(0)
-    found: list[list[Array]] = []
-    for pair in pairs:
-        coded = params.dequantize(pair.coded[name]) if params else pair.coded[name]
-        found.append(layer.patches([pair.exact[name], coded], -(-rows // len(pairs)), random))
-        if pair is pairs[-1] or sum(both[0].size for both in found) > _CHUNK_ELEMENTS:
-            exact, coded = (np.concatenate(side, 1) for side in zip(*found, strict=True))
+def _patches(layer: WeightedLayer, carried: list[Tensors], rows: int) -> Iterator[Array]:
+    random, found = np.random.default_rng(0), list[Array]()
+    for tensors in carried:
+        found.append(layer.patches(tensors[layer.x.name], -(-rows // len(carried)), random))
+        if tensors is carried[-1] or sum(part.size for part in found) > _CHUNK_ELEMENTS:
+            yield np.concatenate(found, 1)
             found = []
-            exact -= coded
-            yield coded, exact @ matrix
 
 
-def _fit(plan: Plan, layer: WeightedLayer, pairs: list[_Pair]) -> bool:
-    if not layer.has_patches or len(pairs) < 2 or layer.x.name not in pairs[0].exact:
-        return False
+def _fit(plan: Plan, layer: WeightedLayer, carried: list[Tensors]) -> Rounded:
     plain, has_bias = plan.rounded[layer], layer.bias_place is not None
+    if not layer.has_patches or len(carried) < 2 or layer.x.name not in carried[0]:
+        return plain
     weights = layer.weights.reshape(*layer.weights.shape[:2], -1)
-    held = pairs[1::_HELD_BACK]
-    used = [pair for at, pair in enumerate(pairs) if at % _HELD_BACK != 1]
+    used = [tensors for at, tensors in enumerate(carried) if at % _HELD_BACK != 1]
     rows = min(max(_ROWS_PER_COLUMN * weights.shape[2], _FEWEST_ROWS), _MOST_ROWS)
     moments = None
-    for inputs, misses in _chunks(plan, layer, used, rows):
-        if not inputs.size or not np.isfinite(misses).all():
-            return False
-        moments = moments or Moments.about(
-            inputs.mean(1, keepdims=True) * has_bias, weights.shape[1]
-        )
-        moments.add(inputs, misses)
+    for patches in _patches(layer, used, rows):
+        if not patches.size or not np.isfinite(patches).all():
+            return plain
+        moments = moments or Moments.about(patches.mean(1, keepdims=True) * has_bias)
+        moments.add(patches)
     assert moments is not None
-    candidates = [plain]
     try:
-        codes = fitted_codes(weights, plain.scales, plan.weight_bits(layer), moments, has_bias)
-        candidates.append(
-            replace(plain, codes=codes.reshape(plain.codes.shape).astype(plain.codes.dtype))
-        )
-    except np.linalg.LinAlgError:
-        pass  # too near singular for float32; the plain weights still get their bias
+        codes = fitted_codes(weights, plain.scales, moments, has_bias)
+    except np.linalg.LinAlgError:  # too near singular for float32
+        return plain
+    fitted = replace(plain, codes=codes.reshape(plain.codes.shape).astype(plain.codes.dtype))
     if has_bias:
-        candidates += [_with_bias(layer, rounded, moments) for rounded in candidates]
-    errors, judged = np.zeros(len(candidates)), 0
-    for inputs, misses in _chunks(plan, layer, held, rows // 4):
-        judged += inputs.shape[1]
-        # The mean error of earlier layers is left as it is. Most results lie where a Relu is flat,
-        # and moving those to their right mean moves the others further off, layer after layer.
-        misses -= moments.means[1] * has_bias
-        for at, rounded in enumerate(candidates):
-            gap = inputs @ _change(layer, rounded) + (rounded.bias - layer.bias)[:, None] - misses
+        fitted.bias = layer.bias - (moments.mean @ _change(layer, fitted))[:, 0]
+    errors, judged = np.zeros(2), 0
+    for patches in _patches(layer, carried[1::_HELD_BACK], rows // 4):
+        judged += patches.shape[1]
+        for at, rounded in enumerate((plain, fitted)):
+            gap = patches @ _change(layer, rounded) + (rounded.bias - layer.bias)[:, None]
             errors[at] += np.sum((gap**2).sum(1) * plan.output_costs(layer))
-    errors[0] *= 1 - 1 / max(judged, 1)  # on few rows, a small gain may be chance
-    plan.rounded[layer] = best = candidates[int(np.argmin(np.nan_to_num(errors, nan=np.inf)))]
-    return best.codes is not plain.codes
+    # On few rows, a small gain may be chance.
+    return fitted if errors[1] < errors[0] * (1 - 1 / max(judged, 1)) else plain
 
 
 def _change(layer: WeightedLayer, rounded: Rounded) -> Array:
     return np.asarray(
         (rounded.real - layer.weights).reshape(*layer.weights.shape[:2], -1).swapaxes(1, 2)
     )
-
-
-def _with_bias(layer: WeightedLayer, rounded: Rounded, moments: Moments) -> Rounded:
-    return replace(rounded, bias=layer.bias - (moments.means[0] @ _change(layer, rounded))[:, 0])

@@ -5,16 +5,19 @@ those of an Add's inputs, share one; factor 0 is always 1.
 """
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from qopt.graph.core import Array, Node, Value
 from qopt.graph.operands import read
+from qopt.graph.runtime import evaluate
 from qopt.graph.splice import set_constant
 from qopt.graph.traits import POOLS, RESHAPES, is_activation, variables
 from qopt.qgraph.weighted import WeightedLayer
 from qopt.quant.channels import carried_axis
+from qopt.quant.gates import GatedActivation
 from qopt.quant.placement import Placement
 from qopt.quant.statistics import Statistics
 
@@ -46,14 +49,18 @@ class FactorMap:
 
 
 class _Finder:
-    def __init__(self, placement: Placement, statistics: Statistics) -> None:
+    def __init__(
+        self, placement: Placement, statistics: Statistics, gated: Collection[GatedActivation]
+    ) -> None:
+        self._gated = {activation.last: activation for activation in gated}
+        opened = {node for activation in gated for node in activation.first}
         self._placement, self._graph = placement, placement.graph
         self._layers = {layer.node: layer for layer in placement.weighted}
         self._adders = {layer.adder: layer for layer in placement.weighted if layer.adder}
         self.found = FactorMap({v: np.zeros(len(c.low), np.intp) for v, c in statistics.items()})
         self._ties: list[tuple[Array, Array]] = []
         for node in placement.nodes:
-            if node.kind not in ("Shape", "Size") and not self._follow(node):
+            if node.kind not in ("Shape", "Size") and node not in opened and not self._follow(node):
                 self._fix(*node.reads)
         self._fix(*self._graph.outputs, *placement.masked)
         self._merge()
@@ -70,11 +77,11 @@ class _Finder:
     def _follow(self, node: Node) -> bool:
         """Number the node's result, if factors can pass it."""
         found, axes, result = self.found, self._placement.axes, node.results[0]
-        if (
-            node not in self._placement.layer_of
-            or len(node.results) > 1
-            or result not in found.numbers
-        ):
+        if node not in self._placement.layer_of or result not in found.numbers:
+            return False
+        if node.kind in ("Split", "Slice") and self._follow_channels(node):
+            return True
+        if len(node.results) > 1:
             return False
         if layer := self._layers.get(node):
             if axes.get(layer.x) != layer.axis:
@@ -104,6 +111,13 @@ class _Finder:
             found.multipliers.append(Multiplier(node, 1, None))
             found.shifts += [(node, index) for index in constants[1:]]
             return True
+        if node in self._gated:
+            inputs = [self._gated[node].x]
+        elif node.kind == "Mul" and len(set(inputs)) == 2:
+            # As in squeeze-and-excitation: the factors of one input pass, and the other has none.
+            gate = min(inputs, key=lambda value: bool(found.numbers[value].any()))
+            inputs.remove(gate)
+            self._fix(gate)
         if not all(
             v in axes and carried_axis(self._graph, node, v, axes[v]) == axis for v in inputs
         ):
@@ -122,9 +136,32 @@ class _Finder:
             found.shifts.append((node, constants[0]))
         elif node.kind in ("Add", "Sub", "Sum", "Max", "Min", "Concat") and not constants:
             self._ties += [(numbers[0], other) for other in numbers[1:]]
+        elif node.kind == "Mul" or node in self._gated:
+            if len(inputs) > 1:  # a square
+                return False
         elif inputs != node.reads[:1] or not self._is_homogeneous(node, operands.values, axis):
             return False
         found.numbers[result] = numbers[0]
+        return True
+
+    def _follow_channels(self, node: Node) -> bool:
+        """For a node that takes some of its input's channels."""
+        x, axes = node.reads[0], self._placement.axes
+        if x not in axes or any(axes.get(result) != axes[x] for result in node.results):
+            return False
+        along = [-1 if axis == axes[x] else 1 for axis in range(len(x.shape or ()))]
+        numbers = self.found.numbers[x]
+        if not x.is_fixed or any(value.const is None for value in node.reads[1:]):
+            return False
+        places = np.arange(len(numbers), dtype=np.float32).reshape(along)
+        others = [value.const if value else None for value in node.inputs[1:]]
+        shape = tuple(map(int, x.shape or ()))
+        parts = evaluate(node, [np.broadcast_to(places, shape), *others], self._graph.opset)
+        if parts is None or not all(part.size for part in parts):
+            return False
+        for result, part in zip(node.results, parts, strict=True):
+            taken = np.moveaxis(part, axes[x], 0).reshape(part.shape[axes[x]], -1)[:, 0]
+            self.found.numbers[result] = numbers[taken.astype(np.intp)]
         return True
 
     def _is_per_channel(self, node: Node, index: int) -> bool:
@@ -166,8 +203,11 @@ class _Finder:
         self.found.numbers = {value: least[own] for value, own in self.found.numbers.items()}
 
 
-def factor_map(placement: Placement, statistics: Statistics) -> FactorMap:
-    return _Finder(placement, statistics).found
+def factor_map(
+    placement: Placement, statistics: Statistics, gated: Collection[GatedActivation]
+) -> FactorMap:
+    """Factors also pass the `gated` activations, whose gates the caller must then open."""
+    return _Finder(placement, statistics, gated).found
 
 
 def sides(placement: Placement, scalable: FactorMap, layer: WeightedLayer) -> tuple[Array, Array]:

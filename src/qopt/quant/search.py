@@ -1,197 +1,201 @@
 """Choose the tensors to widen to 16 bits: those that remove the most noise for their cost."""
 
-from collections.abc import Callable, Collection, Mapping
-from typing import Generic, Protocol, TypeVar
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 
-from qopt.errors import QoptError
+from networkx.utils import UnionFind
+
+from qopt.graph.core import Value
 from qopt.qgraph.layers import FusedLayer
 from qopt.qgraph.weighted import WeightedLayer
+from qopt.quant.cost import Costs
 from qopt.quant.noise import Cause
 from qopt.quant.placement import ScaleGroup
-from qopt.quant.quality import worst
-from qopt.quant.reports import CurvePoint, OutputQuality
+from qopt.quant.quality import Quality
+from qopt.quant.reports import CurvePoint
 from qopt.quant.widths import INT16, Widths
+from qopt.targets.scheme import lists
 
 Asked = dict[ScaleGroup, str]
+Goal = Callable[[Quality, float], bool]  # is also told the share of the work in 16 bits
 _NEGLIGIBLE = 0.02  # of the noise that stays: a tenth of a decibel
+_FAINTEST = 1e-3  # of the noise in 8 bits: 16 bits leave some too
+_FIRST_COST, _CLOSE_COST = 0.025, 0.25  # of widening everything; and of the cost reached so far
 _CURVE_POINTS = 4
-_MOST_REFITS = 3
 
 
-class Measured(Protocol):
-    outputs: list[OutputQuality]
+@dataclass(frozen=True)
+class Upgrade:
+    """A block to widen, with what it and all the steps before it gain and cost."""
+
+    groups: list[ScaleGroup]
+    noise: float
+    cost: float
 
 
-Built = TypeVar("Built", bound=Measured)
-
-
-def open_causes(widths: Widths, asked: Asked) -> list[Cause]:
-    """The groups that the search may widen, and the layers whose weights would widen with them."""
+def _blocks(widths: Widths, asked: Asked, noises: Mapping[Cause, float]) -> list[list[ScaleGroup]]:
+    """The groups that are open to the search and widen together, each block's noisiest first."""
     placement = widths.placement
     settled = {other for group in asked for other in widths.block_of[group]} | widths.narrow
     free = [group for group in placement.groups if group not in settled]
-    wide = widths.widened([group for group, kind in asked.items() if kind == INT16])
-    ends = {layer: placement.ends(placement.layer_of[layer.node]) for layer in placement.weighted}
-    layers = [
-        la
-        for la in placement.weighted
-        if wide.isdisjoint(ends[la]) and not settled.issuperset(ends[la])
-    ]
-    return [*free, *(layers if placement.scheme.wide_weights else ())]
+    joined = UnionFind(free)
+    for group in free:
+        joined.union(group, widths.block_of[group][0])
+    # Where two such layers meet, one of them must change the width, or none could be widened alone.
+    poor = [la for la in placement.layers if lists(placement.scheme.changes_width_poorly, la.kind)]
+
+    def blocks_of(values: Iterable[Value]) -> set[ScaleGroup]:
+        return {
+            widths.block_of[placement.group_of[v]][0] for v in values if v in placement.group_of
+        }
+
+    made = blocks_of(value for layer in poor for value in layer.results)
+    for layer in poor:
+        if made.isdisjoint(blocks_of(layer.inputs)):
+            joined.union(*(end for end in placement.ends(layer) if end not in settled))
+    blocks: dict[ScaleGroup, list[ScaleGroup]] = {}
+    for group in sorted(free, key=lambda group: -noises[group]):
+        blocks.setdefault(joined[group], []).append(group)
+    return list(blocks.values())
 
 
 def best_order(
     widths: Widths, asked: Asked, noises: Mapping[Cause, float], share: float
-) -> dict[ScaleGroup, float]:
-    """One group of each block to widen, in order, with the noise that goes with it."""
-    placement = widths.placement
-    wide = widths.widened([group for group, kind in asked.items() if kind == INT16])
-    wide_layers = {
-        fused for fused in placement.layers if not wide.isdisjoint(placement.ends(fused))
-    }
-    blocks = {
-        max(widths.block_of[s], key=noises.__getitem__): None
-        for s in noises
-        if isinstance(s, ScaleGroup)
-    }
-    lead_of = {group: lead for lead in blocks for group in widths.block_of[lead]}
+) -> list[Upgrade]:
+    """Within this share of the multiply-accumulates and of the tensors."""
+    placement, costs = widths.placement, Costs(widths.placement)
+    blocks = {block[0]: block for block in _blocks(widths, asked, noises)}
+    lead_of = {group: lead for lead, block in blocks.items() for group in block}
     layers: dict[ScaleGroup, dict[FusedLayer, None]] = {lead: {} for lead in blocks}
     for fused in placement.layers:
         for group in (group for group in placement.ends(fused) if group in lead_of):
             layers[lead_of[group]][fused] = None
     of_weights = {
-        placement.layer_of[c.node]: noise
-        for c, noise in noises.items()
-        if isinstance(c, WeightedLayer)
+        placement.layer_of[cause.node]: noise
+        for cause, noise in noises.items()
+        if isinstance(cause, WeightedLayer) and placement.scheme.wide_weights
     }
-
+    wide = widths.widened([group for group, kind in asked.items() if kind == INT16])
+    wide_layers = {la for la in placement.layers if not wide.isdisjoint(placement.ends(la))}
     held = widths.held_wide(wide_layers, wide)
 
-    def terms(lead: ScaleGroup) -> tuple[float, float, float]:
-        new, block = (
-            [fused for fused in layers[lead] if fused not in wide_layers],
-            widths.block_of[lead],
-        )
-        gain = sum(noises[group] for group in block) + sum(
-            of_weights.get(fused, 0) for fused in new
-        )
-        return gain, *widths.shares(new, [v for v in widths.held_wide(new, block) if v not in held])
+    def terms(lead: ScaleGroup) -> tuple[list[FusedLayer], float, float]:
+        new = [fused for fused in layers[lead] if fused not in wide_layers]
+        gain = sum(noises[group] for group in blocks[lead])
+        gain += sum(of_weights.get(fused, 0) for fused in new)
+        return new, gain, costs.of_widening(new)
 
-    offers = {lead: terms(lead) for lead in blocks}
-    mac_share, tensor_share = widths.shares(wide_layers, held)
-    order = {}
+    offers = {lead: terms(lead) for lead in layers}
+    order, noise, cost = list[Upgrade](), 0.0, 0.0
     while offers:
-        lead = max(offers, key=lambda group: offers[group][0] / (sum(offers[group][1:]) + 1e-9))
-        del offers[lead]
-        gain, more_macs, more_tensors = terms(lead)
-        if max(mac_share + more_macs, tensor_share + more_tensors) <= share + 1e-9:
-            order[lead] = gain
-            mac_share, tensor_share = mac_share + more_macs, tensor_share + more_tensors
-            held.update(widths.held_wide(layers[lead], widths.block_of[lead]))
-            wide_layers.update(layers[lead])
-            near = {lead_of.get(group) for fused in layers[lead] for group in placement.ends(fused)}
-            offers.update({other: terms(other) for other in near if other and other in offers})
+        lead = max(offers, key=lambda group: offers[group][1] / (offers[group][2] + 1e-9))
+        new, gain, price = offers.pop(lead)
+        if share < 1:
+            more_held = held | widths.held_wide(new, blocks[lead])
+            if max(widths.shares([*wide_layers, *new], more_held)) > share + 1e-9:
+                continue
+            held = more_held
+        noise, cost = noise + gain, cost + price
+        # Of the groups that the chip keeps at one width, one stands for all.
+        named = {widths.block_of[group][0]: group for group in reversed(blocks[lead])}
+        order.append(Upgrade([*reversed(named.values())], noise, cost))
+        wide_layers.update(new)
+        near = {lead_of.get(group) for fused in new for group in placement.ends(fused)}
+        offers.update({other: terms(other) for other in near if other and other in offers})
     return order
 
 
-class Search(Generic[Built]):
-    """Tries prefixes of an order. `build` refits the weights if its second argument says so."""
+class Search:
+    """Tries the first so many steps of an order."""
 
     def __init__(
         self,
         widths: Widths,
         asked: Asked,
-        order: dict[ScaleGroup, float],
-        build: Callable[[Asked, bool], Built],
+        order: list[Upgrade],
+        measure: Callable[[Asked], Quality],
     ) -> None:
-        self._widths, self._asked, self._order, self._build = widths, asked, order, build
-        self._tried: dict[int, list[OutputQuality]] = {}
+        self._widths, self._asked, self._measure = widths, asked, measure
+        self._groups = [step.groups for step in order]
+        self._noises = [0.0, *(step.noise for step in order)]
+        self._costs = [0.0, *(step.cost for step in order)]
+        self._tried: dict[int, Quality] = {}
+        self.most = len(order)
 
     def chosen(self, count: int) -> Asked:
-        return self._asked | dict.fromkeys(list(self._order)[:count], INT16)
+        return self._asked | {group: INT16 for own in self._groups[:count] for group in own}
 
-    def outputs(self, count: int) -> list[OutputQuality]:
+    def quality(self, count: int) -> Quality:
         if count not in self._tried:
-            self._tried[count] = self._build(self.chosen(count), False).outputs
+            self._tried[count] = self._measure(self.chosen(count))
         return self._tried[count]
 
-    def worthwhile(self) -> int:
+    def worthwhile(self, all_noise: float) -> int:
         """All, but for the last ones that together gain next to nothing."""
-        count, gains = len(self._order), list(self._order.values())
-        stays = sum(10 ** (-(q.sqnr_db or 0) / 10) for q in self.outputs(count) if _counts(q))
-        while count and sum(gains[count - 1 :]) <= _NEGLIGIBLE * stays:
-            count -= 1
-        for point in range(_CURVE_POINTS):
-            self.outputs(count * point**2 // _CURVE_POINTS**2)
-        return count
+        stays = max(all_noise - self._noises[-1], _FAINTEST * all_noise)
+        least = self._noises[-1] - _NEGLIGIBLE * stays
+        return next(count for count, noise in enumerate(self._noises) if noise >= least)
 
-    def reaching(self, goal: float) -> int:
-        """The fewest that reach the goal; if it cannot be reached, those that are worthwhile."""
-        if worst(self.outputs(0)) is None:
-            raise QoptError(
-                "--min-sqnr needs an output in float, and the model has none", "use --max-16bit"
-            )
-        low, high = -1, 0 if _reaches(self.outputs(0), goal) else len(self._order)
-        if not _reaches(self.outputs(high), goal):
-            return self.worthwhile()
-        low = 0 if high else low
-        while high - low > 1:
-            # Most goals need few tensors, so the range is halved by ratio while it is wide.
-            middle = (
-                (low + high) // 2
-                if high < 4 * low
-                else max(round(((low + 1) * high) ** 0.5), low + 1)
-            )
-            middle = min(middle, high - 1)
-            low, high = (low, middle) if _reaches(self.outputs(middle), goal) else (middle, high)
+    def draw_curve(self, count: int) -> None:
+        for point in range(_CURVE_POINTS + 1):
+            self.quality(count * point**2 // _CURVE_POINTS**2)
+
+    def reaching(self, goal: Goal) -> int | None:
+        """About the fewest that reach the goal, if any do."""
+        low = -1
+        for high in self.doubling(0):
+            if self._reaches(goal, high):
+                break
+            low = high
+        else:
+            return None
+        while low >= 0 and high - low > 1 and not self._are_close(low, high):
+            middle = self._within((self._costs[low] + self._costs[high]) / 2)
+            middle = min(max(middle, low + 1), high - 1)
+            low, high = (low, middle) if self._reaches(goal, middle) else (middle, high)
         return high
 
-    def refitted(self, count: int, goal: float) -> tuple[int, Built]:
-        """Better weights may reach the goal with fewer tensors; worse ones are not taken."""
-        best = count, self._build(self.chosen(count), True)
-        if not _reaches(best[1].outputs, goal):
-            return (
-                (count, self._build(self.chosen(count), False))
-                if _reaches(self.outputs(count), goal)
-                else best
-            )
-        low = -1
-        for _ in range(_MOST_REFITS):
-            if (middle := 0 if low < 0 else (low + best[0]) // 2) in (low, best[0]):
-                break
-            built = self._build(self.chosen(middle), True)
-            low, best = (low, (middle, built)) if _reaches(built.outputs, goal) else (middle, best)
-        return best
+    def _reaches(self, goal: Goal, count: int) -> bool:
+        return goal(self.quality(count), self._widths.describe(self.chosen(count), []).mac_share)
+
+    def doubling(self, count: int) -> Iterator[int]:
+        """Counts from this one on, each of which costs about twice as much as the last."""
+        cost = max(_FIRST_COST * self._costs[-1], 2 * self._costs[count])
+        yield count
+        while count < self.most:
+            if (more := self._within(cost)) > count:
+                yield (count := more)
+            cost *= 2
+
+    def _within(self, cost: float) -> int:
+        return bisect_right(self._costs, cost) - 1
+
+    def _are_close(self, low: int, high: int) -> bool:
+        gap = self._costs[high] - self._costs[low]
+        return gap <= _CLOSE_COST * min(self._costs[high], 8 * _FIRST_COST * self._costs[-1])
 
     def curve(self) -> list[CurvePoint]:
-        points = (
-            (self._widths.describe(self.chosen(n), []), self._tried[n]) for n in sorted(self._tried)
-        )
-        return [
-            CurvePoint(
-                mac_share=wide.mac_share, tensor_share=wide.tensor_share, sqnr_db=worst(outputs)
+        points = []
+        for count, quality in sorted(self._tried.items()):
+            wide = self._widths.describe(self.chosen(count), [])
+            points.append(
+                CurvePoint(
+                    mac_share=wide.mac_share,
+                    tensor_share=wide.tensor_share,
+                    sqnr_db=quality.worst_db,
+                    kept=quality.score.kept if quality.score else None,
+                )
             )
-            for wide, outputs in points
-            if outputs
-        ]
+        return points if len(points) > 1 else []
 
 
-def _counts(output: OutputQuality) -> bool:
-    return output.sqnr_db is not None and not output.after_selection
-
-
-def _reaches(outputs: list[OutputQuality], goal: float) -> bool:
-    found = worst(outputs)
-    return found is not None and found >= goal
-
-
-def left_out(
-    widths: Widths, noises: Mapping[Cause, float], order: Collection[ScaleGroup]
-) -> list[str]:
+def left_out(widths: Widths, noises: Mapping[Cause, float], order: list[Upgrade]) -> list[str]:
     """A note, if the limit keeps the search from what makes most of the noise."""
-    wide = widths.widened(order)
+    wide = widths.widened([group for step in order for group in step.groups])
+    half = sum(noises.values()) / 2
     for group, noise in noises.items():
-        if isinstance(group, ScaleGroup) and group not in wide and noise > sum(noises.values()) / 2:
+        if isinstance(group, ScaleGroup) and group not in wide | widths.narrow and noise > half:
             needs = widths.describe({group: INT16}, [])
             share = max(needs.mac_share, needs.tensor_share)
             return [

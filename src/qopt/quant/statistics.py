@@ -1,12 +1,14 @@
 """What calibration keeps of a tensor, channel by channel. Its size is fixed."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from itertools import count
 
 import numpy as np
 
 from qopt.graph.core import Array, Value
+from qopt.graph.traits import Bounds
 from qopt.quant import histogram
 
 # Extremes come from every element; all else from so many of each input.
@@ -26,6 +28,10 @@ class ChannelStatistics:
     largest: int = 0  # the most elements that one input gave
     masked: bool = False  # some elements were a mask's, and are left out
     broken: bool = False  # some were NaN or infinite, and are left out
+    measured_gains: Array | None = None  # see `gains`
+    coherence: float = 1.0  # how much more its layer's weights cost than random noise of their size
+    tail_weights: tuple[float, float] = (1, 1)  # how much more its highest and lowest values matter
+    limits: Mapping[int, Bounds] = field(default_factory=dict)  # by bits: beyond, readers are flat
     factors: Array | None = None  # by which the tensor has been rescaled since
 
     @staticmethod
@@ -71,10 +77,30 @@ class ChannelStatistics:
             sums=self.sums * np.stack([factors, factors**2]),
             tops=self.tops + times * histogram.BINS_PER_OCTAVE,
             peaks=self.peaks * factors,
+            measured_gains=None
+            if self.measured_gains is None
+            else self.measured_gains / factors**2,
         )
 
     def rescaled(self, factors: Array) -> "ChannelStatistics":
         return replace(self, factors=factors)
+
+    def within_limits(self, bits: int) -> "ChannelStatistics":
+        """With the extremes cut to what its readers tell apart at this width."""
+        least, most = self.limits.get(8 if bits == 8 else 16, (-math.inf, math.inf))
+        return replace(self, low=np.maximum(self.low, least), high=np.minimum(self.high, most))
+
+    def rescaled_limits(self, bits: int) -> Bounds:
+        least, most = self.limits.get(8 if bits == 8 else 16, (-math.inf, math.inf))
+        return least * float(self._factors.max()), most * float(self._factors.max())
+
+    @property
+    def gains(self) -> Array:
+        """For each channel, what noise of variance 1 in all its elements costs the answers."""
+        if self.measured_gains is None:  # its channels then count alike
+            energy = max(float(self.sums[1].sum()) / max(self.sampled, 1), 1e-30)
+            return np.asarray(1 / energy / self._factors**2)
+        return np.asarray(self.measured_gains / self._factors**2)
 
     @property
     def _factors(self) -> Array:
@@ -125,6 +151,11 @@ class ChannelStatistics:
         """The usual disagreement. It is large where few inputs excite each channel."""
         active = self._disagreement[self.peaks.max(0) > 0]
         return float(np.sqrt(np.mean(active**2))) if active.size else 0.0
+
+    @property
+    def doubts(self) -> Array:
+        """For each channel. Its own disagreement may be small by chance."""
+        return np.asarray(np.hypot(self._disagreement, self.doubt) / 2**0.5)
 
     @property
     def headroom(self) -> Array:

@@ -6,6 +6,7 @@ import zipfile
 import zlib
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -72,6 +73,9 @@ def to_bytes(calibration: Calibration, model: int) -> bytes:
             "largest": c.largest,
             "masked": c.masked,
             "broken": c.broken,
+            "coherence": c.coherence,
+            "tail_weights": c.tail_weights,
+            "gains": None if c.measured_gains is None else c.measured_gains.tolist(),
         }
         for v, c in statistics.items()
     ]
@@ -137,7 +141,7 @@ def _read(path: Path, archive: zipfile.ZipFile, placement: Placement, model: int
     statistics = {}
     for value, count in counts.items():
         entry, start = places[value.name, count]
-        own = {
+        own: dict[str, Any] = {
             f: arrays[f].take(range(start, start + count), axis)
             for f, axis in _CHANNEL_AXES.items()
         }
@@ -147,6 +151,9 @@ def _read(path: Path, archive: zipfile.ZipFile, placement: Placement, model: int
             largest=int(entry["largest"]),
             masked=bool(entry["masked"]),
             broken=bool(entry["broken"]),
+            coherence=float(entry.get("coherence", 1)),
+            tail_weights=msgspec.convert(entry.get("tail_weights", (1, 1)), tuple[float, float]),
+            measured_gains=_gains(entry.get("gains"), count),
         )
     warnings = [
         DataWarning(kind=str(w["kind"]), message=str(w["message"])) for w in header["warnings"]
@@ -159,6 +166,13 @@ def _read(path: Path, archive: zipfile.ZipFile, placement: Placement, model: int
         msgspec.convert(header["preprocessing"], dict[str, InputRecord]),
         warnings,
     )
+
+
+def _gains(given: list[float] | None, count: int) -> Array | None:
+    gains = None if given is None else np.array(given, float).reshape(count)
+    if gains is not None and not (np.isfinite(gains) & (gains >= 0)).all():
+        raise ValueError
+    return gains
 
 
 def _array(archive: zipfile.ZipFile, name: str, like: Array) -> Array:

@@ -28,14 +28,17 @@ class Scheme:
     fused: list[str] = field(default_factory=lambda: ["Conv Relu", "Conv Clip", "Gemm Relu"])
     shares_scale: list[str] = field(default_factory=list)
     fixed_ranges: dict[str, list[float]] = field(default_factory=dict)
+    shifts_only: list[str] = field(default_factory=list)  # layers that rescale by a power of two
     most_multiplier: int = 0  # 0 stands for no limit
     bias_bits: int = 32
     wide_bits: int = 16  # of the 16 that a wide tensor is stored in
     wide_weights: bool = False  # whether a layer on a wide tensor has 16-bit weights
     changes_width: list[str] = field(default_factory=lambda: [ANY])
+    changes_width_poorly: list[str] = field(default_factory=list)  # the search avoids that
     converts_around: list[str] = field(default_factory=list)  # layers with one width inside
     never_wide: list[str] = field(default_factory=list)
     float16: bool = False
+    keeps_rounding: bool = True  # whether the vendor's tool leaves weights on the grid given
     arithmetic: str = "onnx"  # the simulator's profile that is nearest to the chip
     symmetric_16bit: bool = False  # whether a model wholly in 16 bits is better off symmetric
     symmetric_softmax_length: int = 0  # a longer Softmax rules that out; 0 stands for no limit

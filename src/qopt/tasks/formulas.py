@@ -2,7 +2,7 @@
 
 A *form* says how far the model has got. Each role has "raw", and further:
 
-    box         sigmoid, distances (after DFL, in cells), and the `BOX_FORMS`
+    box         sigmoid, distances (after DFL, in cells), pixel-distances, and the `BOX_FORMS`
     objectness  sigmoid
     classes     sigmoid, softmax, product (already times the objectness)
     keypoints   pixels
@@ -83,6 +83,7 @@ class Candidates:
         coding, cell, step = self.coding, self.position, np.array(self.level.step)
         if coding.box == "distances":
             sides = distances(coding, values) if form == "raw" else values
+            sides = sides / np.tile(step, 2) if form == "pixel-distances" else sides
             shift = (sides[:, 2:] - sides[:, :2]) / 2
             if angle is not None:
                 (x, y), cos, sin = shift.T, np.cos(angle), np.sin(angle)

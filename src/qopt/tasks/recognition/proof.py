@@ -87,6 +87,7 @@ def _expected(head: Head, level: Level, raw: Tensors, anchor: Array, cell: Array
         forms["box"]["sigmoid"] = formulas.sigmoid(values["box"])
     elif coding.bins > 1:
         forms["box"]["distances"] = formulas.distances(coding, values["box"])
+        forms["box"]["pixel-distances"] = forms["box"]["distances"] * np.tile(level.step, 2)
     return {role: forms[role] | {"raw": values[role]} for role in values}
 
 

@@ -42,6 +42,9 @@ _IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 _MISS_AT_SCORES = (0.3, 0.08)
 # Of the miss between two models' boxes. Much of it is NMS keeping a neighbour that is as good.
 _HARMFUL_SHARE = 0.4
+# The float model errs too, so small changes are often for the better. Against labels, detectors
+# lost this share of what they seemed to lose.
+_APPARENT_LOSSES, _REAL_SHARES = (0, 0.4), (0.5, 1.0)
 # The float model's own errors, in units of what the metric still counts as right.
 _KEYPOINT_SPREAD = 0.5
 _DEPTH_SPREAD = 0.7
@@ -130,7 +133,8 @@ def _detections(head: Head, before: Sequence[Detections], after: Sequence[Detect
         room = np.sqrt(np.maximum(allowed**2 - (_HARMFUL_SHARE * miss) ** 2, 0))
     scores = np.concatenate([one.scores for one in after])
     expected = _expected_precision(scores, np.concatenate(chances), room)
-    return expected / _expected_precision(own, own, allowed)
+    loss = 1 - expected / _expected_precision(own, own, allowed)
+    return 1 - loss * float(np.interp(loss, _APPARENT_LOSSES, _REAL_SHARES))
 
 
 def _expected_precision(scores: Array, chances: Array, room: Array) -> float:

@@ -1,0 +1,156 @@
+"""Choose a prepared model's weights and widths, by what they do to its answers."""
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from qopt.data.dataset import Dataset
+from qopt.errors import QoptError
+from qopt.options import Progress
+from qopt.quant import refit
+from qopt.quant.assembly import assemble
+from qopt.quant.goals import Goals
+from qopt.quant.noise import noises
+from qopt.quant.plan import Basis, Plan
+from qopt.quant.preparation import Prepared
+from qopt.quant.quality import FloatReference, Quality
+from qopt.quant.reports import CurvePoint
+from qopt.quant.search import Asked, Search, best_order, left_out
+
+_NEAR_BEST = 1.15  # times the least loss that any widths give
+
+
+@dataclass(frozen=True)
+class Trials:
+    """The inputs to fit and search on, and those that only the result is judged on."""
+
+    fitting: Dataset
+    search: FloatReference
+    held_back: FloatReference | None
+
+
+@dataclass
+class Choice:
+    plan: Plan
+    asked: Asked
+    quality: Quality | None = None
+    curve: list[CurvePoint] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+class Chooser:
+    """`share` bounds what may be widened. Without `trials`, nothing can be measured."""
+
+    def __init__(
+        self,
+        prepared: Prepared,
+        basis: Basis,
+        goals: Goals,
+        share: float,
+        trials: Trials | None,
+        progress: Progress,
+    ) -> None:
+        self._widths, self._asked, self._basis = prepared.widths, prepared.asked, basis
+        self._goals, self._share, self._trials, self._progress = goals, share, trials, progress
+        self._notes: list[str] = []
+        self._known: dict[tuple[FloatReference, frozenset[object], bool], Quality] = {}
+        # A vendor's tool that rounds the weights again leaves nothing of our fitting.
+        self._fit_counts = basis.placement.scheme.keeps_rounding
+
+    def choose(self, refits: bool | None) -> Choice:
+        """With `refits` None, the weights are fitted if the goals need that."""
+        trials, goals = self._trials, self._goals
+        if trials and refits is None and self._fit_counts and goals.are_set:
+            refits = not goals.aims_at(self._measure(trials.search, self._asked))
+        if trials and refits:
+            tick = partial(self._progress, "fitting layer")
+            self._basis.fitted = refit.refit(self._plan(self._asked), trials.fitting, tick)
+        asked, curve = self._searched() if self._share else (self._asked, [])
+        if not trials:
+            return Choice(self._plan(asked), asked, notes=self._notes)
+        judge = trials.held_back or trials.search
+        if self._basis.fitted:
+            with_fit, without = (self._measure(judge, asked, fits) for fits in (True, False))
+            if _rank(without, goals) > _rank(with_fit, goals):
+                self._basis.fitted = {}
+                self._notes.append("the fitted weights did no better, so the nearest were kept")
+            elif not self._fit_counts:
+                self._notes.append(
+                    "the vendor's tool rounds the weights itself, so the figures leave out what "
+                    "fitting them gains in the QDQ file"
+                )
+        quality = self._measure(judge, asked)
+        return Choice(self._plan(asked), asked, quality, curve, self._notes)
+
+    def _plan(self, asked: Asked, fits: bool = True) -> Plan:
+        basis = self._basis if fits else replace(self._basis, fitted={})
+        return Plan(basis, self._widths.bits(asked))
+
+    def _measure(self, on: FloatReference, asked: Asked, fits: bool | None = None) -> Quality:
+        fits = bool(self._basis.fitted) and (self._fit_counts if fits is None else fits)
+        if (key := (on, frozenset(asked.items()), fits)) not in self._known:
+            self._progress("measuring the score", len(self._known) + 1, None)
+            quantized = assemble(self._plan(asked, fits))
+            self._known[key] = on.measure(quantized, self._basis.placement.target)
+        return self._known[key]
+
+    def _searched(self) -> tuple[Asked, list[CurvePoint]]:
+        trials, goals, widths = self._trials, self._goals, self._widths
+        if trials and goals.are_set and self._is_enough(trials, self._asked):
+            return self._asked, []
+        found = noises(self._plan(self._asked, self._fit_counts), self._basis.statistics)
+        order = best_order(widths, self._asked, found, self._share)
+        if self._share < 1:
+            self._notes += left_out(widths, found, order)
+        measure = partial(self._measure, trials.search) if trials else _unmeasured
+        search = Search(widths, self._asked, order, measure)
+        if trials and goals.are_set:
+            count = self._reaching(search, trials)
+        else:
+            count = search.worthwhile(sum(found.values()))
+            if trials:
+                search.draw_curve(count)
+        return search.chosen(count), search.curve()
+
+    def _is_enough(self, trials: Trials, asked: Asked) -> bool:
+        quality = self._measure(trials.search, asked)
+        if self._goals.min_sqnr is not None and quality.worst_db is None:
+            raise QoptError(
+                "--min-sqnr needs an output in float, and the model has none", "use --max-16bit"
+            )
+        judge = trials.held_back or trials.search
+        return self._goals.aims_at(quality) and self._goals.are_met(self._measure(judge, asked))
+
+    def _reaching(self, search: Search, trials: Trials) -> int:
+        goals = self._goals
+        count = search.reaching(goals.aims_at)
+        if count is None:
+            count = search.reaching(partial(_is_near, search.quality(search.most), goals)) or 0
+        judge = trials.held_back or trials.search
+        if goals.are_met(self._measure(judge, search.chosen(count))) or count == search.most:
+            return count
+        if not goals.are_met(self._measure(judge, search.chosen(search.most))):
+            return count
+        if trials.held_back:
+            self._notes.append("the held-back inputs showed that more 16-bit layers were needed")
+        for more in search.doubling(count):
+            if goals.are_met(self._measure(judge, search.chosen(more))):
+                break
+        return more
+
+
+def _unmeasured(asked: Asked) -> Quality:
+    raise AssertionError("without data, the search goes by estimates")
+
+
+def _rank(quality: Quality, goals: Goals) -> tuple[bool, float, float]:
+    clean = quality.worst_db or 0
+    return quality.is_usable, quality.kept if goals.min_sqnr is None else clean, clean
+
+
+def _is_near(best: Quality, goals: Goals, quality: Quality, wide_share: float) -> bool:
+    """Whether it is about as good as the best, which falls short of the aim."""
+    if goals.are_met(best) and not goals.are_met(quality):
+        return False
+    is_clean = goals.min_sqnr is None or (quality.worst_db or 0) >= (best.worst_db or 0) - 0.5
+    keeps = 1 - quality.kept <= _NEAR_BEST * max(1 - best.kept, 0) or goals.keep is None
+    return quality.is_usable >= best.is_usable and is_clean and keeps
