@@ -30,11 +30,11 @@ def command(*words, status=0):
     return result
 
 
-def test_the_finding_comes_before_the_tables():
+def test_the_verdict_and_the_finding_come_before_the_tables():
     text = command(*ANALYZE).stdout
     places = [
         text.index(part)
-        for part in ("error[range_too_wide]: The range of 'branch'", "cure", "costliest", "arg-max")
+        for part in ("It keeps", "error[range_too_wide]", "was not tried", "costliest", "arg-max")
     ]
     assert places == sorted(places)
     assert "flat" not in text

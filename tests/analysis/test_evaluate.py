@@ -4,6 +4,7 @@ import json
 import tracemalloc
 from pathlib import Path
 
+import head_models as heads
 import numpy as np
 import onnx
 import oracle
@@ -11,7 +12,7 @@ import pytest
 from click.testing import CliRunner
 from head_models import yolov8
 from PIL import Image
-from planted import built, quantized
+from planted import built, changed, quantized
 
 import qopt
 from qopt.cli import main
@@ -141,6 +142,51 @@ def test_a_detector_is_recognised_across_the_cut_to_its_tail():
     report = qopt.evaluate("cut.onnx", "detector.onnx", data="photos", std=32, mean=128)
     assert "decodes its boxes" in report.models[0].head.description
     assert report.models[1].score > 99
+
+
+def segmenter():
+    return heads.built(lambda n: n("Softmax", n.conv(n.features(1), 3), axis=1))
+
+
+@pytest.mark.parametrize(
+    ("make", "metric"),
+    [
+        (lambda: yolov8(extra="masks"), "mask mAP agreement"),
+        (lambda: yolov8(extra="keypoints"), "keypoint mAP agreement"),
+        (segmenter, "mIoU agreement"),
+    ],
+)
+def test_both_answers_are_drawn_on_each_photo(make, metric):
+    model = make()
+    first = model.graph.initializer[0].name
+    other = changed(model, **{first: lambda weights: weights * 0.7})
+    report = qopt.evaluate(model, other, data="photos", resize="letterbox", **PIXELS)
+    assert (report.metric, report.models[0].score) == (metric, pytest.approx(100))
+    assert report.models[1].score < 100
+    assert all(len(set(row)) == 2 for row in report.pictures)
+    assert report.to_html().count("data:image/jpeg") == 12
+
+
+def test_masks_are_counted_in_the_photos_pixels():
+    model = segmenter()
+    Path("masks").mkdir()
+    Path("large").mkdir()
+    for number in range(2):
+        image = Image.open(f"photos/0{number}.png").resize((heads.WIDTH, heads.HEIGHT))
+        image.save(f"large/{number}.png")
+        x = (np.float32(image).transpose(2, 0, 1)[None] - 128) / 16
+        classes = oracle.run(model, {"x": x})[0][0].argmax(0).astype(np.uint8)
+        classes[: len(classes) // 4] = (classes[: len(classes) // 4] + 1) % 3
+        Image.fromarray(classes).save(f"masks/{number}.png")
+    report = qopt.evaluate(model, data="large", labels="masks", **PIXELS)
+    assert report.models[0].scores[1].value == pytest.approx(75)
+
+
+def test_a_model_that_takes_two_bytes_gets_the_frames_of_its_original():
+    model = built("(float[1,1,4,4] x) => (float[1,2,4,4] y) <float[2,1,1,1] w> { y = Conv(x, w) }")
+    halved = qopt.rewrite(model, "rvc4", two_bytes="x").model
+    frames = np.random.default_rng(0).integers(0, 9000, (3, 1, 4, 4))
+    assert scores(model, halved, data=frames, labels=None) == pytest.approx([100, 100])
 
 
 def test_the_command_prints_the_calls_report_and_keep_sets_its_status(feeds):

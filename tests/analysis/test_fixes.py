@@ -13,6 +13,7 @@ from test_findings import DETECTOR
 import qopt
 from qopt.analysis.fixes import widen
 from qopt.cli import main
+from qopt.graph.info import update_info
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +37,7 @@ def test_a_fix_calibrates_with_the_same_preprocessing(tmp_path):
     fed = {"data": "DATA", "mean": [120, 110, 100], "std": 58.395, "swap_rb": True}
     wrong = case.scaled("branch", 40).qdq
     (found, *_) = qopt.analyze("model.onnx", wrong, target="rvc4", resize="crop", **fed).findings
-    assert found.command.endswith("--mean 120,110,100 --std 58.395 --resize crop:1 --swap-rb")
+    assert "--mean 120,110,100 --std 58.395 --resize crop:1 --swap-rb" in found.command
     follow(found)
     assert qopt.analyze("model.onnx", "OUT", data=case.feeds).findings == []
 
@@ -60,9 +61,9 @@ def test_a_fix_does_not_start_from_the_uncut_model():
     assert report.findings[0].command.startswith("qopt quantize IN OUT")
 
 
-def test_the_first_cure_that_widens_takes_in_the_others():
-    # Rounding either sum loses x behind the offset, so 16 bits for one of them gain nothing.
-    model = built(
+def offsets():
+    """Rounding either sum loses x behind the offset, so 16 bits for one of them gain nothing."""
+    return built(
         """(float[1,8,8,8] x) => (float[1,8,8,8] y) <float[8,8,1,1] w1, float[8,8,1,1] w2,
          float[8,8,1,1] w3, float[8] b1, float[8] b2, float[8] b3>
         { one = Conv(x, w1, b1)  two = Conv(one, w2, b2)  y = Conv(two, w3, b3) }""",
@@ -71,12 +72,16 @@ def test_the_first_cure_that_widens_takes_in_the_others():
         b2=lambda _: 200 * (np.eye(8)[1] - np.eye(8)[0]),
         b3=lambda _: -200 * np.eye(8)[1],
     )
-    feeds = feeds_for(model)
-    report = qopt.analyze(
-        model, qopt.quantize(model, feeds, "rvc4", precision="int8").model, data=feeds
-    )
-    assert sorted(report.findings[0].options[1::2]) == ["one=int16", "two=int16"]
-    assert len(report.findings[1].options) == 2
+
+
+def test_the_first_fix_with_16_bits_takes_in_the_others():
+    feeds = feeds_for(model := offsets())
+    qdq = qopt.quantize(model, feeds, "rvc4", precision="int8").model
+    update_info(qdq, target=None)  # so that no fix is tried, and each finding keeps its own
+    report = qopt.analyze(model, qdq, data=feeds)
+    widened = [finding.options[1::2] for finding in report.findings]
+    assert sorted(widened[0]) == ["one=int16", "two=int16"]
+    assert len(widened[1]) == 1
 
 
 def test_a_fix_keeps_what_the_model_was_quantized_with():
@@ -87,11 +92,11 @@ def test_a_fix_keeps_what_the_model_was_quantized_with():
     scale = next(node.input[1] for node in qdq.graph.node if node.input[0] == "branch")
     wrong = changed(qdq, **{scale: lambda step: step * 40})
     (found, *_) = qopt.analyze("model.onnx", wrong, data=feeds).findings
-    assert found.command.endswith("DATA --effort best --precision deep=int16 --max-16bit 0.01")
+    assert found.command.endswith("DATA --effort best --max-16bit 0.01 --precision deep=int16")
 
 
 def test_a_fix_overrides_only_what_it_sets_itself():
     earlier = {"precision": {"a": "int8", "b": "int16"}, "max_16bit": 0.1}
-    assert widen("", "a").shell_line("m", [], [], earlier) == (
-        "qopt quantize m OUT --data DATA --precision b=int16 --max-16bit 0.1 --precision a=int16"
-    )
+    assert widen("", "a").shell_lines("m", [], [], earlier) == [
+        "qopt quantize m OUT --data DATA --precision a=int16 --precision b=int16 --max-16bit 0.1"
+    ]

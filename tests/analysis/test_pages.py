@@ -63,9 +63,11 @@ def chosen(page):
     return page.inner_text("#detail h3")
 
 
-def test_findings_come_first_and_their_layer_is_drawn(show, report):
+def test_the_verdict_comes_first_and_a_findings_layer_is_drawn(show, report):
     page = show(report)
     assert page.locator("h2").all_inner_texts() == [
+        "The score is not kept",
+        "Where the answers differ most",
         "Findings",
         "Outputs",
         "Error along the network",
@@ -125,6 +127,26 @@ def test_a_thousand_layers_fit_the_window_and_the_chart_zooms(show, report, widt
     assert page.locator("#chart circle.orange").count() == 1000
 
 
+@pytest.mark.parametrize("width", [390, 1280])
+def test_the_pictures_show_and_the_curve_rises_to_the_fix(show, width):
+    report = healthy().scaled("branch", 40).analyze(target="rvc4")
+    page = show(report, width)
+    assert report.fixes[0].commands[0] in page.inner_text("#verdict")
+    widths = page.eval_on_selector_all("#gallery img", "all => all.map(img => img.naturalWidth)")
+    assert len(widths) == 6
+    assert min(widths) > 0
+    before, after = (page.locator(f"#curve circle.{c}").first for c in ("orange", "blue"))
+    assert after.bounding_box()["y"] < before.bounding_box()["y"]
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def test_class_names_stay_text_beside_the_pictures(show):
+    case, names = healthy().scaled("branch", 40), [f"{MARKUP}{n}" for n in range(10)]
+    page = show(qopt.evaluate(case.model, case.qdq, data=case.feeds, class_names=names))
+    assert MARKUP in page.inner_text("#gallery")
+    assert page.locator("img[onerror]").count() == 0
+
+
 def renamed(model, old):
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
@@ -152,7 +174,7 @@ def test_names_stay_text_on_every_page(show, tmp_path):
     for given in reports:
         page = show(given)
         assert MARKUP in " ".join(page.locator(".name").all_text_contents())
-        assert page.locator("img").count() == 0
+        assert page.locator("img[onerror]").count() == 0
         assert page.title() == f"qopt {given.page}"
 
 

@@ -200,3 +200,9 @@ def test_an_accent_may_be_stored_apart_from_its_letter():
 def test_an_empty_data_yaml_is_refused(images, write):
     with pytest.raises(QoptError, match="does not list its classes"):
         read_labels(write("data.yaml", ""), images, DETECTOR)
+
+
+def test_an_unused_class_without_a_name_does_not_stop_the_matching_by_name(images, write):
+    head = replace(DETECTOR, classes=3, class_names=("dog", "cat", "bird"))
+    file = write("coco.json", coco(categories=((3, "Cat"), (7, "dog"), (9, ""))))
+    assert read_labels(file, images, head)[0].classes.tolist() == [1]

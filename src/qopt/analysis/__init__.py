@@ -8,5 +8,8 @@ sensitivity.py  what each source of error costs at the outputs
 costs.py        those costs, the causes that they rank, and the rows of the report
 causes/         why a source is as large as it is; fixes.py says what to do about it
 findings.py     which of all that is worth telling, and in what order
+advice.py       the score, and what to do next: scorer.py measures, trials.py tries fixes, and
+                verdict.py words the result
+runnable.py     a whole model as a function; answers.py keeps its answers, gallery.py draws them
 trace_*.py      the comparison of two folders of traces
 """

@@ -1,34 +1,34 @@
 """Compare a quantized graph with its float original, from the inputs to the report."""
 
-import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
 
 import numpy as np
 
+from qopt.analysis import fixes
+from qopt.analysis.advice import Advisor, Judging
 from qopt.analysis.costs import Analysis, Feed, start
 from qopt.analysis.findings import FindingWriter
-from qopt.analysis.fixes import Fix, earlier_options, feeding_options
+from qopt.analysis.fixes import Fix
 from qopt.analysis.original import check_is_float
 from qopt.analysis.outputs import cost_of
 from qopt.analysis.reports import AnalyzeReport
+from qopt.analysis.runnable import approximation, default_threads
 from qopt.analysis.survey import ErrorStatistics
+from qopt.data.dataset import Dataset
 from qopt.data.preprocessing import Preprocessing
 from qopt.errors import QoptError
 from qopt.graph.core import Graph
 from qopt.graph.protos import FLOATS
 from qopt.graph.traits import FLOAT
-from qopt.options import Progress
+from qopt.options import Progress, no_progress
 from qopt.qgraph.graph import QuantizedGraph
 from qopt.reports import TargetChoice
 from qopt.sim.profiles import Arithmetic, arithmetic_of
 from qopt.sim.simulator import GraphSimulator, check_threads
 from qopt.targets.target import Target
 from qopt.tasks.sqnr import decibels
-
-_MOST_THREADS = 8  # by default; each holds the tensors of a run
 
 
 @dataclass(frozen=True)
@@ -44,32 +44,32 @@ class Invocation:
 def analyze_graphs(
     original: Graph,
     quantized: QuantizedGraph,
-    inputs: Iterable[Feed],
+    dataset: Dataset,
     target: Target | None,
+    judging: Judging,
     *,
     arithmetic: Arithmetic | None = None,
     at_16_bits: QuantizedGraph | None = None,
-    count: int | None = None,
     sensitivity: int | None = None,
     threads: int | None = None,
-    progress: Progress | None = None,
+    progress: Progress = no_progress,
     invocation: Invocation = Invocation(),
 ) -> AnalyzeReport:
-    """`inputs` come one by one, ready for `quantized`; `count` is their number if it is known.
+    """`dataset` holds the inputs that go through every layer, ready for `quantized`.
 
     `quantized` is as `qgraph.reader.read_qdq` or the quantizer gives it. Neither graph changes.
     """
-    threads = min(os.cpu_count() or 1, _MOST_THREADS) if threads is None else threads
+    threads = default_threads() if threads is None else threads
     check_options(original, sensitivity, threads)
-    chosen, rest = arithmetic or arithmetic_of(target), iter(inputs)
-    if (first := next(rest, None)) is None:
+    chosen = arithmetic or arithmetic_of(target)
+    if (first := next(iter(dataset), None)) is None:
         raise QoptError("the data hold no inputs", "give at least one")
 
     def started(graph: QuantizedGraph) -> ErrorStatistics:
         return start(original, GraphSimulator(_without_port_casts(graph), chosen), first)
 
     def feeds() -> Iterator[Feed]:
-        for feed in chain([first], rest):
+        for feed in dataset:
             _check_shapes(first, feed)
             if wide:
                 wide.add_run(wide.original.exact(feed))
@@ -77,23 +77,23 @@ def analyze_graphs(
 
     with np.errstate(all="ignore"):
         survey, wide = started(quantized), started(at_16_bits) if at_16_bits else None
-        analysis = Analysis(survey, int(threads), progress or (lambda *_: None))
-        analysis.run(feeds(), count, sensitivity, target.scheme.most_multiplier if target else 0)
+        advisor = Advisor(survey, quantized, first, judging, chosen, int(threads), progress)
+        analysis = Analysis(survey, int(threads), progress)
+        most_multiplier = target.scheme.most_multiplier if target else 0
+        analysis.run(feeds(), dataset.count, sensitivity, most_multiplier)
+    advisor.score(at_16_bits)
     probed = len(analysis.sensitivity.feeds)
-    # FLOAT is no model to start from if that would undo a cut, or folded preprocessing.
-    edited = survey.original.was_edited
-    command = partial(
-        Fix.shell_line,
-        model=None if edited else invocation.model,
-        target=_options(invocation.target, target) + ([] if edited else _pinned(survey)),
-        feeding=feeding_options(invocation.preprocessing),
-        earlier=earlier_options(quantized.graph),
+    commands = _commands(survey, quantized, target, judging, invocation)
+    writer = FindingWriter(
+        survey, analysis.costs, bool(probed), commands, advisor.is_kept, advisor.search
     )
-    writer = FindingWriter(survey, analysis.costs, bool(probed), command)
-    findings = writer.findings(analysis.cases, wide)
+    is_16_bit = {params.bits for params in survey.runner.held.values()} == {16}
+    in_16_bits = wide or (survey if is_16_bit else None)
+    proposals = writer.findings(analysis.cases, None if advisor.kept_at_16_bits else in_16_bits)
+    advice = advisor.advise(proposals, target, commands, _pinned(survey))
     at_16 = {(output.output, output.name): output for output in (wide.outputs if wide else ())}
     return AnalyzeReport(
-        ok=not findings,
+        ok=not advice.findings,
         model=invocation.model,
         quantized=invocation.quantized,
         quantized_here=at_16_bits is not None,
@@ -103,10 +103,30 @@ def analyze_graphs(
         inputs=survey.inputs,
         sensitivity_inputs=probed,
         sqnr_db=decibels(cost_of(survey.errors)) if any(e.signal for e in survey.errors) else None,
-        findings=findings,
         outputs=[o.figures(at_16.get((o.output, o.name))) for o in survey.outputs],
         tensors=analysis.tensors(wide),
-        notes=[*survey.original.notes, *_caveats(chosen, survey, target)],
+        notes=[*survey.original.notes, *_caveats(chosen, survey, target), *advisor.notes],
+        **advice._asdict(),
+    )
+
+
+def _commands(
+    survey: ErrorStatistics,
+    quantized: QuantizedGraph,
+    target: Target | None,
+    judging: Judging,
+    invocation: Invocation,
+) -> Callable[[Fix], list[str]]:
+    # FLOAT is no model to start from if that would undo a cut, or folded preprocessing.
+    edited = survey.original.was_edited
+    shapes = (f"{name}={','.join(map(str, shape))}" for name, shape in _pinned(survey).items())
+    pinned = [] if edited else fixes.flags({"shape": list(shapes)})
+    return partial(
+        Fix.shell_lines,
+        model=None if edited else invocation.model,
+        target=_options(invocation.target, target) + pinned,
+        feeding=fixes.feeding_options(invocation.preprocessing) + fixes.head_options(judging.task),
+        earlier=fixes.earlier_options(quantized),
     )
 
 
@@ -146,9 +166,7 @@ def _without_port_casts(given: QuantizedGraph) -> QuantizedGraph:
 def _caveats(
     arithmetic: Arithmetic, survey: ErrorStatistics, chosen: Target | None
 ) -> Iterator[str]:
-    name = arithmetic.kind.name
-    if chosen and not (arithmetic.chip and chosen.scheme.arithmetic == name):
-        yield f"the {name} arithmetic only approximates that of {chosen.name}"
+    yield from filter(None, [approximation(arithmetic, chosen)])
     for output in survey.outputs:
         if output.error and not output.error.signal:
             yield f"the float model's {output.name!r} is 0 on all these inputs, and untested"
@@ -169,12 +187,10 @@ def _choice(target: Target) -> TargetChoice:
     )
 
 
-def _pinned(survey: ErrorStatistics) -> list[str]:
-    words, values = [], survey.original.values
-    for tensor in survey.runner.inputs:
-        if tensor.name in values and not values[tensor.name].is_fixed:
-            words += ["--shape", f"{tensor.name}={','.join(map(str, tensor.shape))}"]
-    return words
+def _pinned(survey: ErrorStatistics) -> dict[str, tuple[int, ...]]:
+    """The shapes of the inputs that the float model leaves free."""
+    values, inputs = survey.original.values, survey.runner.inputs
+    return {t.name: t.shape for t in inputs if t.name in values and not values[t.name].is_fixed}
 
 
 def _options(name: str | None, chosen: Target | None) -> list[str]:

@@ -1,12 +1,14 @@
 """Which causes are worth telling, and in what order.
 
 A source is named only if it harms the outputs. The ordinary price of few bits must also stand out
-from the other sources, so that no layer takes the blame for what all of them do.
+from the other sources, so that no layer takes the blame for what all of them do. A finding's rank
+and severity follow its share of the noise at the outputs.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from statistics import median
+from typing import NamedTuple
 
 from qopt.analysis import fixes
 from qopt.analysis.causes import Causes
@@ -24,10 +26,13 @@ _NOTICEABLE_DB = 26
 _HARMLESS_DB = 45  # a mistake that alone leaves the outputs this much is not told
 _LEAST_GAIN_DB = 1
 _LARGE_SHARE = 0.25
+_ERROR_SHARE = 0.2
+_TRIFLING_SHARE = 0.01
 _STANDS_OUT = 5  # times the median source
 _FEW_SOURCES = 8
 _FEW_CULPRITS = 3  # if so few make half of the noise, it is not spread thinly
 _RANGES = ("range_too_narrow", "range_too_wide")
+CERTAIN = ("data_range", "multiplier_too_large")  # faults whatever the simulated outputs say
 
 
 @dataclass
@@ -49,7 +54,7 @@ class RankedCause:
 def cases(
     survey: ErrorStatistics, costs: Mapping[Source, float], most_multiplier: int
 ) -> list[RankedCause]:
-    """Worst first: wrong data, then mistakes, then the rest, each by its cost."""
+    """Worst first: the faults that are certain, and then the rest by their cost."""
     causes, found = Causes(survey), dict[tuple[str, str], RankedCause]()
     name = survey.original.name  # which a tensor shares with its conversions
     certain = list(filter(None, map(causes.ranges.wrong_data, survey.tensors)))
@@ -61,6 +66,7 @@ def cases(
             case = found.setdefault((cause.kind, name(cause.tensor)), RankedCause(cause))
             case.sources.append(source)
             case.cost += cost
+    _blame_wrong_scales(survey, found)
     total, usual = sum(costs.values()), median(costs.values()) if costs else 0.0
 
     def is_told(case: RankedCause) -> bool:
@@ -68,23 +74,38 @@ def cases(
             return False  # on other data every range is wrong
         stands_out = case.cost >= _STANDS_OUT * usual or len(costs) < _FEW_SOURCES
         limit = _NOTICEABLE_DB if case.cost >= _LARGE_SHARE * total else POOR_DB
-        return case.cause.gross or (stands_out and decibels(case.cost) < limit)
+        if case.cause.gross:
+            matters = case.cost >= _TRIFLING_SHARE * total or decibels(case.cost) < _NOTICEABLE_DB
+            return matters or case.cause.kind in CERTAIN
+        return stands_out and decibels(case.cost) < limit
 
     def rank(case: RankedCause) -> tuple[int, float]:
         first = certain.index(case.cause) if case.cause in certain else len(certain)
-        return first + (not case.cause.gross), -case.cost
+        return first, -case.cost
 
     told = sorted(filter(is_told, found.values()), key=rank)
     _cut_where_possible(survey, told)
     return told
 
 
+def _blame_wrong_scales(survey: ErrorStatistics, found: dict[tuple[str, str], RankedCause]) -> None:
+    """What a chip's arithmetic loses on an operand whose range is far off is that range's loss."""
+    wrong = {c.cause.tensor: c for c in found.values() if c.cause.kind in _RANGES and c.cause.gross}
+    for key, case in list(found.items()):
+        layer = case.cause.tensor.producer
+        reads = survey.runner.reads[layer] if layer and case.cause.kind == "arithmetic" else ()
+        if culprit := next((wrong[tensor] for tensor in reads if tensor in wrong), None):
+            culprit.sources += case.sources
+            culprit.cost += case.cost
+            del found[key]
+
+
 def widen_together(told: list[RankedCause]) -> None:
     """The first fix that widens takes in the others: while they remain, it gains little."""
     wide = [case for case in told if case.cause.fix.widened]
     names = dict.fromkeys(name for case in wide for name in case.cause.fix.widened)
-    if wide and (more := len(names) - len(wide[0].cause.fix.widened)):
-        text = f"{wide[0].cause.fix.text} The command also widens {more} from later findings."
+    if wide and len(names) > len(wide[0].cause.fix.widened):
+        text = f"Give 16 bits to the {len(names)} tensors that the findings name."
         wide[0].cause = replace(wide[0].cause, fix=fixes.widen(text, *names))
 
 
@@ -105,7 +126,7 @@ def _cut_where_possible(survey: ErrorStatistics, told: list[RankedCause]) -> Non
     tail = fixes.host_tail(graph, nodes.values())
     if tail and (ends := fixes.ends_before(graph, tail)):
         text = (
-            "End the model before it, so that each of its inputs is an output with its own scale, "
+            "End the model before the ranges meet, so that each is an output with its own scale, "
             "and quantize that. The host runs the rest, which is saved beside it."
         )
         fix = Fix(text, "rewrite", {"end": ends})
@@ -113,31 +134,44 @@ def _cut_where_possible(survey: ErrorStatistics, told: list[RankedCause]) -> Non
             told[index].cause = replace(told[index].cause, fix=fix)
 
 
+class Proposal(NamedTuple):
+    """A finding, and its fix before any trial."""
+
+    finding: Finding
+    fix: Fix
+
+
 class FindingWriter:
-    """`costs` are at the outputs if they were `measured`, and else at each tensor itself."""
+    """`costs` are at the outputs if they were `measured`, and else at each tensor itself.
+
+    If the score `is_kept`, there is no loss for a share of the noise to be an error in.
+    """
 
     def __init__(
         self,
         survey: ErrorStatistics,
         costs: Mapping[Source, float],
         measured: bool,
-        command: Callable[[Fix], str | None],
+        commands: Callable[[Fix], list[str]],
+        is_kept: bool,
+        search: Fix,
     ) -> None:
-        self._survey, self._costs, self._measured, self._command = survey, costs, measured, command
+        self._survey, self._costs, self._measured = survey, costs, measured
+        self._commands, self._is_kept, self._search = commands, is_kept, search
         self._total = sum(costs.values()) or 1.0
 
-    def findings(self, told: list[RankedCause], wide: ErrorStatistics | None) -> list[Finding]:
-        first = [self._of_case(case) for case in told if case.cause.gross]
-        rest = [self._of_case(case) for case in told if not case.cause.gross]
+    def findings(self, told: list[RankedCause], wide: ErrorStatistics | None) -> list[Proposal]:
+        """`wide` is the model in 16 bits, if that does not keep its score either."""
         explained = {source for case in told for source in case.sources}
         at_16_bits = list(self._wrong_at_16_bits(wide))
+        causes = [*map(self._of_case, told), *([] if at_16_bits else self._spread(explained))]
+        errors = [one for one in causes if one.finding.severity == "error"]
         return [
             *self._not_finite_in_float(),
-            *first,
+            *errors,
             *self._dead_outputs(),
             *at_16_bits,
-            *rest,
-            *([] if at_16_bits else self._spread(explained)),
+            *(one for one in causes if one not in errors),
         ]
 
     def _finding(
@@ -147,21 +181,25 @@ class FindingWriter:
         message: str,
         evidence: list[str],
         fix: Fix,
-        gross: bool = True,
-    ) -> Finding:
-        return Finding(
+        cost: float | None = None,
+    ) -> Proposal:
+        share = None if cost is None else cost / self._total
+        is_large = share is None or (share >= _ERROR_SHARE and not self._is_kept)
+        finding = Finding(
             kind=kind,
             tensor=tensor,
             layer=tensor,
-            severity="error" if gross else "warning",
+            severity="error" if is_large or kind in CERTAIN else "warning",
             message=message,
             evidence=evidence,
             cure=fix.text,
-            command=self._command(fix),
+            command=next(iter(self._commands(fix)), None),
             options=fixes.flags(fix.options),
+            share=share,
         )
+        return Proposal(finding, fix)
 
-    def _of_case(self, case: RankedCause) -> Finding:
+    def _of_case(self, case: RankedCause) -> Proposal:
         cause, evidence = case.cause, list(case.cause.evidence)
         if case.sources and self._measured:
             evidence.append(
@@ -176,14 +214,14 @@ class FindingWriter:
         name = self._survey.original.name(cause.tensor)
         if (in_float := self._survey.original.float_name(cause.tensor)) != name:
             evidence.append(f"the float model lacks it; the next tensor there is {in_float!r}")
-        found = self._finding(cause.kind, name, cause.message, evidence, cause.fix, cause.gross)
+        found, fix = self._finding(cause.kind, name, cause.message, evidence, cause.fix, case.cost)
         row = self._survey.original.rows.get(self._survey.runner.row_of(cause.tensor), name)
-        return replace(found, tensor=in_float, layer=row, gain_db=case.gain)
+        return Proposal(replace(found, tensor=in_float, layer=row, gain_db=case.gain), fix)
 
     def _first(self, tensor: Tensor | None) -> list[str]:
         return [f"it begins at {self._survey.original.name(tensor)!r}"] if tensor else []
 
-    def _not_finite_in_float(self) -> Iterator[Finding]:
+    def _not_finite_in_float(self) -> Iterator[Proposal]:
         for output in self._survey.outputs:
             if output.not_finite_in_float:
                 yield self._finding(
@@ -197,7 +235,7 @@ class FindingWriter:
                     Fix("Check the data and their preprocessing, and then the model's export."),
                 )
 
-    def _dead_outputs(self) -> Iterator[Finding]:
+    def _dead_outputs(self) -> Iterator[Proposal]:
         for output in self._survey.outputs:
             if output.not_finite:
                 yield self._finding(
@@ -221,9 +259,7 @@ class FindingWriter:
                     Fix("Fix the other findings. If there is none, give this output 16 bits."),
                 )
 
-    def _wrong_at_16_bits(self, wide: ErrorStatistics | None) -> Iterator[Finding]:
-        if wide is None and {c.bits for c in self._survey.runner.held.values()} == {16}:
-            wide = self._survey
+    def _wrong_at_16_bits(self, wide: ErrorStatistics | None) -> Iterator[Proposal]:
         outputs = [(o.error.sqnr, o.name) for o in (wide.outputs if wide else ()) if o.error]
         if wide is None or not outputs or min(outputs)[0] >= POOR_DB:
             return
@@ -237,7 +273,7 @@ class FindingWriter:
         yield self._finding(
             "wrong_at_16_bits",
             name,
-            f"{name!r} is wrong at 16 bits too ({sqnr:.1f} dB), so wider tensors will not do.",
+            f"{name!r} is wrong at 16 bits too ({sqnr:.1f} dB).",
             evidence,
             Fix(
                 "Fix the other findings first. Then try --effort best for the weights, and leave "
@@ -245,7 +281,7 @@ class FindingWriter:
             ),
         )
 
-    def _spread(self, explained: Collection[Source]) -> Iterator[Finding]:
+    def _spread(self, explained: Collection[Source]) -> Iterator[Proposal]:
         rest = {source: cost for source, cost in self._costs.items() if source not in explained}
         noise = sum(rest.values())
         left = decibels(noise if explained else cost_of(self._survey.errors))
@@ -271,9 +307,6 @@ class FindingWriter:
                 f"the largest makes {percent(ranked[0] / noise)} of that noise, and it takes "
                 f"{count:,} of them to make half",
             ],
-            fixes.widen_more(
-                "Round the weights to suit the data, and widen the tensors that buy the most.",
-                self._survey.runner.network.graph,
-            ),
-            gross=False,
+            self._search,
+            noise,
         )

@@ -8,11 +8,17 @@ from typing import Any
 from qopt.data.preprocessing import Preprocessing
 from qopt.graph.core import Graph, Node, Value
 from qopt.graph.cost import macs
-from qopt.quant.widths import INT8, INT16
+from qopt.graph.info import QuantizationRecord
+from qopt.options import HeadOptions, QuantizeOptions
+from qopt.qgraph.graph import QuantizedGraph
+from qopt.quant.goals import DEFAULT_KEEP
+from qopt.quant.widths import EVERY_TENSOR, INT8, INT16
 
 Options = Mapping[str, Any]  # as the Python call takes them
 # The host may be left this share of the multiply-accumulates, for the sake of accuracy.
 _MOST_HOST_SHARE = 0.02
+_STRICT = EVERY_TENSOR, INT8
+_OTHER_GOALS = ("max_16bit", "min_sqnr")
 
 
 @dataclass(frozen=True)
@@ -25,19 +31,38 @@ class Fix:
     def widened(self) -> list[str]:
         return list(self.options.get("precision", ()))
 
-    def shell_line(
+    @property
+    def searches(self) -> bool:
+        return "keep" in self.options
+
+    def quantizing(self, earlier: Options) -> Options:
+        """All the options of `quantize` with which this fix is made."""
+        own = self.options if self.command == "quantize" else {}
+        precision = {**earlier.get("precision", {}), **own.get("precision", {})}
+        if self.searches:
+            earlier = {key: v for key, v in earlier.items() if key not in _OTHER_GOALS}
+            precision = {n: kind for n, kind in precision.items() if (n, kind) != _STRICT}
+        merged = {**earlier, **own, "precision": precision}
+        return {key: value for key, value in merged.items() if value != {}}
+
+    def key(self, earlier: Options) -> object:
+        """The same for fixes that make the same model."""
+        rewriting = self.options if self.command == "rewrite" else {}
+        defaults = {"effort": QuantizeOptions().effort, "keep": DEFAULT_KEEP}
+        return rewriting, {**defaults, **self.quantizing(earlier)}
+
+    def shell_lines(
         self, model: str | None, target: list[str], feeding: list[str], earlier: Options
-    ) -> str | None:
+    ) -> list[str]:
+        """A fix that rewrites the model is followed by quantizing the result."""
         if self.command is None:
-            return None
-        words = ["qopt", self.command, model or "IN", "OUT", *target]
+            return []
+        calibrating = ["--data", "DATA", *feeding, *flags(self.quantizing(earlier))]
+        first = ["qopt", self.command, model or "IN", "OUT", *target]
         if self.command == "quantize":
-            kept = {key: value for key, value in earlier.items() if key not in self.options}
-            if self.widened:
-                named = earlier.get("precision", {}).items()
-                kept = {"precision": {k: v for k, v in named if k not in self.widened}} | kept
-            words += ["--data", "DATA", *feeding, *flags(kept)]
-        return shlex.join([*words, *flags(self.options)])
+            return [shlex.join([*first, *calibrating])]
+        then = ["qopt", "quantize", "OUT", "QDQ", *calibrating]
+        return [shlex.join([*first, *flags(self.options)]), shlex.join(then)]
 
 
 def flags(options: Options) -> list[str]:
@@ -51,23 +76,43 @@ def flags(options: Options) -> list[str]:
     return words
 
 
-def earlier_options(quantized: Graph) -> Options:
-    """What the user asked of `quantize` for more accuracy, which a fix must not take away."""
-    if (made := quantized.info.quantization) is None:
-        return {}
+def earlier_options(quantized: QuantizedGraph) -> Options:
+    """What the user asked of `quantize` for more accuracy, which a fix must not take away.
+
+    Unless a search chose 16-bit layers, they bar one, so that a fix costs what it says.
+    """
+    made = quantized.graph.info.quantization or QuantizationRecord("")
+    has_16_bits = any(params.bits > 8 for params in quantized.params.values())
     options = {
         "effort": "best" if made.effort == "best" else None,
-        "precision": {name: kind for name, kind in made.precision.items() if name or kind != INT8},
         "max_16bit": made.max_16bit,
         "min_sqnr": made.min_sqnr,
+        "keep": made.keep if has_16_bits else None,
     }
-    return {key: value for key, value in options.items() if value is not None}
+    searched = any(options[key] is not None for key in _OTHER_GOALS) or (
+        has_16_bits and EVERY_TENSOR not in made.precision
+    )
+    named = {name: kind for name, kind in made.precision.items() if (name, kind) != _STRICT}
+    given = {key: value for key, value in options.items() if value is not None}
+    return given | {"precision": named if searched else dict([_STRICT]) | named}
 
 
-def widen_more(text: str, quantized: Graph) -> Fix:
-    made = quantized.info.quantization
-    before = (made.max_16bit if made else None) or 0
-    return requantize(text, effort="best", max_16bit=min(before + 0.25, 1))
+def with_default_effort() -> Fix:
+    return requantize(
+        "Quantize with qopt's default effort, which equalizes channels and chooses ranges by "
+        "least error.",
+        effort=QuantizeOptions().effort,
+    )
+
+
+def search(keep: float) -> Fix:
+    return requantize("Let qopt choose the 16-bit layers that keep the score.", keep=keep)
+
+
+def head_options(task: HeadOptions) -> list[str]:
+    """Without them a fix's search would judge another task than was analyzed."""
+    sides = (",".join(f"{w:g}x{h:g}" for w, h in level) for level in task.anchors or ())
+    return flags({"task": [task.task] if task.task else [], "anchors": list(sides)})
 
 
 def feeding_options(steps: Mapping[str, Preprocessing]) -> list[str]:

@@ -154,14 +154,18 @@ class FloatModel:
             pending += [t for reader in later.readers for t in reader.outputs if t not in pending]
         return tensor.name
 
-    def _run(self, feed: Mapping[str, Array]) -> dict[str, Any]:
+    def as_fed(self, feed: Mapping[str, Array]) -> dict[str, Array]:
+        """From the quantized model's inputs to this one's."""
         given = {}
         for value in (value for value in self.graph.inputs if value.name in feed):
             bridge, array = self._bridges.get(value.name), feed[value.name]
             array = bridge.to_original(array) if bridge else array
             given[value.name] = np.asarray(array, numpy_dtype(value.dtype), order="C")
+        return given
+
+    def _run(self, feed: Mapping[str, Array]) -> dict[str, Any]:
         try:
-            return self._constants | self._chain.run(given)
+            return self._constants | self._chain.run(self.as_fed(feed))
         except RunError as error:
             raise QoptError(f"FLOAT cannot run on the data: {error}", _SAME_MODEL) from None
 

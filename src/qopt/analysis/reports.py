@@ -72,13 +72,55 @@ class Finding:
     kind: str
     tensor: str | None  # its name in the float model; None for what concerns no one tensor
     layer: str | None  # its row in the report, which differs if a rewrite made the tensor
-    severity: str = "error"  # if the file does not suit its data or its chip; else "warning"
+    severity: str = "error"  # for a large share of the loss, or a broken model; else "warning"
     message: str
     evidence: list[str]
     cure: str
     command: str | None = None  # the fix for a shell; the caller fills in IN, OUT and DATA
     options: list[str] = field(default_factory=list)  # the fix's own options in that command
     gain_db: float | None = None  # what the outputs gain without it
+    share: float | None = None  # of the noise at the outputs
+    tried: bool = False  # whether `cure` comes from a trial; if not, a command is only an idea
+    fix: int | None = None  # the number of `cure` among the report's fixes, from 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verdict:
+    """Scores and shares of them are in percent."""
+
+    ok: bool  # `kept` reaches `goal`
+    head: Recognized
+    # "labels", the user's "metric", an "estimate" from the float model's answers, or for an
+    # unknown task the "similarity" of the worst channel.
+    basis: str
+    metric: str | None  # of `before` and `after`; without labels it is agreement
+    before: float | None
+    after: float | None
+    kept: float
+    kept_interval: list[float] | None
+    goal: float
+    int8_share: float  # of the multiply-accumulates, from 0 to 1
+    int16_share: float
+    checked_against: str
+    next_step: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TriedFix:
+    text: str
+    commands: list[str]  # for a shell; the caller fills in the words in capitals
+    options: list[str]  # the fix's own, in the first of them
+    kept: float  # in percent of the float model's score
+    gain: float  # in points of that
+    score: Figure | None  # with labels
+    int16_share: float  # of the multiply-accumulates
+
+
+@dataclass(frozen=True, kw_only=True)
+class CostPoint:
+    int16_share: float
+    kept: float
+    label: str | None  # None for a step of the quantizer's search
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -157,10 +199,16 @@ class AnalyzeReport(PageReport):
     inputs: int
     sensitivity_inputs: int
     sqnr_db: float | None  # of all outputs' parts together, each on its own scale
+    verdict: Verdict | None  # None if the score could not be measured; a note then says why
+    fixes: list[TriedFix]  # those that helped, the best first
+    fixes_tried: int
+    curve: list[CostPoint]
+    differences: list[DifferingInput]
     findings: list[Finding]
     outputs: list[OutputFigures]
     tensors: list[TensorFigures]
     notes: list[str]
+    pictures: list[list[bytes]] = field(default_factory=list, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,22 +1,40 @@
 """The public calls that compare: a quantized model with its original, and two traces."""
 
 import os
-from collections.abc import Iterator
 from dataclasses import asdict, replace
+from functools import partial
 
+from qopt.analysis.advice import Judging
 from qopt.analysis.analyzer import Invocation, analyze_graphs, check_options
+from qopt.analysis.fixes import Options
 from qopt.analysis.reports import AnalyzeReport, TracesReport
 from qopt.analysis.trace_comparison import traces
-from qopt.api.quantize import quantize
+from qopt.api.evaluated_models import Simulation
+from qopt.api.quantize import for_quantizing, quantize
 from qopt.data.dataset import Dataset
 from qopt.data.feeds import Data
+from qopt.data.forms import repeatable
 from qopt.data.preprocessing import feeding_steps
+from qopt.graph.core import Graph
 from qopt.graph.load import Shapes, load
 from qopt.graph.source import ModelLike, open_model
-from qopt.options import DataOptions, PathLike, Progress, flat_options, no_progress
-from qopt.sim.profiles import arithmetic_of, choose_arithmetic
+from qopt.options import (
+    DataOptions,
+    HeadOptions,
+    PathLike,
+    Progress,
+    QuantizeOptions,
+    RewriteOptions,
+    flat_options,
+    no_progress,
+)
+from qopt.rewriter.rewriting import rewrite_graph
+from qopt.rulelang.library import shipped_folder
 from qopt.sim.simulator import load_quantized
+from qopt.sources import GivenModel
 from qopt.targets.choice import TargetRequest
+from qopt.targets.target import Target
+from qopt.tasks import Labels
 
 __all__ = ["AnalyzeReport", "TracesReport", "analyze", "traces"]
 
@@ -27,12 +45,15 @@ def analyze(
     quantized: ModelLike | None = None,
     *,
     data: Data,
+    labels: Labels | None = None,
+    keep: float | None = None,
     target: PathLike | None = None,
     sdk: str | None = None,
     soc: str | None = None,
     arithmetic: str | None = None,
     shapes: Shapes | None = None,
     pixels: DataOptions,
+    task: HeadOptions,
     sensitivity: int | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
@@ -41,10 +62,12 @@ def analyze(
 
     Without `quantized`, the model is quantized plainly, in 8 bits and in 16. Sensitivities are
     measured on `sensitivity` of the inputs, by default on as many as the model's size affords.
+    Fixes are tried if less than `keep` of the score is left, which `labels` make the real one.
     """
     tell = progress or no_progress
     graph, request = load(open_model(model)), TargetRequest(target, sdk, soc)
     check_options(graph, sensitivity, threads)
+    QuantizeOptions(keep=keep)  # checks it
 
     def plainly(precision: str) -> ModelLike:
         tell(f"quantizing to {precision}", 0, None)
@@ -57,6 +80,7 @@ def analyze(
             soc=soc,
             shapes=shapes,
             **asdict(pixels),
+            **asdict(task),
             effort="plain",
             precision=precision,
             verify=False,
@@ -65,35 +89,40 @@ def analyze(
 
     wide, narrow = None, quantized
     if narrow is None:
-        if isinstance(data, Iterator):
-            fed = load(open_model(model), shapes).inputs
-            data = Dataset(data, fed, feeding_steps(graph, pixels), optional=list(graph.defaults))
+        data = repeatable(data)
         narrow = plainly("int8")
         wide = load_quantized(open_model(plainly("int16")), shapes)
     read = load_quantized(open_model(narrow), shapes)
-    has_target = target is not None or read.graph.info.target is not None
-    chosen = request.resolve(read.graph) if has_target else None
-    if chosen:
-        profile = arithmetic_of(chosen, arithmetic)
-    else:
-        profile = choose_arithmetic(arithmetic, sdk, soc, read.graph.header)
+    chosen, profile = Simulation(request, arithmetic, 1).chip(read.graph)
     steps = feeding_steps(read.graph, pixels)
     inputs = [value for value in read.graph.inputs if value.const is None]
-    feeds = Dataset(data, inputs, steps, one_by_one=True, once=True)
+    feeds = Dataset(data, inputs, steps, one_by_one=True)
     report = analyze_graphs(
         graph,
         read,
         feeds,
         chosen,
+        Judging(feeds, task, partial(rewritten_for_trial, model), labels, keep),
         arithmetic=profile,
         at_16_bits=wide,
-        count=feeds.count,
         sensitivity=sensitivity,
         threads=threads,
-        progress=progress,
+        progress=tell,
         invocation=Invocation(_path(model), _path(quantized), _path(target), steps),
     )
     return replace(report, notes=[*feeds.notes, *report.notes])
+
+
+def rewritten_for_trial(
+    model: ModelLike, target: Target, shapes: Shapes, options: Options
+) -> tuple[Graph, Graph | None]:
+    """Unverified, since its score is then compared with the original's."""
+    name = target.name if target.folder.is_relative_to(shipped_folder()) else target.folder
+    request = TargetRequest(name, target.patch or target.sdk or None, target.soc or None)
+    given = GivenModel(model, request, shapes)
+    asked = RewriteOptions(verify=False, **options)
+    done = rewrite_graph(given, for_quantizing(given.graph, asked))
+    return done.graph, done.tail
 
 
 def _path(model: ModelLike | None) -> str | None:

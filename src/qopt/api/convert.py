@@ -4,8 +4,11 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from qopt.analysis.advice import Judging, Searched
 from qopt.analysis.analyzer import Invocation, analyze_graphs
+from qopt.analysis.fixes import Options
 from qopt.analysis.reports import AnalyzeReport
+from qopt.api.analyze import rewritten_for_trial
 from qopt.api.edited_inputs import dataset_after_edits
 from qopt.api.quantize import for_quantizing
 from qopt.data.dataset import Dataset
@@ -16,6 +19,7 @@ from qopt.graph.core import Graph
 from qopt.graph.extract import copy_of
 from qopt.graph.info import update_info
 from qopt.graph.load import Shapes
+from qopt.graph.save import to_model
 from qopt.graph.source import ModelLike
 from qopt.options import (
     NO_PREPROCESSING,
@@ -96,7 +100,7 @@ def convert(
     quantization = None if in_float16 else steps.quantize(rewritten.graph, dataset, quantizing)
     analyzed = None
     if quantization and analysis and not dataset.ranges:
-        analyzed = steps.analyze(rewritten.graph, quantization, dataset, sensitivity)
+        analyzed = steps.analyze(rewritten, head, quantization, dataset, quantizing, sensitivity)
     with drafting(Path(folder)) as draft:
         exported = steps.export(rewritten, head, quantization, dataset, draft, rewriting.verify)
         return _report(draft, rewritten.report, quantization, analyzed, exported)
@@ -138,17 +142,30 @@ class _Steps:
         return quantize_graph(graph, target, dataset, options, self.progress, head=self.task)
 
     def analyze(
-        self, graph: Graph, quantization: Quantization, dataset: Dataset, sensitivity: int | None
+        self,
+        rewritten: Rewriting,
+        head: Head,
+        quantization: Quantization,
+        dataset: Dataset,
+        options: QuantizeOptions,
+        sensitivity: int | None,
     ) -> AnalyzeReport:
         self.progress("analyzing", 0, None)
-        sample, named = dataset.sample(_ANALYZED), self.given.request.name
+        graph, named = rewritten.graph, self.given.request.name
         paths = str(self.folder / REWRITTEN), str(self.folder / QUANTIZED)
+
+        def rewrite(target: Target, shapes: Shapes, asked: Options) -> tuple[Graph, Graph | None]:
+            if not asked:
+                return graph, None
+            return rewritten_for_trial(to_model(graph), target, shapes, asked)
+
+        searched = Searched(quantization.report, head, rewritten.tail)
         return analyze_graphs(
             graph,
             quantization.quantized,
-            sample,
+            dataset.sample(_ANALYZED),
             self._target(graph),
-            count=sample.count,
+            Judging(dataset, self.task, rewrite, options.labels, options.keep, searched),
             sensitivity=sensitivity,
             progress=self.progress,
             invocation=Invocation(*paths, os.fspath(named) if named else None, dataset.steps),

@@ -1,6 +1,6 @@
 """`evaluate`: score several models on the same inputs, by their task's own metric."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from qopt.analysis.answers import Answers, figures, kept_figure, recognized
@@ -12,8 +12,7 @@ from qopt.api.evaluated_data import check_arrays, dataset_for
 from qopt.api.evaluated_models import OpenedModel, Simulation, open_all
 from qopt.data.dataset import Dataset
 from qopt.data.feeds import Data
-from qopt.data.forms import is_single
-from qopt.data.spool import Spool
+from qopt.data.forms import repeatable
 from qopt.errors import QoptError
 from qopt.graph.load import Shapes
 from qopt.graph.source import ModelLike
@@ -54,8 +53,7 @@ def evaluate(
     _check_request(bool(others), labels, keep, threads)
     simulation = Simulation(TargetRequest(target, sdk, soc), arithmetic, threads)
     opened = open_all((model, *others), shapes, task, simulation)
-    if isinstance(data, Iterable) and not (is_single(data) or isinstance(data, Mapping | Sequence)):
-        data = Spool(data)  # each model reads them, and they must come in the same order
+    data = repeatable(data)
     entries = []
     for one in opened:
         with _about(one, len(opened)):

@@ -17,7 +17,9 @@ from qopt.analysis.runnable import (
     in_simulator,
     work_shares,
 )
+from qopt.api.edited_inputs import in_whole_pixels
 from qopt.data.preprocessing import Preprocessing
+from qopt.errors import QoptError
 from qopt.graph.core import DEQUANTIZE, QUANTIZE, Graph, Value
 from qopt.graph.info import InputRecord, ModelInfo
 from qopt.graph.load import Shapes, load
@@ -86,13 +88,13 @@ def open_all(
         for at, model in enumerate(models)
         if not (isinstance(model, str | os.PathLike) and os.path.isdir(model))
     }
-    plain = {at: find_head(f.parts, task)[0] for at, f in files.items() if f.is_plain}
+    plain = {at: f.own_head(task) for at, f in files.items() if f.is_plain}
 
     def opened(at: int, model: ModelLike) -> OpenedModel:
         if at not in files:
             return _folder(str(model), task, simulation)
         twins = (head for other, head in plain.items() if files[other].gives_as(files[at]))
-        head = plain.get(at) or next(twins, None) or find_head(files[at].parts, task)[0]
+        head = plain.get(at) or next(twins, None) or files[at].own_head(task)
         return files[at].opened(head)
 
     return [opened(at, model) for at, model in enumerate(models)]
@@ -108,7 +110,8 @@ class _File:
         self._label = label = self._path or f"model {at + 1}"
         source = open_model(model)
         graph, tail = load(source, shapes), _tail_beside(source)
-        self.parts, self.is_plain = [graph, tail] if tail else [graph], tail is None
+        self.parts = [graph, tail] if tail else [graph]
+        self.is_plain = tail is None and not graph.info.two_bytes
         self._start: Callable[[], Runnable] = partial(in_onnxruntime, graph)
         self._notes: list[str] = []
         if graph.info.tail and not tail:
@@ -122,12 +125,30 @@ class _File:
             self._start = partial(in_simulator, read_qdq(graph), arithmetic, simulation.threads)
             self._notes += filter(None, [approximation(arithmetic, target)])
 
+    @property
+    def _image_size(self) -> tuple[int | None, ...]:
+        """In whole pixels, also where each arrives as two bytes."""
+        graph = self.parts[0]
+        ports = Graph(graph.header, graph.opset)
+        ports.inputs = tuple(in_whole_pixels(graph.inputs, graph.info.two_bytes))
+        ports.defaults = graph.defaults
+        return (image_input(ports) or ())[1:]
+
+    def own_head(self, task: HeadOptions) -> Head:
+        head = find_head(self.parts, task)[0]
+        is_distorted = head.input_size not in (None, self._image_size)
+        if is_distorted and head.task not in ("classification", "embedding", "unknown"):
+            raise QoptError(
+                f"{self._label} takes two bytes for each pixel, which hides its image's size",
+                "give the original float model as well",
+            )
+        return head
+
     def gives_as(self, other: "_File") -> bool:
         """Whether the outputs have the same names and shapes, for images of the same size."""
         ours, theirs = ({v.name: sizes(v) for v in f.parts[-1].outputs} for f in (self, other))
-        sides = {(image_input(f.parts[0]) or ())[1:] for f in (self, other)}
         return (
-            len(sides) == 1
+            self._image_size == other._image_size
             and ours.keys() == theirs.keys()
             and all(len(shape) == len(theirs[name]) for name, shape in ours.items())
             and all(

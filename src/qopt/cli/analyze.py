@@ -21,19 +21,24 @@ if TYPE_CHECKING:
         TensorFigures,
         TracedLayer,
         TracesReport,
+        Verdict,
     )
 
 _FINDINGS_SHOWN = 5
 _ROWS_SHOWN = 8
 _EXACT_DB = 150
+_FILES = ("model", "quantized", "data", "labels", "class_names")
 
 
 @click.command()
 @click.argument("model", metavar="FLOAT")
 @click.argument("quantized", metavar="[QDQ]", required=False)
 @options.required_data
+@options.labels
+@options.head
+@options.share("--keep", "Try fixes if less than this share of the score is left.  [default: 97%]")
 @options.target
-@click.option("--arithmetic", metavar="P", help="onnx, tflite or tidl.  [default: the target's]")
+@options.arithmetic
 @options.shape
 @click.option(
     "--sensitivity",
@@ -46,7 +51,7 @@ _EXACT_DB = 150
 @pages.option
 @options.as_json
 def analyze(everything: bool, html: str | None, as_json: bool, **arguments: Any) -> None:
-    """Find the layers at which a quantized model loses its accuracy, and the cure.
+    """Find the layers at which a quantized model loses its score, and try fixes.
 
     Without QDQ, FLOAT is quantized as a vendor's tool would, in 8 bits and in 16.
 
@@ -54,7 +59,7 @@ def analyze(everything: bool, html: str | None, as_json: bool, **arguments: Any)
     Example:
       qopt analyze model.onnx qdq.onnx --data photos/ --html report.html
     """
-    pages.check(html, arguments["model"], arguments["quantized"], arguments["data"])
+    pages.check(html, *(arguments[name] for name in _FILES))
     with showing_progress() as progress:
         report = qopt.analyze(progress=progress, **arguments)
     pages.write(html, report)
@@ -62,7 +67,11 @@ def analyze(everything: bool, html: str | None, as_json: bool, **arguments: Any)
         say_json(report.to_dict())
         return
     _heading(report)
-    _findings(report.findings, everything, "no finding: nothing stands out")
+    if report.verdict:
+        _verdict(report.verdict)
+    tried_fixes(report)
+    needs_fix = not (report.verdict and report.verdict.ok)
+    _findings(report.findings, everything, "no finding: nothing stands out", needs_fix)
     say()
     _tensors(report, everything)
     say()
@@ -113,7 +122,44 @@ def _close(notes: list[str], html: str | None) -> None:
     pages.announce(html)
 
 
-def _findings(findings: list[Finding], everything: bool, otherwise: str) -> None:
+def _verdict(verdict: Verdict) -> None:
+    say()
+    paragraph(f"The model is {verdict.head.description}.", 2)
+    for assumption in verdict.head.assumptions:
+        paragraph(f"  assumed: {assumption}", 4)
+    kept = f"{'an estimated ' * (verdict.basis == 'estimate')}{verdict.kept:.1f}%"
+    if verdict.kept_interval:
+        kept += " ({:.1f} to {:.1f})".format(*verdict.kept_interval)
+    paragraph(
+        f"It keeps {kept} of its score, with {verdict.int8_share:.1%} of the multiply-accumulates "
+        f"in 8 bits. The goal is {verdict.goal:g}%.",
+        0,
+        "green" if verdict.ok else "red",
+    )
+    score = f"{verdict.metric} {verdict.after:.1f}"
+    if verdict.basis == "labels":
+        score += f" (float {verdict.before:.1f})"
+    paragraph(f"  {score}, checked against {verdict.checked_against}", 2)
+    paragraph(verdict.next_step, 0)
+
+
+def tried_fixes(report: AnalyzeReport) -> None:
+    for number, fix in enumerate(report.fixes, 1):
+        say()
+        paragraph(f"fix {number}: {fix.text}", 2, "green")
+        score = f"; {fix.score.metric} {fix.score}" if fix.score else ""
+        paragraph(
+            f"  tried  it kept {fix.kept:.1f}% of the score ({fix.gain:+.1f}), with "
+            f"{fix.int16_share:.1%} of the multiply-accumulates in 16 bits{score}",
+            9,
+        )
+        for command in fix.commands:
+            say(f"         {command}")
+
+
+def _findings(
+    findings: list[Finding], everything: bool, otherwise: str, needs_fix: bool = True
+) -> None:
     if not findings:
         say(f"\n{otherwise}", "green")
     shown = findings if everything else findings[:_FINDINGS_SHOWN]
@@ -123,8 +169,10 @@ def _findings(findings: list[Finding], everything: bool, otherwise: str) -> None
         paragraph(f"{found.severity}[{found.kind}]: {found.message}", 2, colour)
         for line in found.evidence:
             paragraph(f"  found  {line}", 9)
-        paragraph(f"  cure   {found.cure}", 9)
-        if found.command:
+        if found.command is None and not found.tried:
+            paragraph(f"  fix    {found.cure}", 9)
+        elif found.command and not found.tried and needs_fix:
+            paragraph(f"  idea   {found.cure} This was not tried.", 9)
             say(f"         {found.command}")
     if rest := findings[len(shown) :]:
         kinds = ", ".join(dict.fromkeys(found.kind for found in rest))

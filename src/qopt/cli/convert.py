@@ -10,7 +10,7 @@ import click
 
 import qopt
 from qopt.cli import export, options, quantize, render
-from qopt.cli.analyze import analyze
+from qopt.cli.analyze import analyze, tried_fixes
 from qopt.cli.models import rewrite
 from qopt.cli.progress import showing_progress
 from qopt.cli.terminal import counted, paragraph, say, say_json
@@ -85,6 +85,8 @@ def _summary(report: ConvertReport) -> None:
         say(f"\nanalyzed {counted(report.analyze.inputs, 'input')}: {found_in}")
         for found in findings[:_FINDINGS_SHOWN]:
             paragraph(f"  {found.severity}[{found.kind}]: {found.message}", 4, "yellow")
-            paragraph(f"    cure: {found.cure}", 10)
+        if (verdict := report.analyze.verdict) and not verdict.ok:
+            paragraph(f"  {verdict.next_step}", 2)
+        tried_fixes(report.analyze)
     say()
     export.summary(report.export, "quantized.onnx" if report.quantize else "rewritten.onnx")

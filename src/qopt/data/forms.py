@@ -1,11 +1,13 @@
 """Recognize the forms in which a Python caller gives data."""
 
 import os
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from qopt.data.arrays import cut
+from qopt.data.spool import Spool
 from qopt.errors import QoptError
 from qopt.graph.core import Array, Value
 from qopt.graph.protos import is_plain
@@ -15,6 +17,12 @@ def is_image(given: object) -> bool:
     from PIL.Image import Image
 
     return isinstance(given, Image)
+
+
+def repeatable(data: Any) -> Any:
+    """Data that several `Dataset`s can read. What has no index may change its order, or run out."""
+    is_stream = isinstance(data, Iterable) and not hasattr(data, "__getitem__")
+    return Spool(data) if is_stream and not is_single(data) else data
 
 
 def is_single(given: object) -> bool:

@@ -42,11 +42,11 @@ def caption(head: Head, prediction: Prediction, least_score: float = CONFIDENT) 
     match prediction:
         case Classes(logits):
             chances = np.exp(logits) if head.activation == "sigmoid" else softmax(logits)
-            return ", ".join(f"{head.class_name(n)} {chances[n]:.0%}" for n in prediction.top(3))
+            return ", ".join(f"{_name(head, n)} ({chances[n]:.0%})" for n in prediction.top(3))
         case Detections():
             shown = prediction.classes[prediction.scores >= least_score]
             counts = zip(*np.unique(shown, return_counts=True), strict=True)
-            return ", ".join(f"{count} x {head.class_name(n)}" for n, count in counts) or "nothing"
+            return ", ".join(f"{count} x {_name(head, n)}" for n, count in counts) or "nothing"
         case Text():
             return prediction.text
     return ""
@@ -84,6 +84,11 @@ def draw(
         case Classes() | Text():
             canvas.add_strip(caption(head, prediction))
     return canvas.image
+
+
+def _name(head: Head, number: int) -> str:
+    """A bare number would run into the count or the score beside it."""
+    return head.class_name(number) if head.class_names else f"#{number}"
 
 
 def _colour(number: int) -> Colour:
@@ -153,7 +158,7 @@ def _detections(canvas: _Canvas, head: Head, found: Detections) -> None:
         canvas.line(corners[[0, 1, 2, 3, 0]], colours[row])
         if found.keypoints is not None:
             canvas.keypoints(found.keypoints[row], found.keypoints[row, :, 2] >= 0.5, colours[row])
-        text = f"{head.class_name(found.classes[row])} {found.scores[row]:.2f}"
+        text = f"{_name(head, found.classes[row])} {found.scores[row]:.2f}"
         canvas.tag(corners[corners.sum(1).argmin()], text, colours[row])
 
 

@@ -67,12 +67,12 @@ class CauseFinder:
         peak = self._figures[tensor].distribution.peak
         return max(-low, high) / peak if peak else 1.0
 
-    def _optimize(self, text: str, name: str) -> Fix:
+    def _optimize(self, name: str) -> Fix:
         if self._optimized:
             return fixes.widen("Give it 16 bits.", name)
-        return fixes.requantize(text, effort="fast")
+        return fixes.with_default_effort()
 
     def _bias(self, tensor: Tensor, evidence: list[str]) -> Cause:
         message = f"The bias of {self._name(tensor)!r} is too large beside its weights."
-        fix = fixes.requantize("qopt's quantizer coarsens such weights until the bias fits.")
+        fix = fixes.requantize("Quantize with qopt, which coarsens weights until their bias fits.")
         return Cause("bias_overflow", tensor, True, message, evidence, fix)

@@ -60,7 +60,7 @@ class Chip(CauseFinder):
                     f"the scales are {scales[0]:.3g} x {scales[1]:.3g} / {y.scale:.3g}",
                     "the simulation does not imitate this, so its figures are too good",
                 ]
-                fix = fixes.requantize("qopt's quantizer keeps the multiplier in bounds.")
+                fix = fixes.requantize("Quantize with qopt, which keeps the multiplier in bounds.")
                 yield Cause("multiplier_too_large", layer.output, True, message, evidence, fix)
 
     def _scale(self, value: Value) -> float:

@@ -95,8 +95,7 @@ class Operators(CauseFinder):
             ]
             fix = fixes.widen("Give its input 16 bits.", self._name(x))
             if op == "Sigmoid":
-                text = f"Clamp its input, or give {self._name(x)!r} 16 bits."
-                fix = fixes.enable(text, "clamp_before_sigmoid")
+                fix = fixes.enable("Clamp the input of each Sigmoid.", "clamp_before_sigmoid")
             return Cause("starved_sigmoid", y, True, message, evidence, fix)
         return None
 

@@ -129,15 +129,13 @@ class Ranges(CauseFinder):
                 f"{len(wide)} of {len(peaks)} channels reach over half of its range: {shown}",
                 self._ranges(tensor),
             ]
-            fix = self._optimize(
-                "qopt's default effort equalizes channels where it can; else give it 16 bits.", name
-            )
+            fix = self._optimize(name)
             return Cause("outlier_channels", tensor, False, message, evidence, fix)
         if seen.peak < WASTEFUL * bulk:
             return None
         message = f"A few large values set the range of {name!r}."
         evidence = [f"{_TAIL:.0%} of its values lie within {bulk:.3g} of 0", self._ranges(tensor)]
-        fix = self._optimize("Choose ranges by least error, as qopt's default effort does.", name)
+        fix = self._optimize(name)
         return Cause("range_too_wide", tensor, False, message, evidence, fix)
 
     def sensitive(self, tensor: Tensor) -> Cause:

@@ -58,13 +58,10 @@ class Weights(CauseFinder):
                 f"The weights of {name!r} share one scale, and the widest filter is "
                 f"{times(ratio)} the median one."
             )
-            text = (
-                "qopt's default effort equalizes them, and scales each filter where the chip can."
-            )
-            return Cause("outlier_channels", tensor, False, message, [], self._optimize(text, name))
+            return Cause("outlier_channels", tensor, False, message, [], self._optimize(name))
         message = f"Rounding the weights of {name!r} costs much."
         evidence = [f"the weights keep {kept:.1f} dB, and their result {sqnr:.1f} dB"]
-        fix = fixes.requantize("Round them to suit the data.", effort="best")
+        fix = fixes.requantize("Round the weights to suit the data.", effort="best")
         return Cause("coarse_weights", tensor, False, message, evidence, fix)
 
     def _expected_of_product(self, tensor: Tensor) -> float:

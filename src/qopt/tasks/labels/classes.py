@@ -102,10 +102,10 @@ def from_categories(
             "add the class to that list",
         )
     ids, slots = sorted(categories), _object_classes(head)
-    named = _real([categories[number] for number in ids]) and all(categories.values())
+    named = _real([categories[number] for number in ids]) and all(categories[n] for n in used)
     # Unused categories count too where the model has no names: a few may be COCO's by chance.
-    names = {categories[number] for number in (used if _real(head.class_names) else ids)}
-    if named and (numbers := by_names(head, source, names)) is not None:
+    names = {categories[number] for number in (used if _real(head.class_names) else ids)} - {""}
+    if named and names and (numbers := by_names(head, source, names)) is not None:
         return {number: numbers[categories[number]] for number in used}
     if len(ids) == len(slots) + 1 and ids[0] not in used:
         ids = ids[1:]  # a background, or the parent category that some tools add
