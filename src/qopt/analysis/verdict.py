@@ -110,11 +110,16 @@ def next_step(verdict: Verdict, shown: Sequence[TriedFix], obstacle: str | None)
     if not shown:
         return "None of the fixes that were tried helps. Any findings say where the score is lost."
     best = shown[0]
-    short = ", which is still short of the goal" * (best.kept < verdict.goal)
-    return (
-        f"Use fix 1. It kept {best.kept:.1f}% of the score{short}, with {best.int16_share:.1%} of "
-        "the multiply-accumulates in 16 bits."
+    step = (
+        f"Use fix 1. It kept {best.kept:.1f}% of the score, with {best.int16_share:.1%} of the "
+        "multiply-accumulates in 16 bits."
     )
+    if best.kept >= verdict.goal:
+        return step
+    for number, fix in enumerate(shown, 1):
+        if fix.kept >= verdict.goal:
+            return f"{step} Fix {number} reaches the goal, with {fix.int16_share:.1%}."
+    return f"{step} No fix that was tried reaches the goal."
 
 
 def curve(
