@@ -78,5 +78,6 @@ def script_of(folder, traces, monkeypatch):
     script.TRACES = traces
     monkeypatch.setitem(sys.modules, "tidl", script)
     monkeypatch.setitem(sys.modules, "onnxruntime", StandIn(traces))
+    importlib.import_module("rich.console")  # it keeps the environment that it first sees
     monkeypatch.setattr(script.os, "environ", {"TIDL_TOOLS_PATH": "/tools"})
     return script, sys.modules["onnxruntime"]

@@ -1,5 +1,6 @@
 """Choose the tensors to widen to 16 bits: those that remove the most noise for their cost."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ Goal = Callable[[Quality, float], bool]  # is also told the share of the work in
 _NEGLIGIBLE = 0.02  # of the noise that stays: a tenth of a decibel
 _FAINTEST = 1e-3  # of the noise in 8 bits: 16 bits leave some too
 _FIRST_COST, _CLOSE_COST = 0.025, 0.25  # of widening everything; and of the cost reached so far
+_SHIFTED = 1.2  # the noise that a step up to twice too large adds, on average
 _CURVE_POINTS = 4
 
 
@@ -80,10 +82,21 @@ def best_order(
     wide_layers = {la for la in placement.layers if not wide.isdisjoint(placement.ends(la))}
     held = widths.held_wide(wide_layers, wide)
 
+    shifting = placement.scheme.shifts_only + placement.scheme.changes_width_poorly
+
+    def narrowed(among: Iterable[FusedLayer]) -> set[ScaleGroup]:
+        """The results that are left with whatever 8-bit step a shift of 16 bits gives."""
+        ends = (placement.ends(fused)[-1] for fused in among if lists(shifting, fused.kind))
+        return set(ends) - wide
+
     def terms(lead: ScaleGroup) -> tuple[list[FusedLayer], float, float]:
         new = [fused for fused in layers[lead] if fused not in wide_layers]
+        block = set(blocks[lead])
         gain = sum(noises[group] for group in blocks[lead])
         gain += sum(of_weights.get(fused, 0) for fused in new)
+        spared = narrowed(fused for fused in layers[lead] if fused in wide_layers) & block
+        gain += _SHIFTED * math.fsum(noises[group] for group in spared)
+        gain -= _SHIFTED * math.fsum(noises.get(group, 0) for group in narrowed(new) - block)
         return new, gain, costs.of_widening(new)
 
     offers = {lead: terms(lead) for lead in layers}
@@ -101,7 +114,8 @@ def best_order(
         named = {widths.block_of[group][0]: group for group in reversed(blocks[lead])}
         order.append(Upgrade([*reversed(named.values())], noise, cost))
         wide_layers.update(new)
-        near = {lead_of.get(group) for fused in new for group in placement.ends(fused)}
+        wide.update(blocks[lead])
+        near = {lead_of.get(group) for fused in layers[lead] for group in placement.ends(fused)}
         offers.update({other: terms(other) for other in near if other and other in offers})
     return order
 
@@ -133,8 +147,8 @@ class Search:
 
     def worthwhile(self, all_noise: float) -> int:
         """All, but for the last ones that together gain next to nothing."""
-        stays = max(all_noise - self._noises[-1], _FAINTEST * all_noise)
-        least = self._noises[-1] - _NEGLIGIBLE * stays
+        removed = max(self._noises)
+        least = removed - _NEGLIGIBLE * max(all_noise - removed, _FAINTEST * all_noise)
         return next(count for count, noise in enumerate(self._noises) if noise >= least)
 
     def draw_curve(self, count: int) -> None:

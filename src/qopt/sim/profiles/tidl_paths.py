@@ -103,7 +103,8 @@ class Paths:
         return self._readers_qualify(tensor)
 
     def _readers_qualify(self, tensor: Tensor) -> bool:
-        return all(reader in self.on_b for reader in tensor.readers)
+        """What the host reads is an output to the chip."""
+        return all(reader in self.on_b or reader in self._network.host for reader in tensor.readers)
 
     def _inputs(self, layer: Layer) -> list[Tensor]:
         return [t for value in layer.inputs if (t := self._network.tensors[value]).params]
