@@ -97,7 +97,7 @@ def convert(
 
     rewritten, dataset = steps.rewrite(rewriting, None if in_float16 else data, pixels, quantizing)
     head = steps.head(rewritten)  # before the long work, since `task` may not fit
-    quantization = None if in_float16 else steps.quantize(rewritten.graph, dataset, quantizing)
+    quantization = None if in_float16 else steps.quantize(rewritten, dataset, quantizing)
     analyzed = None
     if quantization and analysis and not dataset.ranges:
         analyzed = steps.analyze(rewritten, head, quantization, dataset, quantizing, sensitivity)
@@ -137,9 +137,13 @@ class _Steps:
         parts = [rewritten.graph, rewritten.tail] if rewritten.tail else [rewritten.graph]
         return find_head(parts, self.task)[0]
 
-    def quantize(self, graph: Graph, dataset: Dataset, options: QuantizeOptions) -> Quantization:
-        target = self._target(graph)
-        return quantize_graph(graph, target, dataset, options, self.progress, head=self.task)
+    def quantize(
+        self, rewritten: Rewriting, dataset: Dataset, options: QuantizeOptions
+    ) -> Quantization:
+        graph, tail = rewritten.graph, rewritten.tail
+        return quantize_graph(
+            graph, self._target(graph), dataset, options, self.progress, head=self.task, tail=tail
+        )
 
     def analyze(
         self,

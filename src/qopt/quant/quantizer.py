@@ -93,14 +93,16 @@ def quantize_graph(
     progress: Progress = no_progress,
     stats: tuple[Path, int] | None = None,
     head: HeadOptions = NO_HEAD,
+    tail: Graph | None = None,
 ) -> Quantization:
     """`graph` is rewritten for the target already, and is left as it is.
 
     `stats` are a file of saved statistics, and the fingerprint of the model that they must be of.
+    A model that was cut is scored with its `tail`.
     """
     check_request(graph, dataset, options, has_stats=stats is not None)
     try:
-        return Quantizer(graph, target, dataset, options, progress).run(stats, head)
+        return Quantizer(graph, target, dataset, options, progress).run(stats, head, tail)
     except RunError as error:
         raise QoptError(
             f"onnxruntime cannot run the model while it is quantized: {error}",
@@ -153,12 +155,14 @@ class Quantizer:
             graph, bool(options.max_16bit or options.min_sqnr) or INT16 in asked.values()
         )
 
-    def run(self, stats: tuple[Path, int] | None, head: HeadOptions) -> Quantization:
+    def run(
+        self, stats: tuple[Path, int] | None, head: HeadOptions, tail: Graph | None
+    ) -> Quantization:
         dataset, effort, options = self._dataset, self._effort, self._options
         saved = stats and stored.read(stats[0], self._placement, stats[1])
         if saved:
             dataset.prepare_with(stored.steps_for(saved, dataset.steps))
-        task = Task.of(self._exact, dataset, head, options)
+        task = Task.of(self._exact, tail, dataset, head, options)
         has_inputs = dataset.has_data or dataset.count != 0
         samples = split_samples(self._exact, dataset, task) if has_inputs else None
         memory = expected_bytes(
@@ -200,7 +204,7 @@ class Quantizer:
         placement, fitting = self._placement, samples.fitting
         statistics = calibrate(placement, self._streamed("calibrating", fitting))
         # Who asks for decibels wants every output clean, and not only what the task reads.
-        head = task.head if self._options.min_sqnr is None else task.general
+        head = task.head_within(placement.graph) if self._options.min_sqnr is None else task.general
         feeds = self._streamed("measuring sensitivity", samples.gradients)
         measure_gains(placement, statistics, feeds, head)
         release_freed()
@@ -267,6 +271,8 @@ class Quantizer:
         taken, most = max(own.mac_share, own.tensor_share), self._options.max_16bit
         if most is not None and taken > most:
             notes.append(f"--precision alone takes a share of {taken:.1%}, above --max-16bit")
+        if not trials and goals.keep:
+            notes.append("without --data the score is not measured, so nothing was done to keep it")
         score = quality.score if quality and not calibration.trial else None
         return QuantizeReport(
             ok=not problems,

@@ -12,9 +12,11 @@ from qopt.data.dataset import Dataset
 from qopt.errors import QoptError
 from qopt.graph.core import Graph
 from qopt.graph.extract import copy_of
+from qopt.graph.join import joined
 from qopt.graph.parts import comparable_tensors
+from qopt.graph.spelling import Unbuildable
 from qopt.options import HeadOptions, Metric, QuantizeOptions
-from qopt.qgraph.runner import Tensors
+from qopt.qgraph.runner import Step, Tensors
 from qopt.quant.reports import TaskScore
 from qopt.tasks import Head, Prediction
 from qopt.tasks.predictions import Detections
@@ -34,22 +36,49 @@ class Task:
     truth: GroundTruth | None
     metric: Metric | None
     inputs: tuple[str, ...]
+    tail: Step | None  # what the host does to a cut model's outputs
 
     @staticmethod
-    def of(graph: Graph, dataset: Dataset, head: HeadOptions, options: QuantizeOptions) -> "Task":
+    def of(
+        graph: Graph,
+        tail: Graph | None,
+        dataset: Dataset,
+        head: HeadOptions,
+        options: QuantizeOptions,
+    ) -> "Task":
         # What follows a selection changes wholly at the smallest error, so it is left out.
         comparable = copy_of(graph)
         comparable.outputs = tuple(comparable_tensors(comparable)) or comparable.outputs
-        found, general = tasks.head_of(graph, head), tasks.recognize(comparable, "unknown")
+        general, whole = tasks.recognize(comparable, "unknown"), _with_tail(graph, tail)
+        found = tasks.head_of(whole or graph, head)
         truth = None if options.labels is None else GroundTruth(found, dataset, options.labels)
         if found.task == "unknown":
             found = replace(general, assumptions=found.assumptions)
-        fed = tuple(value.name for value in graph.inputs if value.name not in graph.defaults)
-        return Task(found, general, truth, options.metric, fed)
+        step = Step(tail, tail.ordered(), tail.outputs) if tail and whole else None
+        fed = tuple(value.name for value in graph.fed_inputs)
+        return Task(found, general, truth, options.metric, fed, step)
+
+    def finished(self, outputs: Tensors) -> Tensors:
+        return outputs | self.tail(outputs) if self.tail else outputs
+
+    def head_within(self, graph: Graph) -> Head:
+        """The task's head, unless the tensors that it reads were cut off."""
+        needed = self.head.raw_tensors or self.head.outputs
+        return self.head if graph.values().keys() >= set(needed) else self.general
 
     @property
     def has_large_answers(self) -> bool:
         return self.head.task in (*_GENERAL, "depth")
+
+
+def _with_tail(graph: Graph, tail: Graph | None) -> Graph | None:
+    """None also if the tail needs more than the model's outputs."""
+    if tail is None or {v.name for v in tail.inputs} - {v.name for v in graph.outputs}:
+        return None
+    try:
+        return joined([graph, tail])
+    except Unbuildable:
+        return None
 
 
 class Scorer:
@@ -62,7 +91,7 @@ class Scorer:
         self._indices, self._answers = list[int](), list[Prediction]()
         for index, outputs in runs:
             self._indices.append(index)
-            self._answers += tasks.decode(self._head, outputs)
+            self._answers += tasks.decode(self._head, task.finished(outputs))
         if not (task.truth or task.metric) and _finds_nothing(self._answers):
             self._head, self._indices = task.general, self._indices[: len(whole)]
             self._answers = [one for own in whole for one in tasks.decode(self._head, own)]
@@ -78,11 +107,12 @@ class Scorer:
 
     def covers(self, output: str) -> bool:
         """Whether the score tells if this output is right, better than its SQNR can."""
-        return self._head.task not in _GENERAL and output in self._head.outputs
+        is_read = output in self._head.outputs or self._task.tail is not None
+        return is_read and self._head.task not in _GENERAL
 
     def score(self, run: Run, runs: Iterable[Tensors]) -> TaskScore:
         head, task = self._head, self._task
-        answers = [one for outputs in runs for one in tasks.decode(head, outputs)]
+        answers = [one for outputs in runs for one in tasks.decode(head, task.finished(outputs))]
         found = TaskScore(
             task=task.head.task,
             model=task.head.description,
@@ -118,7 +148,7 @@ class Scorer:
                     f"the metric must feed the model's inputs {', '.join(names)}",
                     "call the model with {input name: array}",
                 )
-            outputs = run({name: np.asarray(named[name]) for name in names})
+            outputs = self._task.finished(run({name: np.asarray(named[name]) for name in names}))
             return {name: np.array(array) for name, array in outputs.items()}
 
         assert self._task.metric is not None
