@@ -83,6 +83,10 @@ def scored(
     return qopt.evaluate(model, **inputs, **options).models[0].score
 
 
+def row(*cells: str) -> None:
+    print("|", " | ".join(cells), "|", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for folder in ("corpus", "images", "coco"):
@@ -95,17 +99,15 @@ def main() -> None:
     parser.add_argument("--every", type=int, default=1, help="score on every n-th ImageNet photo")
     parser.add_argument("--save", type=Path, help="a folder for the quantized models")
     given = parser.parse_args()
-    print("| Model | Target | Mode | Score | Kept | In onnx | Estimate | 8-bit MACs | Seconds |")
+    row("Model", "Target", "Mode", "Score", "Kept", "In onnx", "Estimate", "8-bit MACs", "Seconds")
     for name in given.names:
         path, trial = given.corpus / f"{name}.onnx", trial_for(name, given)
         options = PIXELS[name] | trial.options
         exact = scored(path, trial, options)
-        print(f"| {name} | | float | {exact:.1f} | | | | | |", flush=True)
+        row(name, "", "float", f"{exact:.1f}")
         for peer in given.peers:
             score = scored(PEERS[peer](path, trial.calibration, PIXELS[name]), trial, options)
-            print(
-                f"| {name} | CPU | {peer} | {score:.1f} | | {score / exact:.1%} | | | |", flush=True
-            )
+            row(name, "CPU", peer, f"{score:.1f}", "", f"{score / exact:.1%}")
         for target, mode in ((target, mode) for target in given.targets for mode in given.modes):
             start = time.perf_counter()
             chosen = options | MODES[mode] | {"soc": given.soc}
@@ -114,11 +116,8 @@ def main() -> None:
             if given.save:
                 result.save(given.save / f"{name}.{target}.{mode}.onnx")
             own, plain = (scored(result.model, trial, options, a) for a in (None, "onnx"))
-            print(
-                f"| {name} | {target} | {mode} | {own:.1f} | {own / exact:.1%} | {plain / exact:.1%} "
-                f"| {report.score.kept:.1%} | {1 - report.wide.mac_share:.1%} | {seconds:.0f} |",
-                flush=True,
-            )
+            shares = own / exact, plain / exact, report.score.kept, 1 - report.wide.mac_share
+            row(name, target, mode, f"{own:.1f}", *(f"{s:.1%}" for s in shares), f"{seconds:.0f}")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from functools import partial
 from qopt.data.dataset import Dataset
 from qopt.errors import QoptError
 from qopt.options import Progress
+from qopt.qgraph.weighted import WeightedLayer
 from qopt.quant import refit
 from qopt.quant.assembly import assemble
 from qopt.quant.goals import Goals
@@ -16,6 +17,7 @@ from qopt.quant.quality import FloatReference, Quality
 from qopt.quant.reports import CurvePoint
 from qopt.quant.search import Asked, Search, best_order, left_out
 
+_WORTH_FITTING = 0.1  # the weights' share of the noise
 _NEAR_BEST = 1.15  # times the least loss that any widths give
 
 
@@ -59,12 +61,13 @@ class Chooser:
     def choose(self, refits: bool | None) -> Choice:
         """With `refits` None, the weights are fitted if the goals need that."""
         trials, goals = self._trials, self._goals
-        if trials and refits is None and self._fit_counts and goals.are_set:
-            refits = not goals.aims_at(self._measure(trials.search, self._asked))
-        if trials and refits:
-            tick = partial(self._progress, "fitting layer")
-            self._basis.fitted = refit.refit(self._plan(self._asked), trials.fitting, tick)
-        asked, curve = self._searched() if self._share else (self._asked, [])
+        may_fit = refits is None and self._fit_counts and goals.are_set
+        if trials and (refits or (may_fit and self._is_worth_fitting(trials))):
+            self._fit(trials)
+        asked, curve = self._searched()
+        if trials and may_fit and not self._basis.fitted and not self._is_met(trials, asked):
+            self._fit(trials)
+            asked, curve = self._searched()
         if not trials:
             return Choice(self._plan(asked), asked, notes=self._notes)
         judge = trials.held_back or trials.search
@@ -81,6 +84,21 @@ class Chooser:
         quality = self._measure(judge, asked)
         return Choice(self._plan(asked), asked, quality, curve, self._notes)
 
+    def _is_worth_fitting(self, trials: Trials) -> bool:
+        if self._goals.aims_at(self._measure(trials.search, self._asked)):
+            return False
+        found = noises(self._plan(self._asked), self._basis.statistics)
+        of_weights = sum(n for cause, n in found.items() if isinstance(cause, WeightedLayer))
+        return of_weights >= _WORTH_FITTING * sum(found.values())
+
+    def _fit(self, trials: Trials) -> None:
+        tick = partial(self._progress, "fitting layer")
+        self._basis.fitted = refit.refit(self._plan(self._asked), trials.fitting, tick)
+        self._notes.clear()  # of an earlier search
+
+    def _is_met(self, trials: Trials, asked: Asked) -> bool:
+        return self._goals.are_met(self._measure(trials.held_back or trials.search, asked))
+
     def _plan(self, asked: Asked, fits: bool = True) -> Plan:
         basis = self._basis if fits else replace(self._basis, fitted={})
         return Plan(basis, self._widths.bits(asked))
@@ -95,7 +113,7 @@ class Chooser:
 
     def _searched(self) -> tuple[Asked, list[CurvePoint]]:
         trials, goals, widths = self._trials, self._goals, self._widths
-        if trials and goals.are_set and self._is_enough(trials, self._asked):
+        if not self._share or (trials and goals.are_set and self._is_enough(trials, self._asked)):
             return self._asked, []
         found = noises(self._plan(self._asked, self._fit_counts), self._basis.statistics)
         order = best_order(widths, self._asked, found, self._share)
@@ -117,23 +135,21 @@ class Chooser:
             raise QoptError(
                 "--min-sqnr needs an output in float, and the model has none", "use --max-16bit"
             )
-        judge = trials.held_back or trials.search
-        return self._goals.aims_at(quality) and self._goals.are_met(self._measure(judge, asked))
+        return self._goals.aims_at(quality) and self._is_met(trials, asked)
 
     def _reaching(self, search: Search, trials: Trials) -> int:
         goals = self._goals
         count = search.reaching(goals.aims_at)
         if count is None:
             count = search.reaching(partial(_is_near, search.quality(search.most), goals)) or 0
-        judge = trials.held_back or trials.search
-        if goals.are_met(self._measure(judge, search.chosen(count))) or count == search.most:
+        if self._is_met(trials, search.chosen(count)) or count == search.most:
             return count
-        if not goals.are_met(self._measure(judge, search.chosen(search.most))):
+        if not self._is_met(trials, search.chosen(search.most)):
             return count
         if trials.held_back:
             self._notes.append("the held-back inputs showed that more 16-bit layers were needed")
         for more in search.doubling(count):
-            if goals.are_met(self._measure(judge, search.chosen(more))):
+            if self._is_met(trials, search.chosen(more)):
                 break
         return more
 

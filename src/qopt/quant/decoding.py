@@ -16,12 +16,14 @@ from qopt.graph.origin import Origin
 from qopt.graph.traits import MOVES, POOLS, RESHAPES, SELECTIONS, variables
 from qopt.qgraph.weighted import WeightedLayer, weighted_layer
 from qopt.quant.statistics import Statistics
+from qopt.targets.scheme import softmax_lengths
 
 _MOST_HOST_SHARE = 0.1  # of the multiply-accumulates, for the fixed formulas
 _FEW_WEIGHTS = 4  # distinct sizes: such weights were written by hand or by a rule, and not learned
 _MIXED = 8.0  # a ratio of ranges that costs the smaller part three bits
 _UNEVEN_CHANNELS = 32.0
 _WIDEST_LOG = 3.0  # beyond it, the least input of a Log has under 13 of 256 steps
+_LONGEST_SOFTMAX, _FEWEST_PLACES = 256, 8
 _PROBABILITIES = ("Sigmoid", "HardSigmoid", "Softmax")
 
 
@@ -37,6 +39,14 @@ def decoding_nodes(graph: Graph, statistics: Statistics) -> set[Node]:
         return [p for p in graph.producers(node) if p in ending and not _ends_a_layer(p, ending)]
 
     ruined = [node for node in ending & computed if _is_ruined_by_integers(node, statistics)]
+    # In a long Softmax at each of many places, as over an alphabet, close calls become ties.
+    lengths = softmax_lengths(graph)
+    long = (
+        v.producer
+        for v, n in lengths.items()
+        if _LONGEST_SOFTMAX < n < elements(v) // _FEWEST_PLACES
+    )
+    ruined += [node for node in long if node in ending & computed and node]
     decoding = _closure(_closure(ruined, earlier), graph.consumers)
     if sum(map(macs, decoding)) > _MOST_HOST_SHARE * sum(map(macs, nodes)):
         decoding = set()

@@ -10,8 +10,8 @@ from qopt.quant.quality import Quality
 DEFAULT_KEEP = 0.97
 _UNUSABLE = 0.5  # of the score
 # Of the loss that is allowed; the rest is room for the estimate's error and for other inputs. Less
-# room is bought as more of the work goes to 16 bits.
-_WIDE_SHARES, _AIMED_LOSSES = (0, 0.2), (0.5, 1.0)
+# room is bought as more of the work goes to 16 bits, until most of the speed is gone anyway.
+_WIDE_SHARES, _AIMED_LOSSES = (0, 0.2, 0.5, 0.75), (0.5, 1.0, 1.0, 0.5)
 _TEXTS = {
     "noise": "is mostly noise ({:.1f} dB)",
     "constant": "is constant, and in the float model it is not",

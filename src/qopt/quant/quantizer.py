@@ -19,6 +19,7 @@ from qopt.quant import sanity, stored
 from qopt.quant.assembly import assemble
 from qopt.quant.calibration import calibrate
 from qopt.quant.choosing import Choice, Chooser, Trials
+from qopt.quant.decoding import decoding_nodes
 from qopt.quant.gains import measure_gains
 from qopt.quant.goals import Goals
 from qopt.quant.heap import release_freed
@@ -147,8 +148,9 @@ class Quantizer:
         widths = Widths(self._placement)
         asked = widths.asked(self._precision)
         if set(widths.bits(asked).values()) == {16}:
+            host = set() if options.decode_on_npu else decoding_nodes(graph, {})
             self._placement = Placement(
-                graph, replace(target, scheme=target.scheme.for_16_bits(graph))
+                graph, replace(target, scheme=target.scheme.for_16_bits(graph, host))
             )
         # Refuses a model that cannot be written, before the long work.
         copy_for_pairs(

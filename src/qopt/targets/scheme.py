@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from qopt.errors import QoptError, unknown_name
-from qopt.graph.core import Graph, Value
+from qopt.graph.core import Graph, Node, Value
 from qopt.graph.operands import read
 from qopt.graph.schemas import signature
 
@@ -44,9 +44,10 @@ class Scheme:
     symmetric_softmax_length: int = 0  # a longer Softmax rules that out; 0 stands for no limit
     softmax_16bit_length: int = 0  # a 16-bit Softmax saturates at this / its length; 0 for never
 
-    def for_16_bits(self, graph: Graph) -> "Scheme":
+    def for_16_bits(self, graph: Graph, host: Collection[Node] = ()) -> "Scheme":
         """The scheme for this model if all its tensors are in 16 bits."""
-        longest = max(softmax_lengths(graph).values(), default=0)
+        lengths = softmax_lengths(graph)
+        longest = max((lengths[v] for v in lengths if v.producer not in host), default=0)
         if not self.symmetric_16bit or 0 < self.symmetric_softmax_length < longest:
             return self
         return replace(self, zero_points=[], per_channel=[])

@@ -4,10 +4,10 @@ The rest run on path A (shift only). docs/profiles.md has the table.
 """
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from qopt.graph.core import Graph
+from qopt.graph.core import Graph, Value
 from qopt.qgraph.params import QuantizedArray, QuantParams
 from qopt.sim.network import ADOPT, FUNCTION, QUANTIZE, RESCALE, Layer, Network, Tensor, fixed_shape
 from qopt.targets.scheme import softmax_lengths
@@ -55,16 +55,18 @@ def keeps_params(layer: Layer) -> bool:
 
 
 def takes_symmetric_type(
-    graph: Graph, all_params: Collection[QuantParams], constants: Iterable[QuantizedArray]
+    graph: Graph, all_params: Mapping[Value, QuantParams], constants: Iterable[QuantizedArray]
 ) -> bool:
     """Whether `export` asks for `quantization_scale_type` 0, and so path A, on every SoC.
 
     It does for a model wholly in 16 bits that needs nothing of path B.
     """
     return (
-        {(params.bits, params.zero_point) for params in all_params} == {(16, 0)}
+        {(params.bits, params.zero_point) for params in all_params.values()} == {(16, 0)}
         and all(constant.scale.size == 1 for constant in constants)
-        and all(n * SOFTMAX_STEPS < 2**16 for n in softmax_lengths(graph).values())
+        and all(
+            n * SOFTMAX_STEPS < 2**16 for v, n in softmax_lengths(graph).items() if v in all_params
+        )
     )
 
 
@@ -80,9 +82,8 @@ class Paths:
                 self._bits[tensor] = self._bits[source[0]] if source else tensor.params.bits
         # TIDL reads QDQ files of 8 bits only.
         self.goes_as_float = 16 in self._bits.values()
-        all_params = [tensor.params for tensor in self._bits if tensor.params]
         has_path_b = chip.has_path_b and not takes_symmetric_type(
-            network.graph, all_params, network.constants.values()
+            network.graph, network.quantized.params, network.constants.values()
         )
         for layer in reversed(network.layers):
             since = _SINCE.get(self._role(layer), (None, None))[self.bits(layer) == 16]

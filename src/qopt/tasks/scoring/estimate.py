@@ -167,9 +167,10 @@ def _lines(head: Head, before: Sequence[Text], after: Sequence[Text]) -> float:
     for reference, tried in zip(before, np.split(choices, ends, axis=1), strict=True):
         paths = reference.best[np.arange(tried.shape[1]), tried]
         texts = [collapse(head, path) for path in paths]
-        chance = {t: _chance_of(t, reference, head) for t in {reference.symbols, *texts}}
-        kept += float(np.mean([chance[text] for text in texts]))
-        total += chance[reference.symbols]
+        # Readers rely on a line being exact, so one that is read otherwise counts as lost.
+        chance = _chance_of(reference.symbols, reference, head)
+        kept += chance * float(np.mean([text == reference.symbols for text in texts]))
+        total += chance
     return kept / total if total else 0.0
 
 

@@ -70,7 +70,7 @@ def write(handover: Handover, draft: Draft) -> Written:
     as_qdq = bool(handover.params) and not why_float
     frames = _write_calibration(handover, draft)
     is_symmetric = not target.scheme.per_channel or takes_symmetric_type(
-        graph, handover.params.values(), handover.constants.values()
+        graph, handover.params, handover.constants.values()
     )
     options: dict[str, Any] = {
         "tensor_bits": bits,
