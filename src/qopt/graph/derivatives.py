@@ -6,7 +6,7 @@ of about the right size stands in for it.
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -34,7 +34,13 @@ class _Call:
     @property
     def operands(self) -> dict[str, Any]:
         operands = read(self.node, self.opset)
-        return operands.values if operands else {}
+        if operands is None or operands.rank is not None:
+            return operands.values if operands else {}
+        # The graph does not know the input's rank, and this run does.
+        ranked, values = replace(operands, rank=self.x.ndim), dict(operands.values)
+        if "perm" in values and values["perm"] is None:
+            values["perm"] = list(range(self.x.ndim))[::-1]
+        return values | {k: ranked.from_front(values[k]) for k in ("axis", "axes") if k in values}
 
     @property
     def x(self) -> Array:
