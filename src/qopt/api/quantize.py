@@ -1,5 +1,6 @@
 """`quantize`: rewrite a model if it needs that, and write it in the target's integers."""
 
+import os
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -93,7 +94,9 @@ def quantize(
     progress = progress or no_progress
     given = GivenModel(model, TargetRequest(target, sdk, soc), shapes)
     graph, rewrite = given.graph, None
-    read = given.files_read(data) + ([] if stats is None else [Path(stats).absolute()])
+    others = stats, options.labels, task.class_names
+    read = given.files_read(data)
+    read += [Path(path).absolute() for path in others if isinstance(path, str | os.PathLike)]
     dataset = Dataset.for_model(graph, data, pixels, options.ranges)
     check_request(graph, dataset, options, has_stats=stats is not None)
     fingerprint = stored.fingerprint(graph)

@@ -43,7 +43,8 @@ def quantize(out: str, save_stats: str | None, as_json: bool, **arguments: Any) 
 
     model = arguments["model"]
     refuse_to_lose(Path(out), [Path(model)], "is quantized")
-    check_destinations([out, save_stats], model, arguments["data"], model, arguments["stats"])
+    read = (arguments[name] for name in ("stats", "labels", "class_names"))
+    check_destinations([out, save_stats], model, arguments["data"], model, *read)
     with showing_progress() as progress:
         result = qopt.quantize(progress=progress, **arguments)
     written, report = list(map(str, result.save(out, save_stats))), result.report
