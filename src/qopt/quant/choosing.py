@@ -168,5 +168,5 @@ def _is_near(best: Quality, goals: Goals, quality: Quality, wide_share: float) -
     if goals.are_met(best) and not goals.are_met(quality):
         return False
     is_clean = goals.min_sqnr is None or (quality.worst_db or 0) >= (best.worst_db or 0) - 0.5
-    keeps = 1 - quality.kept <= _NEAR_BEST * max(1 - best.kept, 0) or goals.keep is None
+    keeps = 1 - quality.kept <= _NEAR_BEST * max(1 - best.kept, 0) or not goals.keep
     return quality.is_usable >= best.is_usable and is_clean and keeps

@@ -240,8 +240,8 @@ class _Problem:
             if each.x not in placement.group_of
         }
         coded = {value for group in bits for value in group.tensors}
-        bounds = _bounds(scalable, statistics, coded)
-        self.factors = _best_factors([*self._noises, *self._added.values()], *bounds)
+        self._least, most = _bounds(scalable, statistics, coded)
+        self.factors = _best_factors([*self._noises, *self._added.values()], self._least, most)
 
     def worthwhile(self) -> list[GatedActivation]:
         """The gates that remove more noise for their cost than 16 bits would."""
@@ -275,7 +275,7 @@ class _Problem:
 
     def snap_to_gates(self) -> None:
         """A gate's constant has 8 bits too, so its factors must be ones that those can hold."""
-        free = np.arange(len(self.factors)) > 0
+        free = self._least < 1  # any other is fixed, or would move a Relu6's ceiling
         for each in self._gated:
             numbers = self.scalable.numbers[each.x]
             step = 1 / self.factors[numbers].min() / LEVELS

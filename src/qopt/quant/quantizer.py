@@ -194,7 +194,8 @@ class Quantizer:
         choice = chooser.choose(effort.refits)
         quantized = assemble(choice.plan)
         self._remember(quantized.graph, calibration, prepared, choice)
-        report = self._report(quantized, calibration, prepared, choice, trials, memory)
+        checked = _checked_against(trials, choice, is_calibrated_here=not saved)
+        report = self._report(quantized, calibration, prepared, choice, checked, memory)
         return Quantization(quantized, prepared.graph, calibration, report)
 
     def _calibration(
@@ -261,7 +262,7 @@ class Quantizer:
         calibration: stored.Calibration,
         prepared: Prepared,
         choice: Choice,
-        trials: Trials | None,
+        checked_against: str,
         memory: int,
     ) -> QuantizeReport:
         widths, quality, goals = prepared.widths, choice.quality, self._goals
@@ -273,7 +274,7 @@ class Quantizer:
         taken, most = max(own.mac_share, own.tensor_share), self._options.max_16bit
         if most is not None and taken > most:
             notes.append(f"--precision alone takes a share of {taken:.1%}, above --max-16bit")
-        if not trials and goals.keep:
+        if not quality and goals.keep:
             notes.append("without --data the score is not measured, so nothing was done to keep it")
         score = quality.score if quality and not calibration.trial else None
         return QuantizeReport(
@@ -294,7 +295,7 @@ class Quantizer:
             outputs=quality.outputs if quality else [],
             arithmetic=widths.placement.scheme.arithmetic,
             problems=problems,
-            checked_against=_checked_against(trials, choice),
+            checked_against=checked_against,
             expected_bytes=memory,
             warnings=calibration.warnings,
             notes=notes,
@@ -316,10 +317,14 @@ def _limit(share: float) -> str:
     return "without --precision and --max-16bit, qopt adds the 16-bit layers that it needs"
 
 
-def _checked_against(trials: Trials | None, choice: Choice) -> str:
+def _checked_against(trials: Trials | None, choice: Choice, is_calibrated_here: bool) -> str:
     if trials is None or choice.quality is None:
         return "nothing, since there were no data"
+    if not (choice.quality.outputs or choice.quality.score):
+        return "nothing, since no output is a tensor of numbers"
     inputs = f"{trials.search.count} of the calibration inputs"
     if trials.held_back:
-        inputs = f"{trials.held_back.count} inputs held back from calibration and the search"
+        # Saved statistics may be of any inputs, these among them.
+        steps = "calibration and the search" if is_calibrated_here else "the search"
+        inputs = f"{trials.held_back.count} inputs held back from {steps}"
     return f"the float model on {inputs}, in {choice.quality.arithmetic}"

@@ -112,6 +112,7 @@ class _Finder:
             found.shifts += [(node, index) for index in constants[1:]]
             return True
         if node in self._gated:
+            self._fix(*(gate for gate in inputs if gate is not self._gated[node].x))
             inputs = [self._gated[node].x]
         elif node.kind == "Mul" and len(set(inputs)) == 2:
             # As in squeeze-and-excitation: the factors of one input pass, and the other has none.

@@ -48,11 +48,14 @@ class Task:
     ) -> "Task":
         # What follows a selection changes wholly at the smallest error, so it is left out.
         comparable = copy_of(graph)
-        comparable.outputs = tuple(comparable_tensors(comparable)) or comparable.outputs
+        ends = comparable_tensors(comparable) or comparable.outputs
+        comparable.outputs = tuple(value for value in ends if value.const is None)
         general, whole = tasks.recognize(comparable, "unknown"), _with_tail(graph, tail)
         found = tasks.head_of(whole or graph, head)
         truth = None if options.labels is None else GroundTruth(found, dataset, options.labels)
-        if found.task == "unknown":
+        # The answers to noise are close calls, and tell nothing of the task's score.
+        is_trial = dataset.ranges and not (truth or options.metric or options.keep)
+        if found.task == "unknown" or is_trial:
             found = replace(general, assumptions=found.assumptions)
         step = Step(tail, tail.ordered(), tail.outputs) if tail and whole else None
         fed = tuple(value.name for value in graph.fed_inputs)
@@ -110,7 +113,8 @@ class Scorer:
         is_read = output in self._head.outputs or self._task.tail is not None
         return is_read and self._head.task not in _GENERAL
 
-    def score(self, run: Run, runs: Iterable[Tensors]) -> TaskScore:
+    def score(self, run: Run, runs: Iterable[Tensors]) -> TaskScore | None:
+        """None if there is nothing to go by, as when all outputs are sequences."""
         head, task = self._head, self._task
         answers = [one for outputs in runs for one in tasks.decode(head, task.finished(outputs))]
         found = TaskScore(
@@ -136,6 +140,8 @@ class Scorer:
                 before=self._own.value,
                 after=after.value,
             )
+        if head.task == "unknown" and not head.measured:
+            return None
         return replace(found, kept=tasks.estimated_share_kept(head, self._answers, answers))
 
     def _by_metric(self, run: Run) -> float:

@@ -32,14 +32,19 @@ def importance(head: Head, graph: Graph, tensors: Tensors) -> dict[str, Array]:
         return weights
     name = head.outputs[0] if head.outputs else ""
     if head.task in ("classification", "text", "segmentation") and head.activation != "argmax":
-        is_map = head.task == "segmentation" and not head.channels_last
-        scores = tensors[name]
-        axis = (
-            int(np.argmax(scores.shape)) if head.task == "classification" else 1 if is_map else -1
-        )
-        if not head.assumptions and scores.shape[axis] > 1:
-            return {name: _of_classes(scores, axis, head.activation)}
+        axis = _class_axis(head, tensors[name].shape)
+        if not head.assumptions and axis is not None and tensors[name].shape[axis] > 1:
+            return {name: _of_classes(tensors[name], axis, head.activation)}
     return _of_parts(graph, tensors)
+
+
+def _class_axis(head: Head, shape: tuple[int, ...]) -> int | None:
+    axes = [axis for axis in range(len(shape)) if axis != head.batch_axis]
+    if head.task == "classification":
+        return max(axes, key=shape.__getitem__, default=None)
+    if head.task == "text":
+        return -1
+    return None if len(axes) < 3 else -1 if head.channels_last else -3
 
 
 def _evenly(values: Array) -> float:
