@@ -228,6 +228,9 @@ def test_tidls_detection_layer_is_scored(out, monkeypatch, make):
     assert (out / "meta_arch.prototxt").exists()
     report = confirmed(out)
     assert (kinds(report), report.score.score) == ({}, pytest.approx(100, abs=1))
+    # The layer's rows are in no order, and unused ones may lie among them.
+    tidl.runtime.alter = lambda rows: np.concatenate([0 * rows[:3], rows[::-1]])
+    assert confirmed(out).score == report.score
     tidl.runtime.alter = lambda rows: rows + 500 * (np.arange(rows.shape[-1]) < 4) * (rows.ndim - 1)
     assert kinds(confirmed(out)) == {"score": "error"}
 
