@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from qopt.api.quantize import QuantizeResult, quantize
     from qopt.api.rewrite import RewriteResult, rewrite, verify
     from qopt.api.simulate import simulate
+    from qopt.cli import read_recipe
     from qopt.quant.reports import QuantizeReport
     from qopt.reports import CheckReport, RewriteReport, VerifyReport
     from qopt.sim.reports import SimulateReport
@@ -59,6 +60,7 @@ __all__ = [
     "list_rules",
     "list_targets",
     "quantize",
+    "read_recipe",
     "rewrite",
     "simulate",
     "traces",
@@ -77,6 +79,7 @@ _MODULES = {
     "api.quantize": ("QuantizeReport", "QuantizeResult", "quantize"),
     "api.rewrite": ("RewriteResult", "rewrite", "verify"),
     "api.simulate": ("simulate",),
+    "cli": ("read_recipe",),
     "reports": ("CheckReport", "RewriteReport", "VerifyReport"),
     "sim.reports": ("SimulateReport",),
     "sim.simulator": ("Simulator",),

@@ -26,6 +26,9 @@ Progress = Callable[[str, int, int | None], None]
 Metric = Callable[[Callable[[Any], dict[str, Any]]], float]
 Result = TypeVar("Result")
 
+RECIPE_FORMAT = 1
+FITTED, NEAREST = "fitted", "nearest"
+
 
 def no_progress(what: str, done: int, total: int | None) -> None:
     """For a caller who does not want to be told."""
@@ -116,9 +119,18 @@ class QuantizeOptions(Options):
     keep: float | None = None
     labels: PathLike | Sequence[Any] | None = None
     metric: Metric | None = None
+    # What an earlier search chose. Unlike `precision`, equalizing and fitting do not know of it.
+    chosen_16bit: Sequence[str] = ()
+    chosen_weights: str | None = None
+
+    @property
+    def is_chosen(self) -> bool:
+        return bool(self.chosen_16bit or self.chosen_weights)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.chosen_weights not in (None, FITTED, NEAREST):
+            raise unknown_name("kind of weights", str(self.chosen_weights), (FITTED, NEAREST))
         share, sqnr = self.max_16bit, self.min_sqnr
         if share is not None and not (isinstance(share, int | float) and 0 <= share <= 1):
             raise QoptError(f"--max-16bit cannot be {share!r}", "give a share from 0 to 1, as 0.2")

@@ -18,6 +18,8 @@ from qopt.options import PathLike
 from qopt.rulelang.parser import rule_files_in
 from qopt.targets.choice import TargetRequest
 
+_LABEL_SUFFIXES = (".txt", ".xml", ".json", ".yaml", ".yml", ".npy", ".png", ".tif", ".tiff")
+
 
 class GivenModel:
     """The caller's model, loaded, and the target that the call means."""
@@ -33,8 +35,19 @@ class GivenModel:
         free -= self.graph.defaults.keys()
         self.is_pinned = any(value.is_fixed and value.name in free for value in self.graph.inputs)
 
-    def files_read(self, data: object, rules: Iterable[PathLike] = ()) -> list[Path]:
-        return self.files + data_files(data, self._inputs) + rule_files(rules, self.target.folder)
+    def files_read(
+        self, data: object, rules: Iterable[PathLike] = (), labels: Iterable[object] = ()
+    ) -> list[Path]:
+        """`labels` are the arguments that give labels or class names."""
+        files = self.files + data_files(data, self._inputs) + label_files(*labels)
+        return files + rule_files(rules, self.target.folder)
+
+
+def label_files(*given: object) -> list[Path]:
+    """The paths among these labels and class names, and the files in them that can hold labels."""
+    paths = [Path(item).absolute() for item in given if isinstance(item, str | os.PathLike)]
+    inside = (file for path in paths if path.is_dir() for file in path.rglob("*"))
+    return paths + [file for file in inside if file.suffix.lower() in _LABEL_SUFFIXES]
 
 
 def data_files(data: object, inputs: Iterable[str]) -> list[Path]:

@@ -11,6 +11,7 @@ from qopt.analysis.reports import AnalyzeReport
 from qopt.api.analyze import rewritten_for_trial
 from qopt.api.edited_inputs import dataset_after_edits
 from qopt.api.quantize import for_quantizing
+from qopt.api.recipe import RECIPE, recipe_text
 from qopt.data.dataset import Dataset
 from qopt.data.feeds import Data
 from qopt.data.preprocessing import feeding_steps
@@ -22,6 +23,8 @@ from qopt.graph.load import Shapes
 from qopt.graph.save import to_model
 from qopt.graph.source import ModelLike
 from qopt.options import (
+    FITTED,
+    NEAREST,
     NO_PREPROCESSING,
     DataOptions,
     ExportOptions,
@@ -83,7 +86,7 @@ def convert(
     sensitivity: int | None = None,
     progress: Progress | None = None,
 ) -> ConvertReport:
-    """From a float model to the vendor's folder, which also gets the two models and the report.
+    """From a float model to the vendor's folder, which also gets two models, a report and a recipe.
 
     `data` is for the given model's inputs, also with `start` or `two_bytes`.
     """
@@ -92,7 +95,8 @@ def convert(
         raise QoptError("there are no calibration data", "add --data PATH")
     given = GivenModel(model, TargetRequest(target, sdk, soc), shapes)
     vendor = exporting_vendor(given.graph, given.target, exporting)
-    check_destination(Path(folder), given.files_read(data, rewriting.rules))
+    labels = quantizing.labels, task.class_names
+    check_destination(Path(folder), given.files_read(data, rewriting.rules, labels))
     steps = _Steps(given, vendor, Path(folder), task, exporting, progress or no_progress)
 
     rewritten, dataset = steps.rewrite(rewriting, None if in_float16 else data, pixels, quantizing)
@@ -101,8 +105,15 @@ def convert(
     analyzed = None
     if quantization and analysis and not dataset.ranges:
         analyzed = steps.analyze(rewritten, head, quantization, dataset, quantizing, sensitivity)
+    if quantization:
+        weights = FITTED if quantization.is_fitted else NEAREST
+        quantizing = replace(quantizing, chosen_16bit=quantization.widened, chosen_weights=weights)
+    others: dict[str, object] = {"target": target, "sdk": sdk, "soc": soc, "shapes": shapes}
+    others |= {"data": data, "analysis": None if analysis else False, "sensitivity": sensitivity}
+    recipe = recipe_text(Path(folder), others, pixels, rewriting, task, exporting, quantizing)
     with drafting(Path(folder)) as draft:
         exported = steps.export(rewritten, head, quantization, dataset, draft, rewriting.verify)
+        draft.text(RECIPE, recipe)
         return _report(draft, rewritten.report, quantization, analyzed, exported)
 
 

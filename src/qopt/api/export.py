@@ -71,7 +71,7 @@ def export(
     notes += [f"{edit}, since the vendor's tool reads only that" for edit in retyped]
     refuse_other_preprocessing(graph, pixels)
     dataset = Dataset.for_model(graph, data, pixels)
-    check_destination(Path(folder), given.files_read(data))
+    check_destination(Path(folder), given.files_read(data, labels=[task.class_names]))
     handover = prepare(
         graph,
         given,

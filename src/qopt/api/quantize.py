@@ -1,6 +1,5 @@
 """`quantize`: rewrite a model if it needs that, and write it in the target's integers."""
 
-import os
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -94,9 +93,8 @@ def quantize(
     progress = progress or no_progress
     given = GivenModel(model, TargetRequest(target, sdk, soc), shapes)
     graph, rewrite = given.graph, None
-    others = stats, options.labels, task.class_names
-    read = given.files_read(data)
-    read += [Path(path).absolute() for path in others if isinstance(path, str | os.PathLike)]
+    read = given.files_read(data, labels=(options.labels, task.class_names))
+    read += [] if stats is None else [Path(stats).absolute()]
     dataset = Dataset.for_model(graph, data, pixels, options.ranges)
     check_request(graph, dataset, options, has_stats=stats is not None)
     fingerprint = stored.fingerprint(graph)

@@ -2,12 +2,16 @@
 
 import atexit
 import gc
+import inspect
+import os
 import signal
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import click
 
+import qopt
 from qopt.cli.analyze import analyze, traces
 from qopt.cli.bench import bench
 from qopt.cli.catalog import rules, targets
@@ -21,7 +25,7 @@ from qopt.cli.quantize import quantize
 from qopt.cli.signals import Terminated, terminating_cleanly
 from qopt.cli.simulate import simulate
 from qopt.cli.terminal import say, say_error
-from qopt.errors import QoptError
+from qopt.errors import QoptError, unknown_name
 
 BAD_INPUT = 2
 _BY_SIGNAL = 128  # plus its number, as shells report it
@@ -83,3 +87,22 @@ def main() -> None:
 
 
 add_completion(main)
+
+
+def read_recipe(path: str | os.PathLike[str], command: str = "convert") -> dict[str, Any]:
+    """A recipe's options, as keyword arguments for the Python call of this command.
+
+    Those that only the command line has, such as `json` and `html`, are left out.
+    """
+    from qopt.cli.recipes import Recipe
+
+    if command not in (calls := main.commands.keys() & qopt.__all__):
+        raise unknown_name("command", command, calls)
+    chosen = main.commands[command]
+    values, context = Recipe(Path(path), chosen, main).values, click.Context(chosen)
+    wanted = values.keys() & inspect.signature(getattr(qopt, command)).parameters
+    try:
+        options = (option for option in chosen.params if option.name in wanted)
+        return {str(o.name): o.process_value(context, values[str(o.name)]) for o in options}
+    except click.BadParameter as error:
+        raise QoptError(f"{path}: {error.format_message()}", "fix that value") from None

@@ -9,6 +9,7 @@ import click
 
 import qopt
 from qopt.cli import options, pages, render
+from qopt.cli.command import Command
 from qopt.cli.progress import showing_progress
 from qopt.cli.terminal import counted, paragraph, say, say_json, table
 
@@ -30,7 +31,7 @@ _EXACT_DB = 150
 _FILES = ("model", "quantized", "data", "labels", "class_names")
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("model", metavar="FLOAT")
 @click.argument("quantized", metavar="[QDQ]", required=False)
 @options.required_data
@@ -79,7 +80,7 @@ def analyze(everything: bool, html: str | None, as_json: bool, **arguments: Any)
     _close(report.notes, html)
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("a")
 @click.argument("b")
 @click.option(

@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING
 import click
 
 from qopt.cli import options
+from qopt.cli.command import Command
 from qopt.cli.terminal import say, say_json, table
 
 if TYPE_CHECKING:
     from qopt.bench import Report
 
 
-@click.command()
+@click.command(cls=Command)
 @click.option("--peers", is_flag=True, help="Also time LiteRT and OpenVINO (the `peers` extra).")
 @click.option(
     "--threads",

@@ -9,6 +9,7 @@ import click
 
 import qopt
 from qopt.cli import options
+from qopt.cli.command import Command
 from qopt.cli.terminal import counted, say, say_json, table
 from qopt.errors import unknown_name
 from qopt.reports import REPORT_VERSION
@@ -25,7 +26,7 @@ def rules() -> None:
     """List, show and test rules."""
 
 
-@rules.command("list")
+@rules.command("list", cls=Command)
 @_with_target
 @options.rule_files
 @options.as_json
@@ -43,7 +44,7 @@ def list_rules(target: str | None, rules: tuple[str, ...], as_json: bool) -> Non
         table([(rule.name, rule.kind, rule.summary) for rule in found])
 
 
-@rules.command()
+@rules.command(cls=Command)
 @click.argument("name")
 @_with_target
 @options.rule_files
@@ -73,7 +74,7 @@ def show(name: str, target: str | None, rules: tuple[str, ...], as_json: bool) -
         say(rule.text or rule.doc)
 
 
-@rules.command()
+@rules.command(cls=Command)
 @click.argument("path", required=False)
 @options.as_json
 def test(path: str | None, as_json: bool) -> None:
@@ -96,7 +97,7 @@ def test(path: str | None, as_json: bool) -> None:
     sys.exit(1 if failed else 0)
 
 
-@click.command()
+@click.command(cls=Command)
 @options.as_json
 def targets(as_json: bool) -> None:
     """List the targets, with their SDK versions and SoCs.

@@ -9,13 +9,14 @@ import click
 
 import qopt
 from qopt.cli import options
+from qopt.cli.command import Command
 from qopt.cli.terminal import counted, paragraph, say, say_json
 
 if TYPE_CHECKING:
     from qopt.vendors.reports import ConfirmReport
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("folder", metavar="DIR")
 @click.argument("results")
 @click.option(

@@ -9,10 +9,15 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import qopt
-from qopt.cli import export, options, quantize, render
+from qopt.cli import options, render
 from qopt.cli.analyze import analyze, tried_fixes
+from qopt.cli.command import Command
+from qopt.cli.export import alarms as export_alarms
+from qopt.cli.export import summary as export_summary
 from qopt.cli.models import rewrite
 from qopt.cli.progress import showing_progress
+from qopt.cli.quantize import alarms as quantize_alarms
+from qopt.cli.quantize import results as quantize_results
 from qopt.cli.terminal import counted, paragraph, say, say_json
 
 if TYPE_CHECKING:
@@ -25,7 +30,7 @@ _OF_REWRITE = (
 )
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("model")
 @click.argument("folder", metavar="DIR")
 @options.target
@@ -53,8 +58,8 @@ def convert(strict: bool, as_json: bool, **arguments: Any) -> None:
         _summary(report)
     render.rewrite_alarms(report.rewrite)
     if report.quantize:
-        quantize.alarms(report.quantize)
-    export.alarms(report.export)
+        quantize_alarms(report.quantize)
+    export_alarms(report.export)
     missed = report.quantize is not None and not report.quantize.ok
     unverified = report.rewrite.unverified_changes or not report.export.verified
     sys.exit(1 if missed or unverified or (strict and not report.ok) else 0)
@@ -78,7 +83,7 @@ def _summary(report: ConvertReport) -> None:
     render.verification(rewritten.verification, with_outputs=False)
     if report.quantize:
         say()
-        quantize.results(report.quantize)
+        quantize_results(report.quantize)
     if report.analyze:
         findings, page = report.analyze.findings, Path(report.export.folder, "report.html")
         found_in = f"{counted(len(findings), 'finding')}, in {page}"
@@ -89,4 +94,4 @@ def _summary(report: ConvertReport) -> None:
             paragraph(f"  {verdict.next_step}", 2)
         tried_fixes(report.analyze)
     say()
-    export.summary(report.export, "quantized.onnx" if report.quantize else "rewritten.onnx")
+    export_summary(report.export, "quantized.onnx" if report.quantize else "rewritten.onnx")

@@ -10,6 +10,7 @@ import click
 
 import qopt
 from qopt.cli import options, pages
+from qopt.cli.command import Command
 from qopt.cli.progress import showing_progress
 from qopt.cli.terminal import counted, paragraph, say, say_error, say_json, table
 
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from qopt.analysis.reports import EvaluatedModel, EvaluateReport
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("models", metavar="MODEL [OTHER...]", nargs=-1, required=True)
 @options.required_data
 @options.labels

@@ -10,6 +10,7 @@ import click
 
 import qopt
 from qopt.cli import options, render
+from qopt.cli.command import Command
 from qopt.cli.progress import showing_progress
 from qopt.cli.speed import show_speed
 from qopt.cli.terminal import counted, say, say_error, say_json, warn
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 _COLOURS = {"error": "red", "warning": "yellow"}
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("model")
 @click.argument("folder", metavar="DIR")
 @options.target
@@ -85,7 +86,7 @@ def summary(report: ExportReport, source: str = "the given model") -> None:
         say(f"  {command}")
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("folder", metavar="DIR")
 @click.argument("file")
 @options.as_json

@@ -8,6 +8,7 @@ import click
 
 import qopt
 from qopt.cli import options, pages, render
+from qopt.cli.command import Command
 from qopt.cli.export import check_script
 from qopt.cli.progress import showing_progress
 from qopt.cli.terminal import say, say_json
@@ -16,7 +17,7 @@ from qopt.files import refuse_to_lose, refuse_to_replace
 NO = 1
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("model", required=False)
 @options.target
 @options.shape
@@ -66,7 +67,7 @@ def check(
     sys.exit(0 if report.ok else NO)
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("model", metavar="IN")
 @click.argument("out")
 @options.target
@@ -160,7 +161,7 @@ def _check_destinations(out: str, tail: str | None, arguments: dict[str, Any]) -
         refuse_to_lose(Path(out), [Path(model)], "is cut or edited")
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("a")
 @click.argument("b")
 @options.shape

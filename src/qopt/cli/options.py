@@ -9,8 +9,8 @@ import click
 
 from qopt.errors import QoptError
 
-Command = TypeVar("Command", bound=Callable[..., Any])
-Decorator = Callable[[Command], Command]
+Function = TypeVar("Function", bound=Callable[..., Any])
+Decorator = Callable[[Function], Function]
 _DASH_OR_DOTS = re.compile(r"(?<=\d)(\.\.|-)")  # between two numbers; a sign follows no digit
 
 
@@ -291,6 +291,17 @@ calibration = _together(
         "--decode-on-npu",
         is_flag=True,
         help="Quantize a detector's decoding too. By default the host runs it in float.",
+    ),
+    click.option(
+        "--chosen-16bit",
+        multiple=True,
+        metavar="TENSOR",
+        help="Skip the search, and use 16 bits for this tensor, as an earlier search chose.",
+    ),
+    click.option(
+        "--chosen-weights",
+        metavar="W",
+        help="Skip the search, and use the fitted or the nearest weights, as an earlier one chose.",
     ),
 )
 optional_data = _together(

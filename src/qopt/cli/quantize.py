@@ -10,6 +10,7 @@ import click
 
 import qopt
 from qopt.cli import options, render
+from qopt.cli.command import Command
 from qopt.cli.progress import showing_progress
 from qopt.cli.terminal import counted, say, say_error, say_json, table, warn
 from qopt.errors import some_names
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from qopt.quant.reports import OutputQuality, QuantizeReport, TaskScore, Widening
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("model", metavar="IN")
 @click.argument("out")
 @options.target
@@ -39,12 +40,13 @@ def quantize(out: str, save_stats: str | None, as_json: bool, **arguments: Any) 
     Example:
       qopt quantize in.onnx out.onnx --target rvc4 --data photos/ --mean imagenet --std imagenet
     """
-    from qopt.sources import check_destinations  # it loads onnx, which --help does without
+    from qopt.sources import check_destinations, label_files  # --help does without onnx
 
     model = arguments["model"]
     refuse_to_lose(Path(out), [Path(model)], "is quantized")
-    read = (arguments[name] for name in ("stats", "labels", "class_names"))
-    check_destinations([out, save_stats], model, arguments["data"], model, *read)
+    labels = label_files(arguments["labels"], arguments["class_names"])
+    read = model, arguments["stats"], *labels
+    check_destinations([out, save_stats], model, arguments["data"], *read)
     with showing_progress() as progress:
         result = qopt.quantize(progress=progress, **arguments)
     written, report = list(map(str, result.save(out, save_stats))), result.report

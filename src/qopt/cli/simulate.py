@@ -10,6 +10,7 @@ import click
 
 import qopt
 from qopt.cli import options
+from qopt.cli.command import Command
 from qopt.cli.progress import showing_progress
 from qopt.cli.terminal import counted, say, say_json, table
 
@@ -21,7 +22,7 @@ _PATHS = ("path A", "path B")
 _EXAMPLES = 3
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("model", metavar="QDQ")
 @options.required_data
 @click.option("--output", "-o", metavar="OUT.npz", help="Write the model's outputs here.")

@@ -1,10 +1,11 @@
 """Choose a prepared model's weights and widths, by what they do to its answers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from qopt.data.dataset import Dataset
-from qopt.errors import QoptError
+from qopt.errors import QoptError, some_names
 from qopt.options import Progress
 from qopt.qgraph.weighted import WeightedLayer
 from qopt.quant import refit
@@ -16,6 +17,7 @@ from qopt.quant.preparation import Prepared
 from qopt.quant.quality import FloatReference, Quality
 from qopt.quant.reports import CurvePoint
 from qopt.quant.search import Asked, Search, best_order, left_out
+from qopt.quant.widths import INT16
 
 _WORTH_FITTING = 0.1  # the weights' share of the noise
 _NEAR_BEST = 1.15  # times the least loss that any widths give
@@ -83,6 +85,22 @@ class Chooser:
                 )
         quality = self._measure(judge, asked)
         return Choice(self._plan(asked), asked, quality, curve, self._notes)
+
+    def repeat(self, widened: Sequence[str], fits: bool) -> Choice:
+        """Take what an earlier search chose, and only measure it."""
+        groups = {value.name: group for value, group in self._basis.placement.group_of.items()}
+        if missing := [name for name in widened if name not in groups]:
+            raise QoptError(
+                f"--chosen-16bit names {some_names(missing)}, which the model no longer has "
+                "among its quantized tensors",
+                "leave out chosen-16bit and chosen-weights, so that qopt searches again",
+            )
+        trials, asked = self._trials, self._asked | {groups[name]: INT16 for name in widened}
+        if trials and fits:
+            self._fit(trials)
+        quality = self._measure(trials.held_back or trials.search, asked) if trials else None
+        notes = ["the widths and weights are those that were given, and were not searched for"]
+        return Choice(self._plan(asked), asked, quality, notes=notes)
 
     def _is_worth_fitting(self, trials: Trials) -> bool:
         if self._goals.aims_at(self._measure(trials.search, self._asked)):

@@ -11,7 +11,7 @@ from qopt.graph.core import Graph
 from qopt.graph.extract import copy_of
 from qopt.graph.info import InputRecord, QuantizationRecord, update_info
 from qopt.graph.runtime import RunError
-from qopt.options import NO_HEAD, HeadOptions, Progress, QuantizeOptions, no_progress
+from qopt.options import FITTED, NO_HEAD, HeadOptions, Progress, QuantizeOptions, no_progress
 from qopt.qgraph.graph import QuantizedGraph
 from qopt.qgraph.runner import Tensors
 from qopt.qgraph.writer import write_qdq
@@ -53,6 +53,7 @@ EFFORTS = {
     "fast": Effort(),
     "best": Effort(refits=True),
 }
+_SEARCH_AGAIN = "without chosen-16bit and chosen-weights, qopt searches for the widths again"
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,8 @@ class Quantization:
     prepared: Graph  # in float: masks softened, channels equalized, weights not yet rounded
     calibration: stored.Calibration
     report: QuantizeReport
+    widened: list[str]  # by the search
+    is_fitted: bool
 
 
 def check_request(
@@ -77,6 +80,8 @@ def check_request(
         return
     if any(given is not None for given in (options.keep, options.labels, options.metric)):
         raise QoptError("the score cannot be measured without data", "add --data PATH")
+    if options.chosen_weights == FITTED and not dataset.ranges:
+        raise QoptError("the weights cannot be fitted without data", "add --data PATH")
     if has_stats and (options.effort == "best" or options.min_sqnr is not None or options.ranges):
         raise QoptError(
             "--effort best, --min-sqnr and --range need more than statistics", "add --data PATH"
@@ -191,12 +196,18 @@ class Quantizer:
         searches = effort.searches_weights and placement.scheme.keeps_rounding
         basis = Basis(placement, statistics, ranges, searches, effort.corrects_bias)
         chooser = Chooser(prepared, basis, self._goals, self._share or 0, trials, self._progress)
-        choice = chooser.choose(effort.refits)
+        if options.is_chosen:
+            fits = options.chosen_weights == FITTED if options.chosen_weights else effort.refits
+            choice = chooser.repeat(options.chosen_16bit, bool(fits))
+        else:
+            choice = chooser.choose(effort.refits)
         quantized = assemble(choice.plan)
         self._remember(quantized.graph, calibration, prepared, choice)
         checked = _checked_against(trials, choice, is_calibrated_here=not saved)
         report = self._report(quantized, calibration, prepared, choice, checked, memory)
-        return Quantization(quantized, prepared.graph, calibration, report)
+        widened = [g.name for g, kind in choice.asked.items() if prepared.asked.get(g) != kind]
+        is_fitted = bool(basis.fitted)
+        return Quantization(quantized, prepared.graph, calibration, report, widened, is_fitted)
 
     def _calibration(
         self, samples: Samples | None, saved: stored.Calibration | None, task: Task
@@ -266,7 +277,7 @@ class Quantizer:
         memory: int,
     ) -> QuantizeReport:
         widths, quality, goals = prepared.widths, choice.quality, self._goals
-        limit = _limit(self._share or 0)
+        limit = _SEARCH_AGAIN if self._options.is_chosen else _limit(self._share or 0)
         problems = goals.problems(quality, limit) if quality else []
         notes = [*self._dataset.notes, *widths.notes(choice.asked), *choice.plan.notes]
         notes += prepared.notes + choice.notes + (goals.doubts(quality, limit) if quality else [])
