@@ -82,6 +82,7 @@ class RewriteOptions(Options):
     start: Sequence[str] = ()
     end: Sequence[str] = ()
     cut_tail: bool = False
+    opset: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -184,7 +184,7 @@ BAD_FILES = {
     "nothing defines": model("(float[4] x) => (y) { y = Add(x, z) }").SerializeToString(),
     "twice": model("(float[4] x) => (y) { y = Relu(x) y = Tanh(x) }").SerializeToString(),
     "is invalid": model("(float[4] x, float[5] z) => (y) { y = Add(x, z) }").SerializeToString(),
-    "opset 7": model("(float[4] x) => (y) { y = Relu(x) }", 7).SerializeToString(),
+    "opset 6": model("(float[4] x) => (y) { y = Add(x, x) }", 6).SerializeToString(),
 }
 
 

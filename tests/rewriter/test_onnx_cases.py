@@ -38,8 +38,7 @@ def runnable_cases():
         cases = collect_testcases(None)
     found = []
     for case in cases:
-        old = any(not o.domain and o.version < 9 for o in case.model.opset_import)
-        if old or any(word in case.name for word in RANDOM):
+        if any(word in case.name for word in RANDOM):
             continue
         model, feeds = with_constants(case)
         try:
@@ -59,7 +58,7 @@ def test_operator_cases_come_out_equal(target, sdk):
             assert_close(run(result.model, feeds), expected)
             assert not [note for note in result.report.notes if "please report" in note]
             assert not result.report.dropped
-            changed += any(use.rule != "lower_opset" for use in result.report.rules)
+            changed += any(not use.rule.endswith("_opset") for use in result.report.rules)
         except Exception as error:  # so that one run names every case that fails
             failures[name] = " ".join(f"{type(error).__name__}: {error}".split())[:300]
     assert not failures, "\n".join(f"{name}: {why}" for name, why in failures.items())

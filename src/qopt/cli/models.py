@@ -107,6 +107,7 @@ def check(
 @click.option(
     "--two-bytes", multiple=True, metavar="INPUT", help="Take this 16-bit input as pairs of bytes."
 )
+@click.option("--opset", type=int, metavar="N", help="Write the model in this opset.")
 @options.switch_off("verify", "Do not compare the result with the original.")
 @click.option("--strict", is_flag=True, help="Exit with 1 if nodes are left off the NPU.")
 @click.option("--all", "everything", is_flag=True, help="List every change and every node left.")

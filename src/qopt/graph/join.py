@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from qopt.graph.core import Graph
 from qopt.graph.extract import copy_of
-from qopt.graph.opsets import move_to_opset
+from qopt.graph.opsets import AXIS_SOFTMAX_OPSET, move_to_opset, unflatten_softmaxes
 
 
 def joined(parts: Sequence[Graph]) -> Graph:
@@ -13,8 +13,11 @@ def joined(parts: Sequence[Graph]) -> Graph:
     The outputs are the last part's. Where two other tensors share a name, the earlier keeps it.
     """
     whole, *later = map(copy_of, parts)
+    opset = max(part.opset for part in parts)
     for part in (whole, *later) if later else ():
-        move_to_opset(part, max(other.opset for other in parts))
+        if part.opset < AXIS_SOFTMAX_OPSET <= opset:
+            unflatten_softmaxes(part)
+        move_to_opset(part, opset)
     for number, part in enumerate(later):
         known, first_order = whole.values(), len(whole)
         whole.names |= part.names

@@ -14,6 +14,7 @@ from qopt.graph.dims import Free, Shape, is_fixed, show_shape
 from qopt.graph.fold import CONTROL_FLOW
 from qopt.graph.layout import traced_layout
 from qopt.graph.limits import check_inlined_size, check_size, check_weights
+from qopt.graph.old_opsets import upgraded_nodes
 from qopt.graph.origin import Origin
 from qopt.graph.protos import (
     captured_names,
@@ -22,13 +23,12 @@ from qopt.graph.protos import (
     nested_graphs,
     with_nested,
 )
-from qopt.graph.schemas import OLDEST_OPSET
+from qopt.graph.schemas import OLDEST_OPSET, STANDARD_DOMAINS
 from qopt.graph.shapes import infer
 from qopt.graph.source import Source, Weights
 
 Shapes = Mapping[str, Sequence[int]]
 
-STANDARD_DOMAINS = ("", "ai.onnx")
 # Before this version every initializer had to be listed as an input, and none could be fed.
 _IR_WITH_CONSTANTS = 4
 _LITERAL_TYPES = {"float": np.float32, "int": np.int64, "string": object}
@@ -37,7 +37,8 @@ _FIX_MODEL = "export the model again, or mend the script that edited it"
 
 def load(source: Source, shapes: Shapes | None = None) -> Graph:
     model = _inlined(source.model)
-    graph = Graph(_header(model), _opset(model))
+    opset = _opset(model)
+    graph = Graph(_header(model), max(opset, OLDEST_OPSET))
     weights = Weights(source.folder, source.contents, source.mapped)
     constants = {tensor.name: weights.array(tensor) for tensor in model.graph.initializer}
     constants |= {s.values.name: weights.dense(s) for s in model.graph.sparse_initializer}
@@ -55,7 +56,12 @@ def load(source: Source, shapes: Shapes | None = None) -> Graph:
     values.update((value.name, value) for value in inputs)
     sizes = _pin(graph, shapes or {})
 
-    for node in read_nodes(graph, model.graph.node, values, weights):
+    protos: Iterable[onnx.NodeProto] = model.graph.node
+    if opset < OLDEST_OPSET:
+        for proto in with_nested(protos):
+            _check_text(proto.op_type, proto.name, *proto.input, *proto.output)
+        protos = upgraded_nodes(graph, model.graph, opset)
+    for node in read_nodes(graph, protos, values, weights):
         graph.add(node)
     for info in model.graph.output:
         if info.name not in values:
@@ -90,11 +96,6 @@ def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
 def _opset(model: onnx.ModelProto) -> int:
     versions = [o.version for o in model.opset_import if o.domain in STANDARD_DOMAINS]
     opset, newest = max(versions, default=13), onnx.defs.onnx_opset_version()
-    if opset < OLDEST_OPSET:
-        raise QoptError(
-            f"the model has opset {opset}, and qopt reads {OLDEST_OPSET} and later",
-            "export it with a later opset, or use onnx.version_converter.convert_version",
-        )
     if opset > newest:
         raise QoptError(
             f"the model has opset {opset}, and the installed onnx knows {newest}",

@@ -9,15 +9,19 @@ from qopt.graph.core import Graph, Node
 from qopt.graph.dims import Undecided
 from qopt.graph.fold import CONTROL_FLOW
 from qopt.graph.operands import read
+from qopt.graph.origin import Origin
 from qopt.graph.protos import FLOATS, attribute_values, bodies, node_proto, write_type
+from qopt.graph.quantized import dequantizer
 from qopt.graph.runtime import IR_VERSION, RunError, Session, has_kernel
 from qopt.graph.schemas import SOFTMAXES, schema_defaults, schema_of
 from qopt.graph.shapes import infer
 from qopt.graph.spelling import Unbuildable
+from qopt.graph.splice import splice
 
+AXIS_SOFTMAX_OPSET = 13  # the first in which a Softmax works along one axis
 # The opsets at which a node that is valid on both sides may mean something else.
 _CHANGES_OF_MEANING = {
-    **dict.fromkeys(SOFTMAXES, (13,)),
+    **dict.fromkeys(SOFTMAXES, (AXIS_SOFTMAX_OPSET,)),
     "DFT": (20,),
     "GridSample": (20,),
     "GroupNormalization": (21,),
@@ -33,6 +37,32 @@ _VALUES_SINCE = {
 }
 _FLOAT_FLOOR_MOD = 28
 _UNEVEN_SPLIT = 18
+_BOOLEAN_DROPOUT_MASK = 10
+_SCATTER_RENAMED = 11
+
+
+def raise_to_opset(graph: Graph, opset: int) -> None:
+    """Give the graph at least this opset and its IR version, or else change nothing."""
+    if graph.opset < opset:
+        move_to_opset(graph, opset)
+    needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
+    graph.assign(graph.header, ir_version=max(graph.header.ir_version, needed))
+
+
+def unflatten_softmaxes(graph: Graph) -> None:
+    """Before opset 13 a Softmax spans several axes, which later opsets cannot say in one node."""
+    for node in graph.ordered():
+        operands = read(node, graph.opset) if node.kind in SOFTMAXES else None
+        # In a quantized model the new tensors would lack their Q/DQ pairs.
+        if operands and operands.values["flatten"] and not dequantizer(node.reads[0]):
+            build, x = Builder(graph, node.label), node.reads[0]
+            rows = build.one(
+                node.kind, build.one("Flatten", x, axis=operands.values["axis"]), axis=1
+            )
+            shape = list(x.shape or ()) if x.is_fixed else build.one("Shape", x)
+            result = build.one("Reshape", rows, shape=shape)
+            origin = Origin(("raise_opset",), (node.label,))
+            splice(graph, node, {node.results[0]: result}, build.nodes, origin)
 
 
 def move_to_opset(graph: Graph, opset: int) -> None:
@@ -43,16 +73,34 @@ def move_to_opset(graph: Graph, opset: int) -> None:
             converted[node] = respelled(graph, node, graph.opset, opset)
         except Unbuildable as problem:
             raise Unbuildable(f"{node!r} needs {problem}") from None
+    adopt_spellings(graph, converted, opset)
+
+
+def adopt_spellings(graph: Graph, converted: dict[Node, Node], opset: int) -> None:
+    """`converted` maps every node of the graph to what `respelled` gave for this opset."""
     for node, new in converted.items():
-        graph.assign(node, op=new.op, inputs=new.inputs, attributes=new.attributes)
+        graph.assign(node, op=new.op, kind=new.kind, inputs=new.inputs, attributes=new.attributes)
+        if new.outputs != node.outputs:
+            graph.assign(node, outputs=new.outputs)
     graph.assign(graph, opset=opset)
 
 
 def respelled(graph: Graph, node: Node, old: int, new: int) -> Node:
     """The node as opset `new` writes it: itself where nothing differs."""
     before, after = schema_of(node.op, old), schema_of(node.op, new)
-    if node.domain or before is None or _is_same(node, old, new):
+    if node.domain or _is_same(node, old, new):
         return node
+    if before is None:
+        # onnxruntime runs ONNX's withdrawn experiments, such as ImageScaler, up to opset 9.
+        if not _loads(node, new) and _loads(node, old):
+            raise Unbuildable(f"opset {old}, since later ones have no {node.op}")
+        return node
+    if node.op == "Scatter" and new >= _SCATTER_RENAMED:
+        return replace(node, op="ScatterElements", memo={})
+    if node.op == "Dropout" and node.outputs[1:] and old < _BOOLEAN_DROPOUT_MASK <= new:
+        if any(map(graph.is_used, node.results[1:])):
+            raise Unbuildable(f"opset {old} for a mask that is not boolean")
+        node = replace(node, outputs=node.outputs[:1], memo={})
     proto = node_proto(node)
     for attribute in proto.attribute:
         since = _VALUES_SINCE.get((node.op, attribute.s), 0)
@@ -83,7 +131,7 @@ def respelled(graph: Graph, node: Node, old: int, new: int) -> Node:
 
 
 def _loads(node: Node, opset: int) -> bool:
-    """Whether onnxruntime takes a node with bodies, whose inner types only it checks."""
+    """Whether onnxruntime takes a node that ONNX cannot judge, such as the types in its bodies."""
     model = onnx.ModelProto(ir_version=IR_VERSION)
     model.opset_import.add(version=opset)
     node_proto(node, model.graph.node.add())
@@ -124,6 +172,7 @@ def _fits(proto: onnx.NodeProto, old: int, new: int) -> bool:
     low, high = sorted((old, new))
     return (
         schema is not None
+        and not (schema.deprecated and old < new)
         and not any(low < at <= high for at in _CHANGES_OF_MEANING.get(proto.op_type, ()))
         and schema.min_input <= len(proto.input) <= schema.max_input
         and all(a.name in schema_defaults(proto.op_type, new) for a in proto.attribute)

@@ -15,8 +15,8 @@ import onnx
 from qopt.files import Chunk, Staging
 from qopt.graph.core import Array, Graph, Value
 from qopt.graph.dims import Free
-from qopt.graph.load import STANDARD_DOMAINS
 from qopt.graph.protos import is_plain, node_proto, write_type
+from qopt.graph.schemas import STANDARD_DOMAINS
 from qopt.graph.wire import GRAPH, INITIALIZER, RAW_DATA, point_outside, sized_field
 
 MOST_INLINE_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the nodes

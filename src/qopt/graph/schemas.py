@@ -9,7 +9,8 @@ from onnx.defs import OpSchema
 
 # Rule files name operands as this opset does, in lower case, whichever onnx is installed.
 NAMING_OPSET = 23
-OLDEST_OPSET = 9
+OLDEST_OPSET = 9  # of a graph; an older model is written in it while it loads
+STANDARD_DOMAINS = ("", "ai.onnx")
 
 # Inputs that configure an operator. Rules see their constants as numbers and lists.
 _SETTINGS = {

@@ -10,6 +10,7 @@ from qopt.errors import QoptError, unknown_name
 from qopt.graph.core import Graph
 from qopt.graph.extract import copy_of
 from qopt.graph.info import InputRecord, QuantizationRecord, update_info
+from qopt.graph.opsets import unflatten_softmaxes
 from qopt.graph.runtime import RunError
 from qopt.options import FITTED, NO_HEAD, HeadOptions, Progress, QuantizeOptions, no_progress
 from qopt.qgraph.graph import QuantizedGraph
@@ -24,7 +25,7 @@ from qopt.quant.gains import measure_gains
 from qopt.quant.goals import Goals
 from qopt.quant.heap import release_freed
 from qopt.quant.memory import expected_bytes
-from qopt.quant.opset import copy_for_pairs, unflatten_softmaxes
+from qopt.quant.opset import copy_for_pairs
 from qopt.quant.placement import Placement
 from qopt.quant.plan import Basis
 from qopt.quant.preparation import Prepared, prepare
@@ -144,6 +145,7 @@ class Quantizer:
 
         graph = copy_of(graph)
         unflatten_softmaxes(graph)
+        graph.journal.clear()
         self._placement = Placement(graph, target)
         if not self._placement.groups:
             raise QoptError(

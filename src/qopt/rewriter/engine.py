@@ -11,7 +11,7 @@ from qopt.rewriter.legalizer import Legalizer
 from qopt.rewriter.selection import Selection
 from qopt.rewriter.sequences import unroll_sequences
 from qopt.rewriter.sweep import Runaway, Sweep
-from qopt.rewriter.versions import lower_opset
+from qopt.rewriter.versions import lower_opset, opsets_worth_trying, raise_opset, record_upgrade
 from qopt.rewriter.workspace import Workspace
 from qopt.targets.target import Target
 
@@ -19,11 +19,22 @@ MOST_ROUNDS = 16
 
 
 class Engine:
-    """With `rewinds` the journal is kept, and with it every weight that was replaced."""
+    """With `rewinds` the journal is kept, and with it every weight that was replaced.
 
-    def __init__(self, graph: Graph, target: Target, selection: Selection, rewinds: bool = False):
+    `opset` is the one that the user asks for; without it the engine chooses.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        target: Target,
+        selection: Selection,
+        rewinds: bool = False,
+        opset: int | None = None,
+    ):
         self.space = space = Workspace(graph, target)
         self.opset_obstacle: str | None = None
+        self._wanted_opset = opset
         self._selection = selection
         self._rewinds = rewinds
         folding = self._enabled(
@@ -58,7 +69,10 @@ class Engine:
 
     def run(self, unshare: Sequence[Node] = ()) -> None:
         history = self.space.history
+        record_upgrade(self.space)
         passes.unshare(self.space, unshare)
+        if "raise_opset" in self._selection.passes:
+            raise_opset(self.space, self._wanted_opset)  # first, so that rules build in it
         self.fold()
         phases: list[Callable[[], None]] = [
             partial(self._sweep, self.forced),
@@ -73,25 +87,55 @@ class Engine:
             last = history.last
             phase()
             idle = idle + 1 if history.last is last else 0
-            if idle == len(phases) and "lower_opset" in self._selection.passes:
-                self.opset_obstacle = lower_opset(self.space, self._tidy, self._expands)
+            if idle == len(phases):
+                self.opset_obstacle = self._settle_opset()
                 idle = idle if history.last is last else 0
             if idle == len(phases):
                 return
         recent = Counter(step.rule for step in history.steps()[-MOST_ROUNDS:])
         raise Runaway([name for name, _ in recent.most_common(4)])
 
+    def _settle_opset(self) -> str | None:
+        """Move to the opset that the model should end in, or else say what prevents that."""
+        space, wanted, enabled = self.space, self._wanted_opset, self._selection.passes
+        if "raise_opset" in enabled:
+            if obstacle := raise_opset(space, wanted):
+                return obstacle
+            for opset in () if wanted else opsets_worth_trying(space.graph, space.target):
+                if self._raise_if_it_helps(opset):
+                    break
+        if "lower_opset" in enabled:
+            return lower_opset(space, self._tidy, self._expands, wanted)
+        return None
+
+    def _raise_if_it_helps(self, opset: int) -> bool:
+        """Keep the later opset only if the target then rejects fewer nodes."""
+        space, tried = self.space, self.legalizer.tried
+        if not any("opset" in why.needs for reasons in tried.values() for why in reasons.values()):
+            return False
+        mark, earlier = space.mark, dict(tried)
+        rejected = sum(map(space.judge.rejects, space.graph))
+        if raise_opset(space, opset) is None:
+            self._legalize(commits=False)
+            if sum(map(space.judge.rejects, space.graph)) < rejected:
+                return True
+        space.graph.undo(mark)
+        tried.clear()
+        tried.update(earlier)
+        return False
+
     def _sweep(self, sweep: Sweep) -> None:
         if not sweep.is_empty:
             sweep.run(self.space.graph.ordered(), self._commit)
 
-    def _legalize(self) -> None:
+    def _legalize(self, commits: bool = True) -> None:
         space = self.space
         self.legalizer.tried.clear()
         for node in space.graph.ordered():
             if node in space.graph and space.judge.rejects(node):
                 self.legalizer.legalize(node)
-                self._commit()
+                if commits:
+                    self._commit()
 
     def _commit(self) -> None:
         if not self._rewinds:

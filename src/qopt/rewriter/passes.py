@@ -34,6 +34,7 @@ PASSES = {
     "inline_constant_if": Pass(True, "Replace an If whose condition is constant by its branch."),
     "unroll_sequences": Pass(True, "Replace a sequence of a fixed length by the tensors in it."),
     "expand_definition": Pass(True, "Replace a rejected operator by ONNX's definition of it."),
+    "raise_opset": Pass(True, "Write the model in a later opset, if the SDK or a rule needs one."),
     "lower_opset": Pass(True, "Write the model in an opset and IR version that the SDK reads."),
     "fold_large_constants": Pass(False, "Fold constants even where the model grows by megabytes."),
     "freeze_defaults": Pass(False, "Make constants of the inputs that have a default value."),

@@ -28,7 +28,7 @@ from qopt.rewriter.sweep import Runaway
 from qopt.rewriter.verify.blame import step_at_fault
 from qopt.rewriter.verify.reference import Bridge, Reference
 from qopt.rewriter.verify.verifier import MOST_PROBED_ELEMENTS, Verifier, unverified
-from qopt.rewriter.versions import lower_ir_version
+from qopt.rewriter.versions import check_wanted_opset, lower_ir_version
 from qopt.rewriter.workspace import Step
 from qopt.rulelang.library import user_rules
 from qopt.sources import GivenModel
@@ -95,6 +95,8 @@ class _Rewriter:
             raise QoptError(f"{name} is both enabled and disabled", "leave out one of the two")
         if "unshare" in self._enable and not options.unshare:
             raise QoptError("unshare needs the name of a node", "give it with --unshare NODE")
+        if options.opset is not None:
+            check_wanted_opset(options.opset, self.target)
         self._before = survey(Judge(given.graph, self.target))
 
     def run(self) -> Rewriting:
@@ -128,11 +130,16 @@ class _Rewriter:
         )
         edited = self._edit(graph, selection)
         graph, tail = edited.graph, edited.tail
-        engine = Engine(graph, target, selection, rewinds=options.verify)
-        parsers.raise_opset(engine.space)
+        engine = Engine(graph, target, selection, rewinds=options.verify, opset=options.opset)
         engine.run(
             cuts.find_nodes(graph, options.unshare if "unshare" not in self._disable else ())
         )
+        if options.opset not in (None, graph.opset):
+            obstacle = engine.opset_obstacle or "the pass that changes it is disabled or has failed"
+            raise QoptError(
+                f"the model cannot be written in opset {options.opset}: {obstacle}",
+                "choose another opset, or leave out --opset",
+            )
         parsers.spell_out(engine.space)
         notes = self._notes(engine, selection)
         if "lower_opset" in selection.passes and (

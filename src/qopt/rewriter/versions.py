@@ -1,28 +1,84 @@
-"""Bring a model down to an opset and IR version that the target's SDK reads."""
+"""Bring a model to an opset and IR version that the target's SDK reads."""
 
 import onnx
 
+from qopt.errors import QoptError
 from qopt.graph.core import Graph, Node
 from qopt.graph.fold import CONTROL_FLOW
-from qopt.graph.load import STANDARD_DOMAINS
-from qopt.graph.opsets import respelled
+from qopt.graph.old_opsets import stated_opset
+from qopt.graph.opsets import (
+    AXIS_SOFTMAX_OPSET,
+    adopt_spellings,
+    raise_to_opset,
+    respelled,
+    unflatten_softmaxes,
+)
 from qopt.graph.protos import dtype_name, node_proto, with_nested
+from qopt.graph.schemas import OLDEST_OPSET, STANDARD_DOMAINS
 from qopt.graph.spelling import Unbuildable
 from qopt.rewriter.passes import expand_definition
 from qopt.rewriter.sweep import Sweep
 from qopt.rewriter.workspace import Workspace
+from qopt.targets.target import Target
 
 # The last data type that each IR version has.
 _LAST_TYPE = {8: 16, 9: 20, 10: 22, 11: 23, 12: 24, 13: 26}
+_WIDELY_READ_OPSET = 17  # for a target that states no last opset
 
 
-def lower_opset(space: Workspace, tidy: Sweep, expands: bool) -> str | None:
-    """Lower the opset if it is too high, or else say what prevents that."""
+def check_wanted_opset(opset: int, target: Target) -> None:
+    least = max(target.least_opset, OLDEST_OPSET)
+    top = target.top_opset or onnx.defs.onnx_opset_version()
+    if not isinstance(opset, int) or not least <= opset <= top:
+        raise QoptError(
+            f"--opset is {opset!r}, and qopt writes opsets {least} to {top} for {target.name}",
+            "choose one of those, or leave out --opset",
+        )
+
+
+def opsets_worth_trying(graph: Graph, target: Target) -> list[int]:
+    """The later opsets in which rules can build more, the nearest first."""
+    last = target.safe_opset or target.top_opset or _WIDELY_READ_OPSET
+    return [opset for opset in sorted({AXIS_SOFTMAX_OPSET, last}) if graph.opset < opset <= last]
+
+
+def record_upgrade(space: Workspace) -> None:
+    """Loading wrote a very old model in a later opset, which is the rewrite's first step."""
+    graph = space.graph
+    if (old := stated_opset(graph)) < graph.opset:
+        for entry in graph.header.opset_import:
+            if entry.domain in STANDARD_DOMAINS:
+                graph.assign(entry, version=graph.opset)
+        space.log("raise_opset", f"opset {old} to {graph.opset}", [], [])
+
+
+def raise_opset(space: Workspace, wanted: int | None = None) -> str | None:
+    """Raise the opset to `wanted` or the SDK's first, or else say what prevents that."""
+    graph, mark = space.graph, space.mark
+    old, opset = graph.opset, wanted or space.target.least_opset
+    if old >= opset:
+        return None
+    try:
+        if old < AXIS_SOFTMAX_OPSET <= opset:
+            unflatten_softmaxes(graph)
+        raise_to_opset(graph, opset)
+    except Unbuildable as problem:
+        graph.undo(mark)
+        return str(problem)
+    space.log("raise_opset", f"opset {old} to {opset}", [], [])
+    return None
+
+
+def lower_opset(
+    space: Workspace, tidy: Sweep, expands: bool, wanted: int | None = None
+) -> str | None:
+    """Lower the opset if it is above `wanted` or the SDK's last, or else say what prevents that."""
     graph, target = space.graph, space.target
-    if not target.top_opset or graph.opset <= target.top_opset:
+    top = wanted or target.top_opset
+    if not top or graph.opset <= top:
         return None
     obstacle = None
-    for opset in dict.fromkeys((target.safe_opset or target.top_opset, target.top_opset)):
+    for opset in dict.fromkeys((wanted or target.safe_opset or top, top)):
         mark = space.mark
         obstacle = _convert(space, tidy, opset, expands)
         if obstacle is None:
@@ -45,10 +101,8 @@ def _convert(space: Workspace, tidy: Sweep, opset: int, expands: bool) -> str | 
         if space.mark > mark:
             converted = {}
             tidy.run(tidy.affected(mark))
-    for node, new in converted.items():
-        graph.assign(node, op=new.op, inputs=new.inputs, attributes=new.attributes)
     label = f"opset {graph.opset} to {opset}"
-    graph.assign(graph, opset=opset)
+    adopt_spellings(graph, converted, opset)
     space.log("lower_opset", label, [], [])
     return None
 

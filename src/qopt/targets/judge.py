@@ -71,7 +71,7 @@ class Judge:
 
     def _by_itself(self, node: Node) -> Verdict:
         """Models repeat their layers, so a form that was accepted once is not judged again."""
-        form = form_of(node)
+        form = form_of(node), self.graph.opset
         verdict = self._accepted.get(form)
         if verdict is None:
             self._looked_around, reads = False, WEIGHT_READS.count

@@ -9,6 +9,7 @@ from itertools import groupby
 from qopt.graph.core import DEQUANTIZE, QUANTIZE, Graph, Node
 from qopt.graph.cost import macs
 from qopt.graph.dims import Free
+from qopt.graph.old_opsets import stated_opset
 from qopt.graph.quantized import WIDE_CODES, WIDE_OPSET
 from qopt.reports import Attempt, CheckReport, CpuNode, Risk, Stretch, TargetChoice
 from qopt.rulelang.examples import prose
@@ -33,9 +34,9 @@ def survey(judge: Judge, tried: Mapping[Node, Mapping[str, Reason]] | None = Non
         obstacles.append(
             f"opset {graph.opset} is above {target.top_opset}, the last that the SDK reads"
         )
-    if graph.opset < target.least_opset:
+    if (opset := stated_opset(graph)) < target.least_opset:
         obstacles.append(
-            f"opset {graph.opset} is below {target.least_opset}, the first that the SDK reads"
+            f"opset {opset} is below {target.least_opset}, the first that the SDK reads"
         )
     accepting = Counter(v.rule for v in partition.verdicts.values() if v.status == "accepted")
     evidence = Counter[str]()
@@ -50,7 +51,7 @@ def survey(judge: Judge, tried: Mapping[Node, Mapping[str, Reason]] | None = Non
             assumed=list(target.assumed),
             basis=target.basis,
         ),
-        opset=graph.opset,
+        opset=opset,
         ir_version=graph.header.ir_version,
         nodes=len(graph),
         npu_nodes=len(graph) - len(left),

@@ -17,7 +17,7 @@ from qopt.quant.decoding import decoding_nodes
 from qopt.quant.widths import EVERY_TENSOR, FLOAT16, INT8, INT16, Precision, parse
 from qopt.rewriter.edits import parsers
 from qopt.rewriter.sweep import Sweep
-from qopt.rewriter.versions import lower_ir_version, lower_opset
+from qopt.rewriter.versions import lower_ir_version, lower_opset, raise_opset
 from qopt.rewriter.workspace import Workspace
 from qopt.sources import GivenModel
 from qopt.targets.choice import remember_target
@@ -170,7 +170,7 @@ def _make_readable(graph: Graph, target: Target) -> None:
         else replace(target, top_opset=_TOP_OPSET, safe_opset=_SAFE_OPSET)
     )
     space = Workspace(graph, limits)
-    parsers.raise_opset(space)
+    raise_opset(space)
     lower_opset(space, Sweep(space), expands=bool(target.top_opset))
     parsers.spell_out(space)
     lower_ir_version(

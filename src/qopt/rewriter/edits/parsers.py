@@ -2,23 +2,9 @@
 
 import onnx
 
-from qopt.graph.opsets import move_to_opset
 from qopt.graph.protos import node_proto
-from qopt.graph.spelling import Unbuildable
 from qopt.rewriter.workspace import Workspace
 from qopt.targets.defaults import unwritten
-
-
-def raise_opset(space: Workspace) -> None:
-    old, least = space.graph.opset, space.target.least_opset
-    if old >= least:
-        return
-    try:
-        move_to_opset(space.graph, least)
-    except Unbuildable as problem:
-        space.note(f"the opset stays {old}: {problem}")
-    else:
-        space.log("raise_opset", f"opset {old} to {least}", [], [])
 
 
 def spell_out(space: Workspace) -> None:
