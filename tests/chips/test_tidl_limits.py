@@ -5,7 +5,7 @@ from itertools import product
 
 import numpy as np
 import pytest
-from oracle import model
+from oracle import model, ops
 
 import qopt
 
@@ -86,3 +86,14 @@ def test_a_named_firmware_reaches_the_quantizer_the_simulator_and_the_compiler(
     qopt.export(result, tmp_path / "out")
     options = json.loads((tmp_path / "out" / "options.json").read_text())["compile"]
     assert options.get("advanced_options:c7x_firmware_version") == firmware
+
+
+def test_rows_that_top_k_picks_are_gathered_on_the_npu_and_its_index_arithmetic_is_not():
+    original = model("""(float[1,8,4] x, float[1,8,1] s) => (rows, group)
+        <int64[1] k={3}, int64[3] r={1,1,4}, int64 n={2}> {
+        v, i = TopK<axis=1>(s, k) t = Tile(i, r) rows = GatherElements<axis=1>(x, t) group = Div(i, n) }""")
+    result = qopt.rewrite(original, "tidl")
+    assert result.report.verification.status == "equal"
+    assert sorted(ops(result.model)) == ["Div", "Gather", "Reshape", "TopK"]
+    assert result.report.after.npu_nodes == 3
+    assert ops(qopt.rewrite(original, "tidl", cut_tail=True).tail) == ["Div"]
