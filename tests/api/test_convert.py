@@ -98,7 +98,7 @@ def test_the_options_of_rewrite_apply_and_the_tail_comes_along(out):
     given = f"troubled.onnx out -t tidl {GIVEN} --shape image=1,3,16,16 --strict --no-analysis"
     whole = convert(given)
     assert (whole.exit_code, "1 of the model's nodes are off the NPU" in whole.stderr) == (1, True)
-    assert convert(given + " --cut-tail").exit_code == 0
+    assert convert(given + " --cut-tail --precision int8").exit_code == 0
     assert ops(checked(out / "tail.onnx")) == ["Sign"]
     assert ops(checked(out / "float.onnx")).count("MaxPool") == 2
 
