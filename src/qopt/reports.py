@@ -16,6 +16,12 @@ class _Report:
     def to_dict(self) -> dict[str, Any]:
         return {"version": REPORT_VERSION, **asdict(self, dict_factory=_without_pictures)}
 
+    def _repr_html_(self) -> str:
+        """What a notebook shows."""
+        from qopt.pages import outline
+
+        return outline(type(self).__name__, self.to_dict())
+
 
 @dataclass(frozen=True, kw_only=True)
 class PageReport(_Report):
@@ -26,6 +32,11 @@ class PageReport(_Report):
         from qopt.pages import render  # Jinja2 loads only for a page
 
         return render(self.page, self.to_dict(), getattr(self, "pictures", []))
+
+    def _repr_html_(self) -> str:
+        from qopt.pages import framed
+
+        return framed(self.to_html())
 
 
 @dataclass(frozen=True, kw_only=True)

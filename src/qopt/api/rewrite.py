@@ -31,6 +31,9 @@ class RewriteResult:
         self._model_file, self._sources = model_file, read[len(model_file) :]
         self.report = rewriting.report
 
+    def _repr_html_(self) -> str:
+        return self.report._repr_html_()
+
     @cached_property
     def model(self) -> onnx.ModelProto:
         return to_model(self._graph)

@@ -14,10 +14,10 @@ from markupsafe import Markup
 
 _FOLDER = "templates"
 _EXACT_DB = 150
+_OPENED, _MOST_ITEMS = ("quantize", "export", "score", "problems"), 20
 
 
-def render(page: str, report: dict[str, Any], pictures: list[list[bytes]]) -> str:
-    """`pictures` are JPEG files, a row of them for each of the report's `differences`."""
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__name__, _FOLDER),
         autoescape=True,
@@ -27,16 +27,37 @@ def render(page: str, report: dict[str, Any], pictures: list[list[bytes]]) -> st
     )
     environment.filters.update(db=_decibels, percent=_percent, counted=_counted, interval=_interval)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    return environment
+
+
+def render(page: str, report: dict[str, Any], pictures: list[list[bytes]]) -> str:
+    """`pictures` are JPEG files, a row of them for each of the report's `differences`."""
     style, script = (
         (files(__name__) / _FOLDER / name).read_text("utf-8") for name in ("page.css", "layers.js")
     )
-    return environment.get_template(f"{page}.html").render(
-        report=_shown(report),
-        pictures=[[base64.b64encode(one).decode() for one in row] for row in pictures],
-        style=Markup(style),
-        script=Markup(script),
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    return (
+        _environment()
+        .get_template(f"{page}.html")
+        .render(
+            report=_shown(report),
+            pictures=[[base64.b64encode(one).decode() for one in row] for row in pictures],
+            style=Markup(style),
+            script=Markup(script),
+            script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        )
     )
+
+
+def framed(page: str) -> str:
+    """A page for a notebook, whose own styles and scripts must stay apart from it."""
+    frame = '<iframe sandbox="allow-scripts" style="width:100%;height:40em;border:0" srcdoc="{}">'
+    return str(Markup(frame + "</iframe>").format(page))
+
+
+def outline(title: str, report: dict[str, Any]) -> str:
+    """For a notebook, a report that has no page: a table whose long parts unfold."""
+    template = _environment().get_template("notebook.html")
+    return template.render(title=title, report=_shown(report), opened=_OPENED, most=_MOST_ITEMS)
 
 
 def _shown(value: Any) -> Any:
