@@ -9,6 +9,7 @@ from qopt.analysis.analyzer import Invocation, analyze_graphs, check_options
 from qopt.analysis.fixes import Options
 from qopt.analysis.reports import AnalyzeReport, TracesReport
 from qopt.analysis.trace_comparison import traces
+from qopt.api.defaults import completed, store_class_names
 from qopt.api.evaluated_models import Simulation
 from qopt.api.quantize import for_quantizing, quantize
 from qopt.data.dataset import Dataset
@@ -68,6 +69,7 @@ def analyze(
     graph, request = load(open_model(model)), TargetRequest(target, sdk, soc)
     check_options(graph, sensitivity, threads)
     QuantizeOptions(keep=keep)  # checks it
+    notes = store_class_names(graph, model, task)
 
     def plainly(precision: str) -> ModelLike:
         tell(f"quantizing to {precision}", 0, None)
@@ -89,11 +91,15 @@ def analyze(
 
     wide, narrow = None, quantized
     if narrow is None:
-        data = repeatable(data)
+        told = completed(load(open_model(model), shapes), model, repeatable(data), pixels)
+        data, pixels, notes = told.data, told.pixels, told.notes + notes
         narrow = plainly("int8")
         wide = load_quantized(open_model(plainly("int16")), shapes)
     read = load_quantized(open_model(narrow), shapes)
     chosen, profile = Simulation(request, arithmetic, 1).chip(read.graph)
+    if quantized is not None:
+        told = completed(read.graph, model, data, pixels)
+        data, pixels, notes = told.data, told.pixels, told.notes + notes
     steps = feeding_steps(read.graph, pixels)
     inputs = [value for value in read.graph.inputs if value.const is None]
     feeds = Dataset(data, inputs, steps, one_by_one=True)
@@ -110,7 +116,7 @@ def analyze(
         progress=tell,
         invocation=Invocation(_path(model), _path(quantized), _path(target), steps),
     )
-    return replace(report, notes=[*feeds.notes, *report.notes])
+    return replace(report, notes=[*notes, *feeds.notes, *report.notes])
 
 
 def rewritten_for_trial(

@@ -9,6 +9,7 @@ from qopt.analysis.analyzer import Invocation, analyze_graphs
 from qopt.analysis.fixes import Options
 from qopt.analysis.reports import AnalyzeReport
 from qopt.api.analyze import rewritten_for_trial
+from qopt.api.defaults import completed, store_class_names
 from qopt.api.edited_inputs import dataset_after_edits
 from qopt.api.quantize import for_quantizing
 from qopt.api.recipe import RECIPE, recipe_text
@@ -97,9 +98,15 @@ def convert(
     vendor = exporting_vendor(given.graph, given.target, exporting)
     labels = quantizing.labels, task.class_names
     check_destination(Path(folder), given.files_read(data, rewriting.rules, labels))
+    told = completed(given.graph, model, None if in_float16 else data, pixels)
+    data, pixels = data if in_float16 else told.data, told.pixels
+    notes = told.notes + store_class_names(given.graph, model, task)
     steps = _Steps(given, vendor, Path(folder), task, exporting, progress or no_progress)
 
     rewritten, dataset = steps.rewrite(rewriting, None if in_float16 else data, pixels, quantizing)
+    store_class_names(rewritten.graph, model, task)  # if the rewrite began again from the file
+    noted = replace(rewritten.report, notes=notes + rewritten.report.notes)
+    rewritten = replace(rewritten, report=noted)
     head = steps.head(rewritten)  # before the long work, since `task` may not fit
     quantization = None if in_float16 else steps.quantize(rewritten, dataset, quantizing)
     analyzed = None

@@ -8,7 +8,7 @@ from qopt.analysis.fixes import feeding_options
 from qopt.analysis.gallery import gallery
 from qopt.analysis.reports import EvaluatedModel, EvaluateReport
 from qopt.analysis.runnable import default_threads
-from qopt.api.evaluated_data import check_arrays, dataset_for
+from qopt.api.evaluated_data import check_arrays, dataset_for, take_exported_preprocessing
 from qopt.api.evaluated_models import OpenedModel, Simulation, open_all
 from qopt.data.dataset import Dataset
 from qopt.data.feeds import Data
@@ -54,6 +54,7 @@ def evaluate(
     simulation = Simulation(TargetRequest(target, sdk, soc), arithmetic, threads)
     opened = open_all((model, *others), shapes, task, simulation)
     data = repeatable(data)
+    take_exported_preprocessing(opened, data, pixels)
     entries = []
     for one in opened:
         with _about(one, len(opened)):

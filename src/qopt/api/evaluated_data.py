@@ -1,12 +1,14 @@
 """Prepare the same data for each of the models that `evaluate` compares.
 
-The flags come first, then what a model remembers, and then what another one does. A float model
-remembers nothing, and its score would mean nothing on other pixels than its QDQ file gets.
+The flags come first, then what a model remembers, and then what another one does, and last what
+its exporter stored. A float model remembers nothing, and its score would mean nothing on other
+pixels than its QDQ file gets.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
 
+from qopt.api.defaults import completed
 from qopt.api.edited_inputs import as_two_bytes, in_whole_pixels
 from qopt.api.evaluated_models import OpenedModel
 from qopt.data.dataset import Dataset
@@ -14,6 +16,23 @@ from qopt.data.feeds import Data
 from qopt.data.preprocessing import Fit, Preprocessing, preprocessing_for
 from qopt.errors import QoptError
 from qopt.options import DataOptions
+
+
+def take_exported_preprocessing(
+    models: Sequence[OpenedModel], data: Data, pixels: DataOptions
+) -> None:
+    """It counts as remembered, for an input of which no model remembers anything."""
+    if any(model.is_folder for model in models):  # which knows its pixels, even raw ones
+        return
+    known = {name for model in models for name in model.remembered}
+    for model in models:
+        if model.graph is None or any(value.name in known for value in model.inputs):
+            continue
+        told = completed(model.graph, model.path, data, pixels)
+        if told.notes:
+            steps = preprocessing_for(model.inputs, told.pixels)
+            model.remembered.update({name: step.record for name, step in steps.items()})
+            model.notes += told.notes
 
 
 def dataset_for(

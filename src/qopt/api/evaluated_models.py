@@ -17,6 +17,7 @@ from qopt.analysis.runnable import (
     in_simulator,
     work_shares,
 )
+from qopt.api.defaults import store_class_names
 from qopt.api.edited_inputs import in_whole_pixels
 from qopt.data.preprocessing import Preprocessing
 from qopt.errors import QoptError
@@ -77,6 +78,7 @@ class OpenedModel:
     built_in: dict[str, Preprocessing]
     notes: list[str]
     is_folder: bool = False
+    graph: Graph | None = None  # unless it is a folder
 
 
 def open_all(
@@ -84,7 +86,7 @@ def open_all(
 ) -> list[OpenedModel]:
     """A quantized or cut model is read as the float one that has the same outputs, if any has."""
     files = {
-        at: _File(model, at, shapes, simulation)
+        at: _File(model, at, shapes, task, simulation)
         for at, model in enumerate(models)
         if not (isinstance(model, str | os.PathLike) and os.path.isdir(model))
     }
@@ -104,7 +106,12 @@ class _File:
     """A model, with the tail beside it if it has one."""
 
     def __init__(
-        self, model: ModelLike, at: int, shapes: Shapes | None, simulation: Simulation
+        self,
+        model: ModelLike,
+        at: int,
+        shapes: Shapes | None,
+        task: HeadOptions,
+        simulation: Simulation,
     ) -> None:
         self._path = os.fspath(model) if isinstance(model, str | os.PathLike) else None
         self._label = label = self._path or f"model {at + 1}"
@@ -113,7 +120,7 @@ class _File:
         self.parts = [graph, tail] if tail else [graph]
         self.is_plain = tail is None and not graph.info.two_bytes
         self._start: Callable[[], Runnable] = partial(in_onnxruntime, graph)
-        self._notes: list[str] = []
+        self._notes = store_class_names(graph, model, task)
         if graph.info.tail and not tail:
             self._notes.append(f"{label} was cut, and runs without its tail, which is not there")
         if integer_operator(graph):
@@ -178,6 +185,7 @@ class _File:
             dict(info.preprocessing),
             built_in,
             self._notes,
+            graph=graph,
         )
 
 

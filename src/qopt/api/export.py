@@ -5,6 +5,7 @@ from pathlib import Path
 
 import msgspec
 
+from qopt.api.defaults import completed, store_class_names
 from qopt.data.dataset import Dataset
 from qopt.data.feeds import Data
 from qopt.errors import QoptError
@@ -70,7 +71,9 @@ def export(
     retyped = to_float32(graph) if has_other_floats(graph) else []
     notes += [f"{edit}, since the vendor's tool reads only that" for edit in retyped]
     refuse_other_preprocessing(graph, pixels)
-    dataset = Dataset.for_model(graph, data, pixels)
+    told = completed(graph, model, data, pixels)
+    notes += told.notes + store_class_names(graph, model, task)
+    dataset = Dataset.for_model(graph, told.data, told.pixels)
     check_destination(Path(folder), given.files_read(data, labels=[task.class_names]))
     handover = prepare(
         graph,

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import onnx
 
+from qopt.api.defaults import completed, store_class_names
 from qopt.data.dataset import Dataset
 from qopt.data.feeds import Data
 from qopt.errors import QoptError
@@ -53,6 +54,9 @@ class QuantizeResult:
         self._calibration, self._fingerprint = calibration, fingerprint
         self.report = report
 
+    def _repr_html_(self) -> str:
+        return self.report._repr_html_()
+
     @cached_property
     def model(self) -> onnx.ModelProto:
         return to_model(self._graph)
@@ -95,6 +99,10 @@ def quantize(
     graph, rewrite = given.graph, None
     read = given.files_read(data, labels=(options.labels, task.class_names))
     read += [] if stats is None else [Path(stats).absolute()]
+    notes: list[str] = []
+    if stats is None:  # which remember their own preprocessing
+        told = completed(graph, model, data, pixels)
+        data, pixels, notes, read = told.data, told.pixels, told.notes, read + told.files
     dataset = Dataset.for_model(graph, data, pixels, options.ranges)
     check_request(graph, dataset, options, has_stats=stats is not None)
     fingerprint = stored.fingerprint(graph)
@@ -106,12 +114,13 @@ def quantize(
         graph, rewrite = rewriting.graph, rewriting.report
     if needed.float32:
         dataset = Dataset.for_model(graph, data, pixels, options.ranges)
+    notes += store_class_names(graph, model, task)
     saved = None if stats is None else (Path(stats), fingerprint)
     result = quantize_graph(graph, given.target, dataset, options, progress, saved, task)
     qdq = write_qdq(result.quantized)
     restore_ports(qdq, port_types)
     ok = result.report.ok and not (rewrite and rewrite.unverified_changes)
-    report = replace(result.report, ok=ok, rewrite=rewrite)
+    report = replace(result.report, ok=ok, rewrite=rewrite, notes=notes + result.report.notes)
     return QuantizeResult(qdq, report, result.calibration, fingerprint, read)
 
 

@@ -3,10 +3,12 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from qopt.api.defaults import completed
 from qopt.data.dataset import Dataset
 from qopt.data.feeds import Data
 from qopt.data.preprocessing import feeding_steps
@@ -62,8 +64,9 @@ def simulate(
             "--trace-format tidl is for a trace in TIDL's arithmetic",
             "add --trace DIR and --arithmetic tidl",
         )
-    steps = feeding_steps(engine.graph, pixels)
-    feeds = Dataset(data, engine.inputs, steps, one_by_one=True, once=True)
+    told = completed(engine.graph, model, data, pixels)
+    steps = feeding_steps(engine.graph, told.pixels)
+    feeds = Dataset(told.data, engine.inputs, steps, one_by_one=True, once=True)
     read = source.files() + data_files(data, (value.name for value in engine.inputs))
     if output is not None and is_among(Path(output), read):
         raise QoptError(
@@ -81,7 +84,8 @@ def simulate(
             run.feed(item)
             if progress is not None:
                 progress(run.count, feeds.count)
-        return run.finish(feeds, stage, [os.fspath(p) for p in (output, trace) if p is not None])
+        report = run.finish(feeds, stage, [os.fspath(p) for p in (output, trace) if p is not None])
+    return replace(report, notes=told.notes + report.notes)
 
 
 class _Run:

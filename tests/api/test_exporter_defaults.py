@@ -1,0 +1,149 @@
+"""Preprocessing and class names that come from a model's exporter."""
+
+import json
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from handed_models import NET, command, inputs, photos
+from oracle import model
+from PIL import Image
+
+import qopt
+from qopt.data.exporters import exported_settings
+from qopt.graph.info import read_info
+from qopt.graph.load import load
+from qopt.graph.source import open_model
+
+NAMES = ["e", "d", "c", "b", "a"]
+ULTRALYTICS = {"author": "Ultralytics", "task": "detect"}
+HALVES = {"do_normalize": True, "image_mean": [0.5] * 3, "image_std": [0.25] * 3}
+VIT = HALVES | {"size": {"height": 16, "width": 16}}
+DATA = {"input_size": [3, 16, 16], "mean": [0.5] * 3, "std": [0.25] * 3, "crop_pct": 0.9}
+TIMM = {"num_classes": 5, "label_names": NAMES, "pretrained_cfg": DATA}
+SCALED = [127.5] * 3, [63.75] * 3, False
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    photos(tmp_path / "photos")
+
+
+def save(metadata=None, text=NET, **files):
+    proto = model(text.replace("image", "pixel_values"), opset=13)
+    onnx.helper.set_model_props(proto, metadata or {})
+    onnx.save(proto, "m.onnx")
+    for name, content in files.items():
+        Path(f"{name}.json").write_text(json.dumps(content))
+
+
+def taken():
+    found = exported_settings(load(open_model("m.onnx")), Path("m.onnx"))
+    return found and tuple(vars(found.pixels).values())
+
+
+def quantized(data="photos", **options):
+    return qopt.quantize("m.onnx", data, "rvc4", effort="plain", precision="int8", **options)
+
+
+@pytest.mark.parametrize(
+    ("config", "wanted"),
+    [
+        (VIT, (*SCALED, "stretch")),
+        (HALVES | {"size": {"shortest_edge": 20}, "do_center_crop": True, "crop_size": 16}, (*SCALED, "crop:0.8")),
+        (HALVES | {"size": 16, "crop_pct": 0.9, "feature_extractor_type": "ConvNextFeatureExtractor"}, (*SCALED, "crop:0.9")),
+        ({"size": 16, "do_flip_channel_order": True}, ([0], [255], True, "stretch")),
+        (VIT | {"do_rescale": False}, ([0.5] * 3, [0.25] * 3, False, "stretch")),
+        (VIT | {"size": 224}, None),
+        (VIT | {"size": {"shortest_edge": 16}}, None),
+        (VIT | {"do_pad": True}, None),
+        (VIT | {"image_mean": [0.5, 0.5]}, None),
+        ({"size": 16}, None),
+        (["another program's"], None),
+    ],
+)  # fmt: skip
+def test_hugging_face(config, wanted):
+    save(preprocessor_config=config)
+    assert taken() == wanted
+
+
+@pytest.mark.parametrize(
+    ("config", "wanted"),
+    [
+        (TIMM, (*SCALED, "crop:0.9")),
+        (TIMM | {"num_classes": 1000}, None),
+        (TIMM | {"pretrained_cfg": DATA | {"input_size": [3, 224, 224]}}, None),
+        (TIMM | {"pretrained_cfg": DATA | {"crop_mode": "border"}}, None),
+    ],
+)
+def test_timm(config, wanted):
+    save(config=config)
+    assert taken() == wanted
+
+
+def test_ultralytics():
+    for more, resize in (
+        ({}, "letterbox"),
+        ({"task": "classify"}, "crop"),
+        ({"head": "RTDETRDecoder"}, "stretch"),
+    ):
+        save(ULTRALYTICS | more)
+        assert taken() == (None, [255], False, resize)
+    scaling = NET.replace("(image, w1", "(scaled, w1").replace(
+        "[conv1]", "scaled = Div(image, six) [conv1]"
+    )
+    save(ULTRALYTICS, scaling)
+    assert taken() is None
+
+
+def test_it_gives_the_model_that_the_flags_give_also_from_a_generator():
+    save(ULTRALYTICS)
+    wanted = quantized(std=255, resize="letterbox").model
+    assert quantized().model == wanted
+    assert quantized(map(Image.open, sorted(Path("photos").iterdir()))).model == wanted
+
+
+def test_a_flag_or_arrays_leave_it_out():
+    save(ULTRALYTICS)
+    assert read_info(quantized(resize="crop").model).preprocessing["pixel_values"].std == (1,)
+    assert read_info(quantized(inputs()).model).preprocessing == {}
+
+
+def test_what_a_quantized_model_remembers_wins_for_its_float_model_too():
+    save(ULTRALYTICS)
+    quantized(std=2).save("q.onnx")
+    report = qopt.evaluate("m.onnx", "q.onnx", data="photos")
+    assert [one.preprocessing for one in report.models] == [["--std", "2"]] * 2
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "quantize m.onnx out.onnx -t rvc4 --effort plain --precision int8",
+        "export m.onnx out -t tidl",
+        "evaluate m.onnx q.onnx",
+        "analyze m.onnx q.onnx",
+        "simulate q.onnx",
+    ],
+)
+def test_each_command_says_what_it_took(line):
+    save(config=TIMM)
+    quantized(inputs()).save("q.onnx")
+    said = command(*line.split(), "--data", "photos").output
+    assert (
+        "took --mean 127.5,127.5,127.5 --std 63.75,63.75,63.75 --resize crop:0.9 from config.json"
+        in said
+    )
+
+
+def test_convert_records_it_and_the_class_names():
+    save(preprocessor_config=VIT, config={"id2label": dict(enumerate(NAMES))})
+    said = command("convert", "m.onnx", "out", "-t", "rvc4", "--data", "photos", "--no-analysis")
+    assert "took 5 class names from config.json" in said.output
+    recipe = tomllib.loads(Path("out/recipe.toml").read_text())
+    np.testing.assert_equal((recipe["mean"], recipe["std"]), SCALED[:2])
+    stored = {entry.key: entry.value for entry in onnx.load("out/quantized.onnx").metadata_props}
+    assert stored["names"] == "{0: 'e', 1: 'd', 2: 'c', 3: 'b', 4: 'a'}"
