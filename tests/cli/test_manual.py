@@ -73,6 +73,7 @@ def test_detector_at_8_bits():
     assert "(16-bit " in step()
     step()
     assert "output_feature_16bit_names_list" in Path("out/options.json").read_text()
+    assert "agreement" in step()
 
 
 def test_yolo_on_hailo():
