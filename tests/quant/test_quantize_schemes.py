@@ -39,7 +39,7 @@ def test_the_result_runs_everywhere_and_keeps_its_interface(target, chip, precis
 
 
 def test_rvc4_has_per_channel_weights_and_no_quantizer_before_a_relu():
-    result = quantized(network()).model
+    result = quantized(network(), precision="int8").model
     found = activations(result)
     assert set(found) == {"x", "r1", "r2", "c3", "sum", "top", "mean", "flat", "y"}
     assert {coding.dtype for coding in found.values()} == {"uint8"}
