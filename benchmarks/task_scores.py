@@ -115,7 +115,9 @@ def main() -> None:
             seconds, report = time.perf_counter() - start, result.report
             if given.save:
                 result.save(given.save / f"{name}.{target}.{mode}.onnx")
-            own, plain = (scored(result.model, trial, options, a) for a in (None, "onnx"))
+            own = plain = scored(result.model, trial, options)
+            if report.arithmetic != "onnx":
+                plain = scored(result.model, trial, options, "onnx")
             shares = own / exact, plain / exact, report.score.kept, 1 - report.wide.mac_share
             row(name, target, mode, f"{own:.1f}", *(f"{s:.1%}" for s in shares), f"{seconds:.0f}")
 

@@ -238,3 +238,15 @@ def test_a_space_at_the_end_of_a_line_changes_nothing():
     plain, spaced = (decode(head, {"y": np.eye(3)[[path]]}) for path in ([1, 0, 0], [1, 0, 2]))
     assert agreement(head, plain, spaced)[0].value == 100
     assert estimated_share_kept(head, spaced, plain) == pytest.approx(1)
+
+
+def test_the_estimate_allows_for_close_calls_that_the_sample_lacks():
+    """A lead of 4 always survives errors of 0.7, but other inputs will have smaller leads."""
+    random = np.random.default_rng(0)
+    exact = random.normal(size=(32, 10))
+    exact[np.arange(32), exact.argmax(1)] += 4
+    noisy = exact + random.normal(0, 0.7, exact.shape)
+    assert (noisy.argmax(1) == exact.argmax(1)).all()
+    head = Head("classification", "classification", ("y",), classes=10)
+    before, after = (decode(head, {"y": logits}) for logits in (exact, noisy))
+    assert 0.9 < estimated_share_kept(head, before, after) < 0.99

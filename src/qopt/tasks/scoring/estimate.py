@@ -105,11 +105,26 @@ def _classes(head: Head, before: Sequence[Classes], after: Sequence[Classes]) ->
     gain = (a * b).sum() / max((a * a).sum(), 1e-30)  # a common factor changes no answer
     errors = (b - gain * a)[:: -(-len(a) // _MOST_DONORS)]
     chances = softmax(a / _TEMPERATURE)
-    chosen = _last_best(gain * a[:, None] + errors)
-    share = float(np.take_along_axis(chances, chosen, 1).mean() / chances[:, 0].mean())
+    share = min(_right_choices(logits, gain, errors) for logits in (a, _with_close_calls(a)))
     # Outputs that never pick a class, or always the same one, may be measurements and no scores.
     doubtful = np.mean(chances[:, 0] - chances[:, 1]) < _UNSURE or len(set(order[:, 0])) == 1
     return min(share, _general(head, before, after)) if doubtful and head.assumptions else share
+
+
+def _right_choices(logits: Array, gain: float, errors: Array) -> float:
+    chances = softmax(logits / _TEMPERATURE)
+    chosen = _last_best(gain * logits[:, None] + errors)
+    return float(np.take_along_axis(chances, chosen, 1).mean() / chances[:, 0].mean())
+
+
+def _with_close_calls(logits: Array) -> Array:
+    """Only close calls are lost, and a few inputs may hold none by chance.
+
+    So the first choices' leads are also spread exponentially, with the same mean and order.
+    """
+    leads = logits[:, 0] - logits[:, 1]
+    ranks = (np.argsort(np.argsort(leads)) + 0.5) / len(leads)
+    return np.column_stack([logits[:, 1] - leads.mean() * np.log1p(-ranks), logits[:, 1:]])
 
 
 def _detections(head: Head, before: Sequence[Detections], after: Sequence[Detections]) -> float:
