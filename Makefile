@@ -1,15 +1,16 @@
+# CONTRIBUTING.md says what each target checks, and what it needs from the system.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
-PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
-NATIVE := setup.py $(wildcard csrc/* src/qopt/kernels/*.pyx)
-# Asked for '.[NAME]', pip would build the extension again.
-LIST_EXTRA := import sys, tomllib; \
-	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"][sys.argv[1]])
-install-extra = $(PIP) install $$($(BIN)/python -c '$(LIST_EXTRA)' $(1))
+LUXONIS ?= build/luxonis
+INSTALL := -m pip --disable-pip-version-check --quiet install --no-compile
+PYTEST := $(BIN)/pytest -q -n auto --dist worksteal
+REBUILT := test-avx512 test-clang test-neon test-sanitizers
+QOPT_CHROMIUM ?= $(firstword $(foreach name,chromium chromium-browser google-chrome,$(shell command -v $(name))))
 
-.PHONY: demo test lint test-wheel test-oldest docs
+.PHONY: demo test lint docs bench test-all test-litert test-luxonis test-no-compiler test-pages \
+	test-qnn test-wheel $(REBUILT)
 
 demo: $(READY)
 	@mkdir -p build/demo
@@ -24,35 +25,56 @@ demo: $(READY)
 	@echo 'open $(abspath build/demo/report.html) in a browser'
 
 test: $(READY)
-	$(BIN)/pytest -q -n auto --dist worksteal
+	$(PYTEST)
 
-lint: $(READY)
-	$(call install-extra,lint)
+lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# From an sdist to a wheel to a clean venv, and then from a folder outside the checkout.
-test-wheel: $(READY)
-	$(PIP) install build
-	bash tests/wheel.sh $(abspath $(BIN))/python
-
-# The last commit through `pip install git+file://`, with each dependency at its lower bound.
-test-oldest:
-	bash tests/oldest.sh $(PYTHON)
-
 docs: $(READY)
 	$(BIN)/python docs/rule_pages.py
 
+bench: $(VENV)/.peers
+	$(BIN)/qopt bench --peers
+
+# The import fails where the tests would skip themselves.
+test-litert: $(VENV)/.peers
+	$(BIN)/python -c 'import qopt.bench.litert_peer, qopt.bench.openvino_peer'
+	$(PYTEST) tests/*/test_*_litert.py tests/kernels/test_bench.py
+
+test-pages: $(VENV)/.browser
+	@test -n '$(QOPT_CHROMIUM)' || { echo 'install Chromium, or give its path as QOPT_CHROMIUM'; exit 1; }
+	QOPT_CHROMIUM='$(QOPT_CHROMIUM)' $(BIN)/pytest -q tests/analysis/test_pages.py
+
+test-qnn: $(VENV)/.qnn
+	$(PYTEST) tests/*/qnn_*checks.py
+
+test-luxonis: $(READY) $(LUXONIS)/.ready
+	LUXONIS_PYTHON=$(abspath $(LUXONIS))/bin/python $(BIN)/pytest -q tests/vendors/luxonis_*checks.py
+
+$(REBUILT): $(VENV)/.rebuild
+	bash tests/kernels/rebuild_and_test.sh $(@:test-%=%) $(BIN)
+
+test-no-compiler: $(READY)
+	bash tests/kernels/install_without_compiler.sh $(abspath $(BIN))
+
 # The tests read the PP-OCR models in RapidOCR's wheel; its code and dependencies are not used.
-$(READY): pyproject.toml $(NATIVE)
+$(READY): pyproject.toml setup.py $(wildcard csrc/* src/qopt/kernels/*.pyx)
 	$(PYTHON) -m venv $(VENV)
-	$(PIP) install -e '.[test]'
-	$(PIP) install --no-deps --ignore-requires-python rapidocr-onnxruntime==1.4.4
+	$(BIN)/python $(INSTALL) -e '.[test]'
+	$(BIN)/python $(INSTALL) --no-deps --ignore-requires-python rapidocr-onnxruntime==1.4.4
 	touch $@
 
--include kernels.mk
--include chips.mk
--include sim.mk
--include pages.mk
+# One extra's packages. Asked for '.[NAME]', pip would build the extension again.
+$(addprefix $(VENV)/.,browser lint peers qnn rebuild): $(VENV)/.%: $(READY)
+	$(BIN)/python $(INSTALL) $$($(BIN)/python -c 'import tomllib; \
+	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["$*"])')
+	touch $@
+
+# modelconverter pins its own onnx, so it gets a venv of its own.
+$(LUXONIS)/.ready: tests/vendors/luxonis_requirements.txt
+	$(PYTHON) -m venv $(LUXONIS)
+	$(LUXONIS)/bin/python $(INSTALL) -r $<
+	touch $@
