@@ -8,6 +8,8 @@ INSTALL := -m pip --disable-pip-version-check --quiet install --no-compile
 PYTEST := $(BIN)/pytest -q -n auto --dist worksteal
 REBUILT := test-avx512 test-clang test-neon test-sanitizers
 QOPT_CHROMIUM ?= $(firstword $(foreach name,chromium chromium-browser google-chrome,$(shell command -v $(name))))
+# Nothing is compiled when it is installed, so Python must keep what it compiles on first use.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint docs bench test-all test-litert test-luxonis test-no-compiler test-pages \
 	test-qnn test-wheel $(REBUILT)
