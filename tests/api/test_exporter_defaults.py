@@ -57,6 +57,7 @@ def quantized(data="photos", **options):
         (HALVES | {"size": 16, "crop_pct": 0.9, "feature_extractor_type": "ConvNextFeatureExtractor"}, (*SCALED, "crop:0.9")),
         ({"size": 16, "do_flip_channel_order": True}, ([0], [255], True, "stretch")),
         (VIT | {"do_rescale": False}, ([0.5] * 3, [0.25] * 3, False, "stretch")),
+        (VIT | {"size": {"height": 16.0, "width": 16.0}}, (*SCALED, "stretch")),
         (VIT | {"size": 224}, None),
         (VIT | {"size": {"shortest_edge": 16}}, None),
         (VIT | {"do_pad": True}, None),
@@ -112,6 +113,13 @@ def test_a_flag_or_arrays_leave_it_out():
     assert read_info(quantized(inputs()).model).preprocessing == {}
 
 
+def test_a_file_that_is_not_used_is_named():
+    save(preprocessor_config=VIT | {"do_pad": True})
+    assert quantized().report.notes[0].startswith("preprocessor_config.json is damaged, does not")
+    for result in (quantized(std=255), quantized(inputs())):
+        assert not any("preprocessor_config" in note for note in result.report.notes)
+
+
 def test_what_a_quantized_model_remembers_wins_for_its_float_model_too():
     save(ULTRALYTICS)
     quantized(std=2).save("q.onnx")
@@ -147,3 +155,70 @@ def test_convert_records_it_and_the_class_names():
     np.testing.assert_equal((recipe["mean"], recipe["std"]), SCALED[:2])
     stored = {entry.key: entry.value for entry in onnx.load("out/quantized.onnx").metadata_props}
     assert stored["names"] == "{0: 'e', 1: 'd', 2: 'c', 3: 'b', 4: 'a'}"
+
+
+FREE = NET.replace("float[1,3,16,16]", "float[N,3,H,W]")
+WIDE = ULTRALYTICS | {"imgsz": "[12, 20]"}
+
+
+def input_shape(proto):
+    return [dim.dim_value or None for dim in proto.graph.input[0].type.tensor_type.shape.dim]
+
+
+@pytest.mark.parametrize(
+    ("declared", "stored", "wanted"),
+    [
+        ("N,3,H,W", {"metadata": WIDE}, [1, 3, 12, 20]),
+        ("2,3,12,W", {"metadata": WIDE}, [2, 3, 12, 20]),
+        ("N,C,H,W", {"preprocessor_config": VIT | {"size": {"height": 8, "width": 24}}}, [1, 3, 8, 24]),
+        ("N,3,H,W", {"config": TIMM | {"pretrained_cfg": DATA | {"test_input_size": [3, 24, 24]}}}, [1, 3, 16, 16]),
+        ("N,3,16,16", {"config": TIMM}, [None, 3, 16, 16]),
+        ("N,3,16,W", {"metadata": WIDE}, [None, 3, 16, None]),
+        ("N,3,H,W", {"metadata": WIDE | {"imgsz": "[0, true]"}}, [None, 3, None, None]),
+        ("N,3,H,W", {"config": TIMM | {"num_classes": 1000}}, [None, 3, None, None]),
+    ],
+)  # fmt: skip
+def test_free_sizes_are_the_exporters(declared, stored, wanted):
+    save(text=NET.replace("1,3,16,16", declared), **stored)
+    assert input_shape(quantized(verify=False).model) == wanted
+
+
+def test_a_shape_or_arrays_win_over_the_exporters_size():
+    save(WIDE, FREE)
+    assert input_shape(quantized(shapes={"": [1, 3, 8, 8]}).model) == [1, 3, 8, 8]
+    for arrays in (inputs(), iter(inputs())):
+        result = quantized(arrays)
+        assert input_shape(result.model) == [None, 3, None, None]
+        assert not any("took" in note for note in result.report.notes)
+
+
+def test_saved_statistics_fit_the_size_that_was_taken():
+    save(WIDE, FREE)
+    first = quantized()
+    first.save("q.onnx", stats="stats.npz")
+    assert quantized(None, stats="stats.npz").model == first.model
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "quantize m.onnx out.onnx -t rvc4 --effort plain --precision int8",
+        "export m.onnx out -t tidl",
+        "evaluate m.onnx q.onnx",
+        "analyze m.onnx q.onnx",
+        "simulate q.onnx",
+    ],
+)
+def test_each_command_says_which_size_it_took(line):
+    save(WIDE, FREE)
+    quantized(inputs()).save("q.onnx")
+    said = command(*line.split(), "--data", "photos").output
+    assert "took --shape pixel_values=1,3,12,20 from the model's Ultralytics metadata" in said
+
+
+def test_convert_fixes_a_free_batch_and_records_the_shape():
+    save(text=NET.replace("1,3,16,16", "N,3,16,16"), config=TIMM)
+    said = command("convert", "m.onnx", "out", "-t", "rvc4", "--data", "photos", "--no-analysis")
+    assert "took --shape pixel_values=1,3,16,16 from config.json" in said.output
+    recipe = tomllib.loads(Path("out/recipe.toml").read_text())
+    assert recipe["shape"] == {"pixel_values": [1, 3, 16, 16]}

@@ -257,7 +257,7 @@ def cut_short(path, content):
             "a.txt:2: there is no file 'gone.png'",
         ),
         ("a.txt", lambda p: Path(p).write_text("# nothing"), "lists no files"),
-        ("a.mp4", lambda p: Path(p).write_text(""), "holds no data"),
+        ("a.pdf", lambda p: Path(p).write_text(""), "holds no data"),
         ("d", lambda p: Path(p).mkdir(), "holds no data"),
         ("d", lambda p: [grey(f"d/a.{s}", 0) for s in ("png", "raw")], "as many images as raw"),
         ("gone", lambda p: None, "no such file"),

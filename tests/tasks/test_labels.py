@@ -10,6 +10,7 @@ from pycocotools import mask
 
 from qopt import QoptError
 from qopt.tasks import Head, read_labels
+from qopt.tasks.recognition.names import given_names
 
 DETECTOR = Head("detection", "yolov8", ("y",), (64, 64), classes=2, class_names=("dog", "cat"))
 CLASSIFIER = replace(DETECTOR, task="classification")
@@ -29,7 +30,7 @@ def images(tmp_path):
 def write(tmp_path):
     def written(name, text):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text if isinstance(text, str) else json.dumps(text))
+        (tmp_path / name).write_text(text if isinstance(text, str) else json.dumps(text), "utf-8")
         return tmp_path / name
 
     return written
@@ -124,6 +125,10 @@ def test_a_mask_model_needs_outlines(images, write):
         ",file,class\n0,a.1.jpg,1.0\n1,B.png,0.0",
         'a.1.jpg, "cat"\nB.png, "dog"',
         "cat\ndog\n",
+        "1.000000000000000000e+00\n0.000000000000000000e+00\n",
+        "a.1.jpg,1E+00\nB.png,0E+00",
+        "my photos/a.1.jpg 1\nmy photos/B.png 0",
+        "a.1.jpg,\uff43\uff41\uff54\nB.png,dog",
     ],
 )
 def test_a_list_of_classes_is_read_however_it_was_saved(images, write, text):
@@ -133,7 +138,8 @@ def test_a_list_of_classes_is_read_however_it_was_saved(images, write, text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [("a.1.jpg,1,0\nB.png,0,1", "add a header"), ("a.1.jpg,1\na.1.jpg,0\nB.png,0", "2 different labels"),
-     ("c.jpg,1\nd.jpg,0", "no label for 2"), ("a.1.jpg,1\nB.png,", "no label for 1")],
+     ("c.jpg,1\nd.jpg,0", "no label for 2"), ("a.1.jpg,1\nB.png,", "no label for 1"),
+     ("file,label,seen\na.1.jpg,,1\nB.png,,0", "no label for 2"), ("a.1.jpg,1\nB.png,n/a", "'n/a' among its class numbers")],
 )  # fmt: skip
 def test_an_unclear_list_is_refused(images, write, text, message):
     with pytest.raises(QoptError, match=message):
@@ -206,3 +212,34 @@ def test_an_unused_class_without_a_name_does_not_stop_the_matching_by_name(image
     head = replace(DETECTOR, classes=3, class_names=("dog", "cat", "bird"))
     file = write("coco.json", coco(categories=((3, "Cat"), (7, "dog"), (9, ""))))
     assert read_labels(file, images, head)[0].classes.tolist() == [1]
+
+
+def test_a_used_class_without_a_name_does_not_mix_up_the_others(images, write):
+    write("labels/val/a.1.txt", "0 0.5 0.5 0.2 0.4")
+    agreeing = write("data.yaml", "names:\n  0:\n  1: cat")
+    assert read_labels(agreeing, images, DETECTOR)[0].classes.tolist() == [0]
+    with pytest.raises(QoptError, match="no name for the class 0"):
+        read_labels(write("data.yaml", "names:\n  0:\n  1: dog"), images, DETECTOR)
+
+
+def test_a_name_and_its_text_may_both_hold_spaces(write):
+    images = [write("my shot.png", ""), write("b.png", "")]
+    assert read_labels(write("gt.txt", "my shot.png a b\nb a.png b"), images, READER) == [
+        "a b",
+        "a.png b",
+    ]
+
+
+def test_curly_quotes_are_straight_for_a_model_that_lacks_them():
+    assert read_labels(["\u201ca\u201d"], 1, READER) == ['"a"']
+    curly = replace(READER, class_names=(*READER.class_names, "\u201c"))
+    assert read_labels(["\u201ca\u201d"], 1, curly) == ['\u201ca"']
+
+
+def test_files_of_class_names(write):
+    names = ("no", "\U0001f600", "7")
+    assert given_names(write("a.json", json.dumps(dict(enumerate(names)), indent="\t"))) == names
+    assert given_names(write("a.txt", "a \n \nb\t\n"), characters=True) == ("a", " ", "b")
+    for text in ('["a", null]', '{"0": ["n01", "tench"]}', '{"0": "a", "2": "c"}'):
+        with pytest.raises(QoptError, match="no class names, or lacks one"):
+            given_names(write("a.json", text))

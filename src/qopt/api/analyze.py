@@ -9,7 +9,7 @@ from qopt.analysis.analyzer import Invocation, analyze_graphs, check_options
 from qopt.analysis.fixes import Options
 from qopt.analysis.reports import AnalyzeReport, TracesReport
 from qopt.analysis.trace_comparison import traces
-from qopt.api.defaults import completed, store_class_names
+from qopt.api.defaults import completed, completed_shapes, store_class_names
 from qopt.api.evaluated_models import Simulation
 from qopt.api.quantize import for_quantizing, quantize
 from qopt.data.dataset import Dataset
@@ -69,7 +69,8 @@ def analyze(
     graph, request = load(open_model(model)), TargetRequest(target, sdk, soc)
     check_options(graph, sensitivity, threads)
     QuantizeOptions(keep=keep)  # checks it
-    notes = store_class_names(graph, model, task)
+    shapes, data, notes = completed_shapes(model if quantized is None else quantized, shapes, data)
+    notes += store_class_names(graph, model, task)
 
     def plainly(precision: str) -> ModelLike:
         tell(f"quantizing to {precision}", 0, None)

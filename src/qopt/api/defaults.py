@@ -2,18 +2,22 @@
 
 import os
 import shlex
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from qopt.analysis.fixes import feeding_options
 from qopt.data.dataset import Dataset
-from qopt.data.exporters import exported_settings
+from qopt.data.exporters import exported_settings, settings_file
 from qopt.data.preprocessing import preprocessing_for
-from qopt.graph.core import Graph
-from qopt.graph.source import ModelLike
+from qopt.errors import QoptError
+from qopt.graph.core import Graph, Value
+from qopt.graph.layout import layout_of
+from qopt.graph.load import Shapes, load, pin_shapes
+from qopt.graph.protos import declared_value
+from qopt.graph.source import ModelLike, open_model
 from qopt.options import DataOptions, HeadOptions
 
 _NAMES = "names"  # the entry of the metadata in which heads find their classes' names
@@ -30,23 +34,77 @@ class Completed:
 def completed(graph: Graph, model: ModelLike | None, data: Any, pixels: DataOptions) -> Completed:
     """Any flag, and anything that the model remembers, wins. Arrays are prepared already."""
     is_told = pixels.normalizes or pixels.resize is not None or graph.info.preprocessing
-    found = None if is_told or data is None else exported_settings(graph, _path(model))
+    if is_told or data is None:
+        return Completed(pixels, data)
+    found, file = exported_settings(graph, _path(model)), settings_file(graph, _path(model))
+    if not (found or file):
+        return Completed(pixels, data)
+    data, probed = _with_probe(data)
+    if not _are_images(probed, graph.fed_inputs):
+        return Completed(pixels, data)
     if found is None:
-        return Completed(pixels, data)
-    probed = data
-    if isinstance(data, Iterator):
-        probed = list(islice(data, 1))
-        data = chain(probed, data)
+        note = (
+            f"{file} is damaged, does not fit the model, or asks for a step that qopt lacks, so "
+            "the model gets raw pixels; give --mean, --std and --resize"
+        )
+        return Completed(pixels, data, [note])
     steps = preprocessing_for(graph.fed_inputs, found.pixels)
-    dataset = Dataset(probed, graph.fed_inputs, steps, one_by_one=True, once=True)
-    next(iter(dataset))  # what an iterable holds is known only once it is read
-    if not dataset.prepared:
-        return Completed(pixels, data)
     note = (
         f"took {shlex.join(feeding_options(steps)) or 'raw pixels'} from {found.source}; "
         "any of --mean, --std, --swap-rb and --resize replaces all of that"
     )
     return Completed(found.pixels, data, [note], [file.absolute() for file in found.files])
+
+
+def completed_shapes(
+    model: ModelLike, shapes: Shapes | None, data: Any, *, must_be_fixed: bool = False
+) -> tuple[Shapes | None, Any, list[str]]:
+    """The shapes, what takes the place of the data, and notes. Given shapes win, and so do arrays.
+
+    A model whose batch alone is free is left so, unless it `must_be_fixed`.
+    """
+    as_given: tuple[Shapes | None, Any, list[str]] = shapes, data, []
+    path = _path(model)
+    if shapes or (path and not path.is_file()):  # a pipe can be read only once
+        return as_given
+    source = open_model(model)
+    if all(declared_value(info).is_fixed for info in source.model.graph.input):
+        return as_given
+    graph = load(source)
+    if (found := exported_settings(graph, path)) is None or found.shape is None:
+        return as_given
+    (image,) = graph.fed_inputs
+    layout, own = layout_of(image), image.shape or ()
+    axes = [] if layout is None else [layout.channels, *layout.spatial]
+    has_size = all(isinstance(own[at], int) for at in axes if at is not None)
+    if image.is_fixed or (has_size and not must_be_fixed):
+        return as_given
+    taken = {image.name: list(found.shape)}
+    try:
+        pin_shapes(graph, taken)
+    except QoptError:  # the file is another model's
+        return as_given
+    # Photos need the channels to be known, and arrays may have any size.
+    any_size = tuple(found.shape[at] if at == axes[0] else s for at, s in enumerate(own))
+    data, probed = _with_probe(data)
+    if data is not None and not _are_images(probed, [replace(image, shape=any_size)]):
+        return shapes, data, []
+    flag = shlex.quote(f"{image.name}={','.join(map(str, found.shape))}")
+    return taken, data, [f"took --shape {flag} from {found.source}; your own --shape replaces it"]
+
+
+def _with_probe(data: Any) -> tuple[Any, Any]:
+    """The data, and as much of them as can be looked into without using them up."""
+    if not isinstance(data, Iterator):
+        return data, data
+    first = list(islice(data, 1))
+    return chain(first, data), first
+
+
+def _are_images(data: Any, inputs: Sequence[Value]) -> bool:
+    dataset = Dataset(data, inputs, {}, one_by_one=True, once=True)
+    next(iter(dataset))  # what an iterable holds is known only once it is read
+    return bool(dataset.prepared)
 
 
 def store_class_names(graph: Graph, model: ModelLike, task: HeadOptions) -> list[str]:

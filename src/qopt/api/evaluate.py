@@ -52,8 +52,8 @@ def evaluate(
     threads = default_threads() if threads is None else threads
     _check_request(bool(others), labels, keep, threads)
     simulation = Simulation(TargetRequest(target, sdk, soc), arithmetic, threads)
-    opened = open_all((model, *others), shapes, task, simulation)
     data = repeatable(data)
+    opened = open_all((model, *others), shapes, data, task, simulation)
     take_exported_preprocessing(opened, data, pixels)
     entries = []
     for one in opened:

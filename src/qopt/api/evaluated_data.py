@@ -29,10 +29,10 @@ def take_exported_preprocessing(
         if model.graph is None or any(value.name in known for value in model.inputs):
             continue
         told = completed(model.graph, model.path, data, pixels)
-        if told.notes:
+        if told.pixels != pixels:
             steps = preprocessing_for(model.inputs, told.pixels)
             model.remembered.update({name: step.record for name, step in steps.items()})
-            model.notes += told.notes
+        model.notes += told.notes
 
 
 def dataset_for(

@@ -17,8 +17,9 @@ from qopt.analysis.runnable import (
     in_simulator,
     work_shares,
 )
-from qopt.api.defaults import store_class_names
+from qopt.api.defaults import completed_shapes, store_class_names
 from qopt.api.edited_inputs import in_whole_pixels
+from qopt.data.feeds import Data
 from qopt.data.preprocessing import Preprocessing
 from qopt.errors import QoptError
 from qopt.graph.core import DEQUANTIZE, QUANTIZE, Graph, Value
@@ -82,11 +83,18 @@ class OpenedModel:
 
 
 def open_all(
-    models: Sequence[ModelLike], shapes: Shapes | None, task: HeadOptions, simulation: Simulation
+    models: Sequence[ModelLike],
+    shapes: Shapes | None,
+    data: Data,
+    task: HeadOptions,
+    simulation: Simulation,
 ) -> list[OpenedModel]:
-    """A quantized or cut model is read as the float one that has the same outputs, if any has."""
+    """A quantized or cut model is read as the float one that has the same outputs, if any has.
+
+    The `data` must be repeatable.
+    """
     files = {
-        at: _File(model, at, shapes, task, simulation)
+        at: _File(model, at, shapes, data, task, simulation)
         for at, model in enumerate(models)
         if not (isinstance(model, str | os.PathLike) and os.path.isdir(model))
     }
@@ -110,17 +118,19 @@ class _File:
         model: ModelLike,
         at: int,
         shapes: Shapes | None,
+        data: Data,
         task: HeadOptions,
         simulation: Simulation,
     ) -> None:
         self._path = os.fspath(model) if isinstance(model, str | os.PathLike) else None
         self._label = label = self._path or f"model {at + 1}"
+        shapes, _, self._notes = completed_shapes(model, shapes, data)
         source = open_model(model)
         graph, tail = load(source, shapes), _tail_beside(source)
         self.parts = [graph, tail] if tail else [graph]
         self.is_plain = tail is None and not graph.info.two_bytes
         self._start: Callable[[], Runnable] = partial(in_onnxruntime, graph)
-        self._notes = store_class_names(graph, model, task)
+        self._notes += store_class_names(graph, model, task)
         if graph.info.tail and not tail:
             self._notes.append(f"{label} was cut, and runs without its tail, which is not there")
         if integer_operator(graph):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from qopt.api.defaults import completed, store_class_names
+from qopt.api.defaults import completed, completed_shapes, store_class_names
 from qopt.data.dataset import Dataset
 from qopt.data.feeds import Data
 from qopt.errors import QoptError
@@ -63,8 +63,9 @@ def export(
 ) -> ExportReport:
     """Write a folder that is ready for the vendor's compiler, from a float or a QDQ model."""
     check_writable_folder(Path(folder))
+    shapes, data, notes = completed_shapes(model, shapes, data, must_be_fixed=True)
     given = GivenModel(model, TargetRequest(target, sdk, soc), shapes)
-    graph, notes, warnings = given.graph, list[str](), list[str]()
+    graph, warnings = given.graph, list[str]()
     vendor = exporting_vendor(graph, given.target, options, has_weights=weights is not None)
     host_part = _tail_beside(given, notes, warnings) if tail is None else _given_tail(given, tail)
     plain = None if weights is None else _load_beside(given, weights)

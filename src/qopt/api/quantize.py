@@ -6,7 +6,7 @@ from pathlib import Path
 
 import onnx
 
-from qopt.api.defaults import completed, store_class_names
+from qopt.api.defaults import completed, completed_shapes, store_class_names
 from qopt.data.dataset import Dataset
 from qopt.data.feeds import Data
 from qopt.errors import QoptError
@@ -95,14 +95,14 @@ def quantize(
     `progress` is called with what is being done, how much of it is done, and the total or None.
     """
     progress = progress or no_progress
+    shapes, data, notes = completed_shapes(model, shapes, data)
     given = GivenModel(model, TargetRequest(target, sdk, soc), shapes)
     graph, rewrite = given.graph, None
     read = given.files_read(data, labels=(options.labels, task.class_names))
     read += [] if stats is None else [Path(stats).absolute()]
-    notes: list[str] = []
     if stats is None:  # which remember their own preprocessing
         told = completed(graph, model, data, pixels)
-        data, pixels, notes, read = told.data, told.pixels, told.notes, read + told.files
+        data, pixels, notes, read = told.data, told.pixels, notes + told.notes, read + told.files
     dataset = Dataset.for_model(graph, data, pixels, options.ranges)
     check_request(graph, dataset, options, has_stats=stats is not None)
     fingerprint = stored.fingerprint(graph)

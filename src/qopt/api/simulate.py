@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from qopt.api.defaults import completed
+from qopt.api.defaults import completed, completed_shapes
 from qopt.data.dataset import Dataset
 from qopt.data.feeds import Data
 from qopt.data.preprocessing import feeding_steps
@@ -56,6 +56,7 @@ def simulate(
         raise unknown_name("trace format", trace_format, FORMATS)
     if output is not None:
         check_writable(Path(output))
+    shapes, data, notes = completed_shapes(model, shapes, data)
     source = open_model(model)
     chosen = choose_arithmetic(arithmetic, sdk, soc, source.model)
     engine = GraphSimulator(load_quantized(source, shapes), chosen, threads)
@@ -85,7 +86,7 @@ def simulate(
             if progress is not None:
                 progress(run.count, feeds.count)
         report = run.finish(feeds, stage, [os.fspath(p) for p in (output, trace) if p is not None])
-    return replace(report, notes=told.notes + report.notes)
+    return replace(report, notes=notes + told.notes + report.notes)
 
 
 class _Run:

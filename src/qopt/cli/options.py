@@ -224,7 +224,7 @@ def _source(purpose: str, required: bool) -> Decorator[Any]:
         required=required,
         callback=_data,
         metavar="[NAME=]PATH",
-        help=f"{purpose}: images, .npy, .npz or raw files, their folder, or a .txt list of them.",
+        help=f"{purpose}: images, a video, .npy, .npz or raw files, a folder or a .txt list.",
     )
 
 

@@ -1,4 +1,4 @@
-"""Read the preprocessing and the class names that an exporter stored in a model or beside it.
+"""Read the input size, preprocessing and class names that an exporter left in or beside a model.
 
 A wrong guess is a silently wrong model. So a file counts only if it fits the model, and a step
 that the options cannot express makes it count for nothing.
@@ -7,7 +7,7 @@ that the options cannot express makes it count for nothing.
 import json
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ from qopt.options import DataOptions
 
 _KEEPING_VALUES = ("Cast", "Identity", "Transpose", "Reshape", QUANTIZE, DEQUANTIZE)
 _NORMALIZING = ("Add", "Sub", "Mul", "Div", "BatchNormalization")
-_HUGGING_FACE_INPUT = "pixel_values"
+_HUGGING_FACE_INPUT, _PROCESSOR = "pixel_values", "preprocessor_config.json"
 _OTHER_STEPS = ("do_pad", "keep_aspect_ratio", "rescale_offset", "include_top")
 _CONVNEXT_STRETCHES_FROM = 384
 # Another program's file of the same name may hold anything.
@@ -35,25 +35,48 @@ _UNFIT = (QoptError, LookupError, TypeError, ValueError, AttributeError, Arithme
 class Exported:
     pixels: DataOptions
     source: str
+    shape: tuple[int, ...] | None  # of the input, with its free dimensions filled in
     class_names: tuple[str, ...] = ()
     files: tuple[Path, ...] = ()
 
 
 def exported_settings(graph: Graph, path: Path | None) -> Exported | None:
-    """For a model whose only input is an image in float, and that does not normalize it itself."""
-    if len(graph.fed_inputs) != 1:
-        return None
-    (image,) = graph.fed_inputs
-    if "float" not in dtype_name(image.dtype) or _is_normalized_inside(graph, image):
+    """For a model whose only input is an image in float, and that does not normalize it itself.
+
+    A free dimension fits any size.
+    """
+    if (image := _raw_image(graph)) is None:
         return None
     for read in (_ultralytics, _hugging_face, _timm):
         for folder in _folders(path):
             with suppress(*_UNFIT):
                 if found := read(graph, image, folder):
-                    step = preprocessing_for([image], found.pixels)[image.name]
-                    step.per_channel(image.name, channels_of(image) or 0)
+                    sized = replace(image, shape=found.shape or image.shape)
+                    step = preprocessing_for([sized], found.pixels)[image.name]
+                    step.per_channel(image.name, channels_of(sized) or 0)
                     return found
     return None
+
+
+def settings_file(graph: Graph, path: Path | None) -> Path | None:
+    """A file that seems to be meant for this model's preprocessing, whether or not it fits."""
+    if (image := _raw_image(graph)) is None:
+        return None
+    for folder in filter(None, _folders(path)):
+        if image.name == _HUGGING_FACE_INPUT and (file := folder / _PROCESSOR).is_file():
+            return file
+        with suppress(*_UNFIT):
+            if (file := folder / "config.json").is_file() and '"pretrained_cfg"' in read_text(file):
+                return file
+    return None
+
+
+def _raw_image(graph: Graph) -> Value | None:
+    if len(graph.fed_inputs) != 1:
+        return None
+    (image,) = graph.fed_inputs
+    is_raw = "float" in dtype_name(image.dtype) and not _is_normalized_inside(graph, image)
+    return image if is_raw else None
 
 
 def _folders(path: Path | None) -> Iterator[Path | None]:
@@ -74,22 +97,25 @@ def _ultralytics(graph: Graph, image: Value, _: Path | None) -> Exported | None:
     stored = {entry.key: entry.value for entry in graph.header.metadata_props}
     if stored.get("author") != "Ultralytics":
         return None
-    if channels_of(image) != int(stored.get("channels", 3)):
+    if channels_of(image) != (channels := int(stored.get("channels", 3))):
         return None
     resize = "crop" if stored["task"] == "classify" else "letterbox"
-    if "RTDETR" in (stored.get("head", "") + stored.get("description", "")).upper().replace(
-        "-", ""
-    ):
+    described = stored.get("head", "") + stored.get("description", "")
+    if "RTDETR" in described.upper().replace("-", ""):
         resize = "stretch"
-    return Exported(DataOptions(std=[255.0], resize=resize), "the model's Ultralytics metadata")
+    shape = None
+    with suppress(*_UNFIT):
+        shape = _filled(image, [channels, *json.loads(stored["imgsz"])])
+    pixels = DataOptions(std=[255.0], resize=resize)
+    return Exported(pixels, "the model's Ultralytics metadata", shape)
 
 
 def _hugging_face(graph: Graph, image: Value, folder: Path | None) -> Exported | None:
     if folder is None or image.name != _HUGGING_FACE_INPUT:
         return None
-    config = _json(file := folder / "preprocessor_config.json")
+    config = _json(file := folder / _PROCESSOR)
     size, fit = _hugging_face_fit(config)
-    if size != _size(image) or any(map(config.get, _OTHER_STEPS)):
+    if any(map(config.get, _OTHER_STEPS)):
         return None
     swaps = config.get("do_flip_channel_order", False)
     scale = 1 / config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1
@@ -97,11 +123,16 @@ def _hugging_face(graph: Graph, image: Value, folder: Path | None) -> Exported |
     if config.get("do_normalize", "do_flip_channel_order" not in config):
         mean, std = config["image_mean"], config["image_std"]
     mean, std = (_scaled(numbers, scale)[:: -1 if swaps else 1] for numbers in (mean, std))
+    channels = channels_of(image)
+    if not isinstance(channels, int):  # Optimum leaves even that free
+        channels = _json(folder / "config.json").get("num_channels", 3)
+    if (shape := _filled(image, [channels, *size])) is None:
+        return None
     names: tuple[str, ...] = ()
     with suppress(*_UNFIT):
         names = _class_names(graph, _json(folder / "config.json")["id2label"])
     pixels = DataOptions(mean=mean, std=std, swap_rb=bool(swaps), resize=str(fit))
-    return Exported(pixels, str(file), names, (file, folder / "config.json"))
+    return Exported(pixels, str(file), shape, names, (file, folder / "config.json"))
 
 
 def _hugging_face_fit(config: dict[str, Any]) -> tuple[tuple[int, int], Fit]:
@@ -132,30 +163,40 @@ def _timm(graph: Graph, image: Value, folder: Path | None) -> Exported | None:
         return None
     config = _json(file := folder / "config.json")
     data = config["pretrained_cfg"]
-    shape = [channels_of(image), *_size(image)]
-    if shape not in (data["input_size"], data.get("test_input_size")):
+    shape, share = _filled(image, data["input_size"]), data.get("crop_pct", 0.875)
+    if shape is None:
+        shape, share = _filled(image, data["test_input_size"]), data.get("test_crop_pct", share)
+    if shape is None:
         return None
     if not _has_classes(graph, config["num_classes"] or config["num_features"]):
         return None
-    share = data.get("crop_pct", 0.875)
-    if shape != data["input_size"]:
-        share = data.get("test_crop_pct", share)
     mode = data.get("crop_mode", "center")
     if mode != "center" and (mode, share) != ("squash", 1):
         return None
     fit = Fit("crop", share) if mode == "center" else Fit()
     mean, std = (_scaled(data[key], 255) for key in ("mean", "std"))
     names = _class_names(graph, config.get("label_names") or [])
-    return Exported(DataOptions(mean=mean, std=std, resize=str(fit)), str(file), names, (file,))
+    pixels = DataOptions(mean=mean, std=std, resize=str(fit))
+    return Exported(pixels, str(file), shape, names, (file,))
 
 
 def _json(file: Path) -> Any:
     return json.loads(read_text(file)) if file.is_file() else {}
 
 
-def _size(image: Value) -> tuple[object, ...]:
-    layout = layout_of(image)
-    return tuple(image.shape[axis] for axis in layout.spatial) if layout and image.shape else ()
+def _filled(image: Value, stated: list[Any]) -> tuple[int, ...] | None:
+    """The input's shape with these channels, height and width, unless it has others."""
+    if (layout := layout_of(image)) is None or image.shape is None:
+        return None
+    sizes = dict(zip((layout.channels, *layout.spatial), map(int, stated), strict=True))
+    if list(sizes.values()) != stated or min(stated) < 1 or sizes.pop(None, 1) != 1:
+        return None
+    shape = []
+    for axis, own in enumerate(image.shape):
+        if isinstance(own, int) and sizes.get(axis, own) != own:
+            return None
+        shape.append(own if isinstance(own, int) else sizes.get(axis, 1))
+    return tuple(shape)
 
 
 def _scaled(numbers: Any, scale: float) -> list[float]:

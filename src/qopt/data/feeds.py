@@ -1,4 +1,4 @@
-"""Stream a model's inputs from arrays, images, folders and lists. The manual is docs/data.md.
+"""Stream a model's inputs from arrays, images, videos, folders and lists. See docs/data.md.
 
 Every header is read at the start, so that a wrong shape or count stops a run before it begins.
 """
@@ -18,9 +18,10 @@ from numpy.typing import ArrayLike
 from qopt.data.arrays import StoredArray, archive_keys, cut
 from qopt.data.forms import as_array, holds_files, input_among, is_image, is_single
 from qopt.data.images import ImageReader
-from qopt.data.listing import IMAGES, find_files, kind_of
+from qopt.data.listing import IMAGES, VIDEOS, find_files, kind_of
 from qopt.data.pairing import paired
 from qopt.data.preprocessing import Preprocessing
+from qopt.data.video import MOST_FRAMES, Video
 from qopt.errors import QoptError, unknown_name
 from qopt.graph.core import Array, Value
 from qopt.graph.dims import Free
@@ -278,16 +279,30 @@ class Reader:
         stored = [key for key in archive_keys(files[0]) if key in self._inputs]
         return [(self._input(n), files) for n in (stored if name is None and stored else [name])]
 
-    def _in_image(self, source: Any, value: Value, where: str) -> _Part:
+    def _image_reader(self, value: Value) -> ImageReader:
         if value.name not in self.images:
             self.images[value.name] = ImageReader(value, self._steps)
-        reader = self.images[value.name]
+        return self.images[value.name]
+
+    def _in_image(self, source: Any, value: Value, where: str) -> _Part:
+        reader = self._image_reader(value)
         file = source if isinstance(source, Path) else None
         return _Part(where, 1, reader.has_batch, lambda _: [reader.read(source, where)], file)
 
     def _in_files(self, files: list[Path], value: Value, splits: bool) -> list[_Part]:
         self.files.setdefault(value.name, []).extend(files)
-        return [self._in_file(file, value, splits) for file in files]
+        paths = [file for file in files if kind_of(file) == VIDEOS]
+        videos = self._in_videos(paths, value) if paths else {}
+        return [videos.get(file) or self._in_file(file, value, splits) for file in files]
+
+    def _in_videos(self, paths: list[Path], value: Value) -> dict[Path, _Part]:
+        reader, most = self._image_reader(value), max(MOST_FRAMES // len(paths), 1)
+        videos = {p: Video(p, most, partial(reader.read, where=str(p))) for p in paths}
+        taken = sum(video.count for video in videos.values())
+        frames = sum(video.length for video in videos.values())
+        source = paths[0] if len(videos) == 1 else f"{len(videos):,} videos for {value.name!r}"
+        self._note(f"took {taken:,} of the {frames:,} frames of {source}, evenly spaced")
+        return {p: _Part(str(p), v.count, reader.has_batch, v.rows) for p, v in videos.items()}
 
     def _in_file(self, path: Path, value: Value, splits: bool) -> _Part:
         if kind_of(path) == IMAGES:

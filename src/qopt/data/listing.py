@@ -8,17 +8,21 @@ from collections.abc import Collection
 from pathlib import Path
 
 from qopt.data.images import IMAGE_SUFFIXES
+from qopt.data.video import VIDEO_SUFFIXES
 from qopt.errors import QoptError
 from qopt.files import read_text
 
-IMAGES, ARRAYS, RAW = "images", "arrays", "raw files"
+IMAGES, VIDEOS, ARRAYS, RAW = "images", "videos", "arrays", "raw files"
 _KINDS = {
     **dict.fromkeys(IMAGE_SUFFIXES, IMAGES),
+    **dict.fromkeys(VIDEO_SUFFIXES, VIDEOS),
     **dict.fromkeys((".npy", ".npz"), ARRAYS),
     **dict.fromkeys((".raw", ".bin"), RAW),
 }
 _LIST_SUFFIXES = (".txt", ".lst", ".list")
-_WHAT_DATA_IS = "give images, .npy, .npz, .raw or .bin files, their folder, or a .txt list of them"
+_WHAT_DATA_IS = (
+    "give images, videos, .npy, .npz, .raw or .bin files, their folder, or a .txt list of them"
+)
 _LABEL = re.compile(r"[\s,;]+-?\d+$")
 
 
@@ -44,8 +48,10 @@ def find_files(
 def _in_folder(folder: Path, notes: list[str]) -> list[Path]:
     """Files of the commonest kind, so that a labels.npy among photos is a stray."""
     files = sorted(_walk(folder))
-    kinds = Counter(filter(None, map(kind_of, files))).most_common()
-    if not kinds:
+    counts = Counter(filter(None, map(kind_of, files)))
+    if 2 * counts[VIDEOS] <= counts.total():  # phones keep a clip beside each photo
+        del counts[VIDEOS]
+    if not (kinds := counts.most_common()):
         raise QoptError(f"{folder} holds no data", _WHAT_DATA_IS)
     kind, count = kinds[0]
     if len(kinds) > 1 and kinds[1][1] == count:

@@ -30,7 +30,7 @@ _GIVE_NAMES = "give the names of the model's classes, in its order"
 
 
 def _plain(name: str) -> str:
-    plain = re.sub(r"[\s_-]+", "", unicodedata.normalize("NFC", name).casefold())
+    plain = re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold())
     return _VOC_SPELLINGS.get(plain, plain)
 
 
@@ -113,14 +113,35 @@ def from_categories(
         slots = list(_COCO_IDS)
     if len(ids) != len(slots):
         raise QoptError(f"{source} has {len(ids)} classes, and the model {len(slots)}", _GIVE_NAMES)
-    return dict(zip(ids, slots, strict=True))
+    in_order = dict(zip(ids, slots, strict=True))
+    if _real(head.class_names) and (nameless := sorted(n for n in used if not categories[n])):
+        own = {_plain(name): slot for slot, name in enumerate(head.class_names) if name}
+        if any(own.get(_plain(categories[n]), slot) != slot for n, slot in in_order.items()):
+            raise QoptError(
+                f"{source} has no name for the class {nameless[0]}, "
+                "and lists the others in another order than the model",
+                "give that class its name",
+            )
+    return in_order
+
+
+def _is_whole_number(word: str) -> bool:
+    """Also as numpy.savetxt and spreadsheets write one."""
+    is_number = re.fullmatch(r"-?\d{1,9}(\.\d+)?([eE]\+0\d)?", word)
+    return bool(is_number) and float(word).is_integer()
 
 
 def from_words(
     head: Head, source: Path, words: Collection[str], others: Collection[str] = ()
 ) -> dict[str, int]:
     """For labels that give each class as a name or a number. `others` are not used but exist."""
-    numeric = all(re.fullmatch(r"-?\d{1,9}(\.0+)?", word) for word in words)
+    odd = sorted(word for word in words if not _is_whole_number(word))
+    numeric, counted = not odd, set(words) - set(odd)
+    if odd and counted and _real(head.class_names) and counted.isdisjoint(head.class_names):
+        raise QoptError(
+            f"{source} has {some_names(odd, 3)} among its class numbers",
+            "give every class by its number, or every class by its name",
+        )
     if numeric and not set(words) <= set(head.class_names):
         slots = from_numbers(head, source, {int(float(word)) for word in words})
         return {word: slots[int(float(word))] for word in words}

@@ -26,6 +26,8 @@ from qopt.tasks.scoring.scores import check_scorable
 
 Labels = str | os.PathLike[str] | Sequence[Any] | Array
 _GIVEN = Path("the list of labels")
+# What editors put in place of a typed space or quote.
+_AS_TYPED = {"\xa0": " ", "\u2018": "'", "\u2019": "'", "\u201c": '"', "\u201d": '"'}
 
 
 def read_labels(labels: Labels, inputs: Sequence[Path] | int, head: Head) -> Sequence[Label]:
@@ -129,8 +131,9 @@ def _transcriptions(path: Path, images: Sequence[Path]) -> list[str]:
 def _checked_text(head: Head, lines: list[str], source: Path) -> list[str]:
     """A few characters that the model lacks are its own errors; many are the wrong labels."""
     known = set("".join(head.class_names))
+    typed = str.maketrans({a: b for a, b in _AS_TYPED.items() if a not in known})
     lines = [
-        line if known >= set(line) else unicodedata.normalize("NFC", line).replace("\xa0", " ")
+        line if known >= set(line) else unicodedata.normalize("NFC", line).translate(typed)
         for line in lines
     ]
     if not (text := "".join(lines)):

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -27,7 +28,7 @@ def read_table(path: Path, images: Sequence[Path]) -> list[str]:
         cells = {c[column] for _, c in rows if len(c) > max(column, 1) and stem(c[column]) in stems}
         return sum(map(names_a_file, cells)), len(cells)
 
-    tables = {separator: _rows(text, separator, path) for separator in _SEPARATORS}
+    tables = {separator: _rows(text, separator, path, stems) for separator in _SEPARATORS}
     choices = [(separator, column) for separator in tables for column in range(8)]
     separator, column = max(choices, key=lambda choice: matches(tables[choice[0]], choice[1]))
     rows = tables[separator]
@@ -47,11 +48,11 @@ def read_table(path: Path, images: Sequence[Path]) -> list[str]:
     return ByName(path, ((name, value.strip()) for name, value in pairs)).each(images)
 
 
-def _rows(text: str, separator: str, path: Path) -> list[Row]:
+def _rows(text: str, separator: str, path: Path, stems: set[str]) -> list[Row]:
     """Without empty rows. Quotes are plain text in a list that no spreadsheet wrote."""
     lines = list(enumerate(text.split("\n"), 1))
     if separator == " ":
-        rows = [(number, line.split(None, 1)) for number, line in lines]
+        rows = [(number, _name_and_rest(line, stems)) for number, line in lines]
     else:
         rows = [(number, line.split(separator)) for number, line in lines]
         if path.suffix.lower() != ".txt" or separator != "\t":
@@ -62,19 +63,27 @@ def _rows(text: str, separator: str, path: Path) -> list[Row]:
     return [(number, cells) for number, cells in rows if any(map(str.strip, cells))]
 
 
+def _name_and_rest(line: str, stems: set[str]) -> list[str]:
+    """An image's name may hold spaces, and then ends with its suffix."""
+    for word in re.finditer(r"\S+(?=\s+\S)", line):
+        if names_a_file(word[0]) and stem(name := line[: word.end()].strip()) in stems:
+            return [name, line[word.end() :].lstrip()]
+    return line.split(None, 1)
+
+
 def _label_column(path: Path, above: list[list[str]], rows: list[Row], names: int) -> int | None:
     """None where the label is the rest of the line, separators and all."""
     filled = sorted(
         {i for _, cells in rows for i, cell in enumerate(cells) if cell.strip()} - {names}
     )
-    if len(filled) <= 1:
-        return filled[0] if filled else names + 1
     for cells in above[::-1]:
         headings = ["".join(filter(str.isalpha, cell.casefold())) for cell in cells]
         known = [headings.index(heading) for heading in _LABEL_HEADINGS if heading in headings]
         known = [column for column in known if column != names]
-        if known and all(len(row) <= len(cells) for _, row in rows):
-            return known[0]
+        if known and len(cells) > 1 and all(len(row) <= len(cells) for _, row in rows):
+            return next((column for column in known if column in filled), known[0])
+    if len(filled) <= 1:
+        return filled[0] if filled else names + 1
     if names == 0 and any(len(cells) == 2 for cells in (*above, *(row for _, row in rows))):
         return None
     raise QoptError(

@@ -1,5 +1,6 @@
 """The names of a model's classes, or a text model's characters: from its metadata or a file."""
 
+import json
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -35,7 +36,9 @@ def listed(names: Any) -> tuple[str, ...]:
     if isinstance(names, dict):
         by_number = {str(key): name for key, name in names.items()}
         names = [by_number.get(str(number)) for number in range(len(names))]
-    if not isinstance(names, list | tuple) or None in names:
+    if not isinstance(names, list | tuple) or not all(
+        isinstance(n, str | int | float) for n in names
+    ):
         return ()
     return tuple(map(str, names))
 
@@ -47,8 +50,17 @@ def read_yaml(path: Path) -> dict[str, Any]:
     try:
         data = yaml.load(read_text(path), yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
-        problem = " ".join(str(error).split())
+        problem = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
         raise QoptError(f"{path} is not valid YAML: {problem}", "fix the file") from None
+    return data if isinstance(data, dict) else {"names": data}
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    """YAML's parser would refuse tabs, and split an escaped emoji in two."""
+    try:
+        data = json.loads(read_text(path), parse_int=str, parse_float=str)
+    except (ValueError, RecursionError) as error:
+        raise QoptError(f"{path} is not valid JSON: {error}", "fix the file") from None
     return data if isinstance(data, dict) else {"names": data}
 
 
@@ -57,11 +69,15 @@ def given_names(names: Names, characters: bool = False) -> tuple[str, ...]:
     if not isinstance(names, str | os.PathLike):
         return tuple(map(str, names))
     path = Path(names)
-    if path.suffix.lower() in (".yaml", ".yml", ".json"):
-        data = read_yaml(path)
-        found = listed(data.get("names", data.get("id2label", data)))
+    if (suffix := path.suffix.lower()) in (".yaml", ".yml", ".json"):
+        data = _read_json(path) if suffix == ".json" else read_yaml(path)
+        if not (found := listed(data.get("names", data.get("id2label", data)))):
+            raise QoptError(
+                f"{path} holds no class names, or lacks one",
+                "give a list of names, or a name for each number from 0, alone or under `names`",
+            )
     elif characters:
-        found = _lines(read_text(path))
+        found = tuple(line.strip(" \t") or line[0] for line in _lines(read_text(path)))
     else:
         found = tuple(filter(None, map(str.strip, _lines(read_text(path)))))
     if not found:
