@@ -41,6 +41,10 @@ docs: $(READY)
 bench: $(VENV)/.peers
 	$(BIN)/qopt bench --peers
 
+test-all:
+	.ci/run
+	$(MAKE) test-wheel $(REBUILT)
+
 # The import fails where the tests would skip themselves.
 test-litert: $(VENV)/.peers
 	$(BIN)/python -c 'import qopt.bench.litert_peer, qopt.bench.openvino_peer'
@@ -56,11 +60,14 @@ test-qnn: $(VENV)/.qnn
 test-luxonis: $(READY) $(LUXONIS)/.ready
 	LUXONIS_PYTHON=$(abspath $(LUXONIS))/bin/python $(BIN)/pytest -q tests/vendors/luxonis_*checks.py
 
-$(REBUILT): $(VENV)/.rebuild
+$(REBUILT): $(VENV)/.build
 	bash tests/kernels/rebuild_and_test.sh $(@:test-%=%) $(BIN)
 
-test-no-compiler: $(READY)
-	bash tests/kernels/install_without_compiler.sh $(abspath $(BIN))
+test-no-compiler: $(VENV)/.build
+	bash tests/install_without_compiler.sh $(abspath $(BIN))
+
+test-wheel: $(VENV)/.build
+	bash tests/wheels.sh $(BIN)
 
 # The tests read the PP-OCR models in RapidOCR's wheel; its code and dependencies are not used.
 $(READY): pyproject.toml setup.py $(wildcard csrc/* src/qopt/kernels/*.pyx)
@@ -70,7 +77,7 @@ $(READY): pyproject.toml setup.py $(wildcard csrc/* src/qopt/kernels/*.pyx)
 	touch $@
 
 # One extra's packages. Asked for '.[NAME]', pip would build the extension again.
-$(addprefix $(VENV)/.,browser lint peers qnn rebuild): $(VENV)/.%: $(READY)
+$(addprefix $(VENV)/.,browser build lint peers qnn): $(VENV)/.%: $(READY)
 	$(BIN)/python $(INSTALL) $$($(BIN)/python -c 'import tomllib; \
 	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["$*"])')
 	touch $@

@@ -54,7 +54,7 @@ def data_files(data: object, inputs: Iterable[str]) -> list[Path]:
     """The paths in `data`, and the files that its folders and lists stand for."""
     given = data.values() if isinstance(data, Mapping) else [data]
     if isinstance(data, list | tuple):
-        given = [part for item in data if isinstance(item, Mapping) for part in item.values()]
+        given = [p for one in data for p in (one.values() if isinstance(one, Mapping) else [one])]
     paths = [Path(item) for item in given if isinstance(item, str | os.PathLike)]
     files, names = list(paths), list(inputs)
     for path in paths:

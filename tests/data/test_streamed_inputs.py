@@ -388,8 +388,11 @@ def test_every_python_form_gives_the_same_batches():
     loader = ([Tensor(rows), Tensor(np.zeros(len(rows)))] for rows in (stack[:1], stack[1:]))
     labelled = [(image, "cat") for image in images]
     forms = [stack, Tensor(stack), list(stack), iter(stack), paths, {"x": paths}, images]
-    for data in [*forms, loader, labelled]:
+    records = [{"x": Tensor(row), "label": 7} for row in (stack[:2], stack[[2, 2]])]
+    for data in [*forms, loader, labelled, records]:
         batches = [item["x"][:, 0, 0, 0].tolist() for item in feeds("float[2,3,4,6] x", data)]
         assert batches == [[0, 1], [2, 2]]
     with pytest.raises(QoptError, match="item 1 of the data has 2 members, of which 2 suit"):
         feeds(PHOTO, [(stack[0], stack[1])])
+    with pytest.raises(QoptError, match="'xx'"):
+        list(feeds(PHOTO, [{"xx": stack[0], "label": 7}]))

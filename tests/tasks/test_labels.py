@@ -243,3 +243,14 @@ def test_files_of_class_names(write):
     for text in ('["a", null]', '{"0": ["n01", "tench"]}', '{"0": "a", "2": "c"}'):
         with pytest.raises(QoptError, match="no class names, or lacks one"):
             given_names(write("a.json", text))
+
+
+def test_labels_may_be_tensors():
+    class Tensor:
+        def size(self):  # a method, as in PyTorch
+            return ()
+
+        def __array__(self, dtype=None, copy=None):
+            return np.array(1)
+
+    assert read_labels([Tensor(), np.array([0])], 2, CLASSIFIER) == [1, 0]

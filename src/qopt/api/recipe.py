@@ -75,6 +75,8 @@ def _relative(path: object, folder: Path) -> str:
         raise _OnlyInPython
     if os.path.isabs(path):
         return Path(path).as_posix()
+    if Path(path).resolve().drive != folder.resolve().drive:  # no relative path leads there
+        return Path(path).resolve().as_posix()
     place = Path(path).parent.resolve() / Path(path).name if ".." in Path(path).parts else path
     return Path(os.path.relpath(place, folder.resolve())).as_posix()
 

@@ -22,7 +22,7 @@ from qopt.data.listing import IMAGES, VIDEOS, find_files, kind_of
 from qopt.data.pairing import paired
 from qopt.data.preprocessing import Preprocessing
 from qopt.data.video import MOST_FRAMES, Video
-from qopt.errors import QoptError, unknown_name
+from qopt.errors import QoptError, some_names, unknown_name
 from qopt.graph.core import Array, Value
 from qopt.graph.dims import Free
 from qopt.graph.protos import dtype_name, is_plain, numpy_dtype
@@ -184,10 +184,19 @@ class Reader:
         for named, items in groupby(numbered, lambda pair: isinstance(pair[1], Mapping)):
             if named:
                 for number, item in items:
-                    yield list(self._open(item, f"item {number} of the data", False).values())
+                    where = f"item {number} of the data"
+                    yield list(self._open(self._inputs_among(item), where, False).values())
             else:
                 value = self._sole_input("an item of the data")
                 yield [_Stream(value, self._parts_of_items(items, value))]
+
+    def _inputs_among(self, item: Mapping[Any, Any]) -> Mapping[Any, Any]:
+        """A loader's items hold labels too. While an input is missing, a key may be misspelt."""
+        others = [key for key in item if key is not None and key not in self._inputs]
+        if not others or not self._inputs.keys() <= item.keys():
+            return item
+        self._note(f"skipped {some_names(list(map(str, others)))} in the data: no such input")
+        return {name: item[name] for name in self._inputs}
 
     @property
     def notes(self) -> list[str]:

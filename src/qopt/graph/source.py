@@ -69,7 +69,7 @@ def _follow_links(source: Source, link: Path) -> None:
         if files and all(file.is_relative_to(folder) for file in files):
             source.folder = folder
             for entry, file in zip(entries, files, strict=True):
-                entry.value = str(file.relative_to(folder))
+                entry.value = file.relative_to(folder).as_posix()
 
 
 def _real(path: Path) -> Path:

@@ -51,7 +51,7 @@ def write_record(
 
 def _program(vendor: str) -> str:
     """The vendor's script as one file that needs no qopt: it runs where the vendor's tools are."""
-    script = (resources.files(f"{__package__}.{vendor}") / "record_script.py").read_text()
+    script = (resources.files(f"{__package__}.{vendor}") / "record_script.py").read_text("utf-8")
     _, shared = inspect.getsource(recorder).split("from __future__ import annotations\n\n")
     script = _RECORDER_IMPORT.sub(lambda _: f"{shared}\n", script).replace("# isort: split\n", "")
     return _SIBLING_IMPORT.sub(r"import \1", script)

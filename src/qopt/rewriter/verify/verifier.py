@@ -47,7 +47,7 @@ def as_source(graph: Graph) -> Iterator[Source]:
     if not needs_external_data(graph):
         yield Source(to_model(graph))
         return
-    with tempfile.TemporaryDirectory(prefix="qopt-") as folder:
+    with tempfile.TemporaryDirectory(prefix="qopt-", ignore_cleanup_errors=True) as folder:
         with staging() as stage:
             save(graph, Path(folder, "model.onnx"), stage)
         yield open_model(Path(folder, "model.onnx"), runnable=True)

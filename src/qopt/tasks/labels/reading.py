@@ -160,7 +160,7 @@ def _from_python(
         if all(isinstance(value, str) for value in values):
             numbers = classes.from_words(head, _GIVEN, set(values))
             return [numbers[value] for value in values]
-        given = np.array([value if np.size(value) == 1 else 0.5 for value in values]).ravel()
+        given = np.array([a.item() if a.size == 1 else 0.5 for a in map(np.asarray, values)])
         if given.dtype.kind not in "biuf" or (given % 1 != 0).any():
             raise QoptError("the labels are not classes", "give each input's class number or name")
         classes.from_numbers(head, _GIVEN, set(given.astype(int).tolist()))

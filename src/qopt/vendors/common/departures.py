@@ -56,7 +56,7 @@ def compare_layers(
     wanted = folder.in_float.runner(names)(seen.feeds[0])
     if seen.layers_are_rescaled:
         layers = {name: _rescaled(layers[name], wanted[name]) for name in names}
-    with tempfile.TemporaryDirectory(prefix="qopt-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="qopt-", ignore_cleanup_errors=True) as scratch:
         ours, theirs = Path(scratch, "float"), Path(scratch, "chip")
         _write_trace(ours, {name: wanted[name] for name in names})
         if seen.trace_files:

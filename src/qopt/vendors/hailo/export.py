@@ -80,13 +80,15 @@ def write(handover: Handover, draft: Draft) -> Written:
     starts = [value.name for value in part.inputs]
     signals = [value.name for value in part.inputs if _is_signal(part, value)]
     if signals:
-        draft.text("parse.py", (resources.files(__package__) / "parse_script.py").read_text())
+        draft.text(
+            "parse.py", (resources.files(__package__) / "parse_script.py").read_text("utf-8")
+        )
     for_zoo = len(inputs) == 1 and len(part.inputs[0].shape or ()) == 4 and inputs[0].shape[2] == 3
     if for_zoo:
         network = _zoo_network(soc, starts, ends, pictures.get(starts[0]))
         draft.text("network.yaml", as_yaml(network))
     if len(inputs) > 1:
-        draft.text("optimize.py", (resources.files(__package__) / "script.py").read_text())
+        draft.text("optimize.py", (resources.files(__package__) / "script.py").read_text("utf-8"))
     return Written(
         form=_form(len(handover.tails) > given_tails or bool(front), decoder, plan),
         check=check,

@@ -60,7 +60,7 @@ def compiler_verdict(graph: Graph, off_npu: Collection[str]) -> CompilerVerdict:
 
 
 def _run_child(graph: Graph) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory(prefix="qopt-") as folder:
+    with tempfile.TemporaryDirectory(prefix="qopt-", ignore_cleanup_errors=True) as folder:
         model, answer = Path(folder, "model.onnx"), Path(folder, "answer.json")
         with staging() as stage:
             save(graph, model, stage)

@@ -123,7 +123,7 @@ def write(handover: Handover, draft: Draft) -> Written:
         "compile": options,
     }
     draft.json("options.json", settings)
-    draft.text(SCRIPT, (resources.files(__package__) / "script.py").read_text())
+    draft.text(SCRIPT, (resources.files(__package__) / "script.py").read_text("utf-8"))
     form = "an 8-bit QDQ model" if as_qdq else f"a float model for {bits} bits"
     if is_mixed:
         form += f", with {len({*features, *parameters}):,} of its layers listed for 16"
