@@ -4,7 +4,7 @@ analyzer.py     all of it, from the graphs to the report
 original.py     the float model, and which of its tensors the quantized one still has
 layer_runner.py any one layer of the quantized model, in integers or in float, on any inputs
 survey.py       each tensor's errors and ranges, over all inputs
-sensitivity.py  what each source of error costs at the outputs
+sensitivity.py  what each source of error costs at the outputs; first_order.py estimates it
 costs.py        those costs, the causes that they rank, and the rows of the report
 causes/         why a source is as large as it is; fixes.py says what to do about it
 findings.py     which of all that is worth telling, and in what order

@@ -143,6 +143,16 @@ class LayerRunner:
                 results[index] = np.require(results[index], np.float32, "W")
         return results
 
+    def inside(self, layer: Layer, reals: Mapping[Tensor, Array]) -> dict[str, Array]:
+        """By name, all that the layer's nodes read and write. `reals` has its results too."""
+        read = [self._as_read(value, reals) for value in layer.inputs]
+        values = dict(zip(layer.inputs, read, strict=True))
+        if inner := [value for node in layer.nodes[:-1] for value in node.results]:
+            step = FloatNodes(self.network.graph, layer.nodes[:-1], layer.inputs, inner)
+            values.update(zip(inner, step(*read), strict=True))
+        values.update(zip(layer.nodes[-1].results, map(reals.__getitem__, layer.outputs), strict=True))
+        return {value.name: array for value, array in values.items()}
+
     def meant(self, tensor: Tensor, values: Array) -> Array:
         """Cut off, in place, what a Relu or a Clip is meant to."""
         if self.bounds[tensor] != UNBOUNDED:

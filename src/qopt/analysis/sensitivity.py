@@ -1,19 +1,22 @@
 """What each source of error costs at the outputs.
 
 A source is a tensor's rounding, or its layer's weights. Its cost is measured with everything else
-exact, which nothing can mask. What the outputs gain without it is measured in the integer model,
-for the costliest only: any change there rounds all later layers anew, and a small gain drowns.
+exact, which nothing can mask. That takes a run for each source, so it is done for a fixed number
+of suspects, and the other costs are estimated from gradients. What the outputs gain without a
+source is measured in the integer model, for the costliest only: any change there rounds all later
+layers anew, and a small gain drowns.
 """
 
 from collections import ChainMap
 from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from itertools import accumulate
+from heapq import nlargest
 from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
+from qopt.analysis.first_order import FirstOrder
 from qopt.analysis.layer_runner import Arrays, LayerRunner, clamped, is_real, passes_on
 from qopt.analysis.original import ExactRun
 from qopt.analysis.outputs import MeasuredTensors, cost_of
@@ -23,6 +26,7 @@ from qopt.sim.network import Tensor
 from qopt.tasks.sqnr import ErrorSum
 
 MOST_INPUTS = 8
+_SUSPECTS = 16  # by the estimate, and half as many again by their own error
 # Work is counted in multiply-accumulates, so that the number of inputs depends on no clock.
 _PER_ELEMENT, _PER_LAYER = 300, 2e6
 _WORK = 3.5e11
@@ -40,7 +44,7 @@ def affordable_inputs(runner: LayerRunner) -> int:
         sum(map(macs, layer.nodes)) + _PER_ELEMENT * prod(layer.output.shape) + _PER_LAYER
         for layer in runner.layers
     ]
-    each = 2 * sum(accumulate(reversed(work)))
+    each = min(len(work), _SUSPECTS) * sum(work)
     return int(min(max(_WORK // max(each, 1), 1), MOST_INPUTS))
 
 
@@ -49,20 +53,31 @@ class Sensitivity:
         self._runner, self._ends, self._threads = runner, ends, threads
         self._after = {layer: index + 1 for index, layer in enumerate(runner.layers)}
         self._errors: dict[Source, list[ErrorSum]] = {}
+        self._estimator = FirstOrder(runner, ends)
         self._signals = ends.errors()
         self.feeds: list[dict[str, Array]] = []
 
     def add(self, exact: ExactRun, roundings: Arrays) -> Iterable[int]:
-        """Yields how many sources this input has, once for each that is done."""
+        """Yields how many sources are measured on this input, once for each that is done."""
         errors = {Source(tensor, False): error for tensor, error in roundings.items()}
         errors |= {Source(tensor, True): error for tensor, error in exact.weight_errors.items()}
-        sources = [
-            source
-            for source, error in errors.items()
-            if ErrorSum().add(exact.values[source.tensor], error).ratio > FLOAT_NOISE
-        ]
-        for source in sources:
+        own = {s: ErrorSum().add(exact.values[s.tensor], e).ratio for s, e in errors.items()}
+        errors = {source: error for source, error in errors.items() if own[source] > FLOAT_NOISE}
+        for source in errors:
             self._errors.setdefault(source, self._ends.errors())
+        signals = self._ends.errors()
+        self._ends.add(signals, exact.values, {})
+        sources = list(errors)
+        if len(sources) > _SUSPECTS:
+            located = [(source.tensor, error) for source, error in errors.items()]
+            costs = dict(zip(errors, self._estimator.costs(exact, signals, located), strict=True))
+            # A gradient says little about an error as large as the tensor itself.
+            suspects = nlargest(_SUSPECTS, costs, costs.__getitem__)
+            suspects += nlargest(_SUSPECTS // 2, costs, own.__getitem__)
+            sources = list(dict.fromkeys(suspects))
+            for source in costs.keys() - set(sources):
+                for error, end in zip(self._errors[source], signals, strict=True):
+                    error.noise += costs[source] * end.signal
 
         def measure(source: Source) -> None:
             with np.errstate(all="ignore"):

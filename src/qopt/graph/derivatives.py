@@ -1,11 +1,11 @@
-"""Carry a gradient backwards through one node, from its results to its inputs.
+"""Carry gradients backwards through a graph, from its results to its inputs.
 
 The gradients only say how much noise matters, so where an operator's derivative is not known, one
 of about the right size stands in for it.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -58,6 +58,27 @@ class _Call:
         """The node's results with another array as one of its inputs."""
         inputs = [array if at == index else given for at, given in enumerate(self.inputs)]
         return evaluate(self.node, inputs, self.opset)
+
+
+def backpropagate(
+    nodes: Sequence[Node], opset: int, tensors: dict[str, Any], gradients: dict[Value, Array]
+) -> Iterator[tuple[Value, Array]]:
+    """The gradient at each tensor that the given `gradients` reach, from the last to the inputs.
+
+    `tensors` holds one run. Each is dropped once its gradient has been given, to save memory.
+    """
+    for node in reversed(nodes):
+        arriving = [gradients.pop(value, None) for value in node.results]
+        pairs = zip(node.results, arriving, strict=True)
+        if reached := [(value, gradient) for value, gradient in pairs if gradient is not None]:
+            yield from reached
+            for value, part in backwards(node, opset, tensors, arriving):
+                if not math.isfinite(part.sum()):
+                    part = np.nan_to_num(part, posinf=0, neginf=0)
+                gradients[value] = gradients[value] + part if value in gradients else part
+        for value in node.results:
+            tensors.pop(value.name, None)
+    yield from gradients.items()
 
 
 def backwards(

@@ -12,7 +12,7 @@ import numpy as np
 
 from qopt.graph.core import Array
 from qopt.graph.cost import macs
-from qopt.graph.derivatives import backwards
+from qopt.graph.derivatives import backpropagate
 from qopt.qgraph.runner import Chain, Tensors, split_by_size
 from qopt.quant.placement import Placement
 from qopt.quant.statistics import ChannelStatistics, Statistics
@@ -41,26 +41,12 @@ def measure_gains(
             for name, weights in importance(head, graph, tensors).items()
         }
         with np.errstate(all="ignore"):
-            for node in reversed(nodes):
-                arriving = [gradients.pop(value, None) for value in node.results]
-                for value, gradient in zip(node.results, arriving, strict=True):
-                    if gradient is not None and value in sums:
-                        is_product = bool(macs(node))
-                        sums[value].add(tensors[value.name], gradient, axes.get(value), is_product)
-                if any(gradient is not None for gradient in arriving):
-                    for value, part in backwards(node, graph.opset, tensors, arriving):
-                        part = part if math.isfinite(part.sum()) else _finite(part)
-                        gradients[value] = gradients[value] + part if value in gradients else part
-                for value in node.results:
-                    tensors.pop(value.name, None)
-            for value in gradients.keys() & sums.keys():
-                sums[value].add(tensors[value.name], gradients[value], axes.get(value), False)
+            for value, gradient in backpropagate(nodes, graph.opset, tensors, gradients):
+                if value in sums:
+                    is_product = value.producer is not None and bool(macs(value.producer))
+                    sums[value].add(tensors[value.name], gradient, axes.get(value), is_product)
     for value, own in sums.items():
         own.store(statistics[value])
-
-
-def _finite(array: Array) -> Array:
-    return np.nan_to_num(array, posinf=0, neginf=0)
 
 
 class _Sums:
