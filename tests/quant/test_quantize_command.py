@@ -41,7 +41,8 @@ def metadata():
 def test_the_summary_gives_the_sqnr_and_what_it_rests_on():
     result = quantize("--data", "x.npy")
     true = sqnr(network(), "out.onnx", data(network()))
-    assert f"'y'     {true:.1f} dB" in result.stdout
+    (row,) = (line.split() for line in result.stdout.splitlines() if line.startswith("'y'"))
+    assert float(row[1]) == pytest.approx(true, abs=0.055)  # rounded to two places, and then to one
     assert "checked against the float model on 24 of the calibration inputs" in result.stdout
     assert "verified equal" in result.stdout
     assert "GB of memory" in result.stderr

@@ -88,6 +88,9 @@ def vendor_of(target: Target, flags: dict[str, bool]) -> Vendor | None:
     for flag in (flag for flag, is_given in flags.items() if is_given):
         if vendor is None or flag not in vendor.flags:
             owners = [name for name, other in all_vendors().items() if flag in other.flags]
-            takers = " and ".join(t for t in shipped_targets() if load_target(t).vendor in owners)
-            raise QoptError(f"{flag} is for {takers}, and the target is {target.name}", "drop it")
+            takers = [t for t in shipped_targets() if load_target(t).vendor in owners]
+            raise QoptError(
+                f"{flag} is for {' and '.join(takers)}, and the target is {target.name}",
+                f"leave it out, or use --target {' or '.join(takers)}",
+            )
     return vendor
