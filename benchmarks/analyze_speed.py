@@ -1,29 +1,40 @@
-"""The time and the peak memory of the whole `qopt analyze` command, on few images and on more."""
+"""Time the whole `qopt analyze` command on generated graphs, to see how it grows with the nodes.
 
-import json
-import os
+With MODEL and QDQ it runs on those instead, and any further words go to the command.
+"""
+
+import argparse
 import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
+import onnx
+from generated_graph import CHANNELS, SIZE, generated_graph
 from simulator_memory import peak_megabytes
-from simulator_models import arguments, quantized
 
-COUNTS = (32, 8, 96)
+import qopt
+
+
+def timed(what: str, *words: object) -> None:
+    start = time.perf_counter()
+    peak = peak_megabytes("analyze", *words)
+    print(f"{what}: {time.perf_counter() - start:.1f} s, peak {peak} MB", flush=True)
+
 
 if __name__ == "__main__":
-    given = arguments(__doc__, "efficientnet_lite0")
-    images = sorted(given.images.resolve().iterdir())
-    for name in given.models:
-        facts = json.loads((given.corpus / "manifest.json").read_text())[name]
-        pixels = [f"--{key}={facts[key]}" for key in ("mean", "std")]
-        models = given.corpus / f"{name}.onnx", quantized(given, name, "uint8")
-        for count in COUNTS:
-            with tempfile.TemporaryDirectory(dir=given.cache) as folder:
-                listed, page = Path(folder, "images.txt"), Path(folder, "report.html")
-                listed.write_text("\n".join(map(os.fspath, images[-count:])))
-                start, used = time.perf_counter(), os.times()
-                peak = peak_megabytes("analyze", *models, "--data", listed, *pixels, "--html", page)
-                seconds, cpu = time.perf_counter() - start, sum(os.times()[2:4]) - sum(used[2:4])
-                figures = f"{seconds:.0f} s, {cpu:.0f} s of CPU, peak {peak} MB"
-                print(f"{name}, {count} images: {figures}", flush=True)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs=2, metavar=("MODEL", "QDQ"))
+    parser.add_argument("--nodes", type=int, nargs="+", default=[200, 2000])
+    parser.add_argument("--inputs", type=int, default=16)
+    given, rest = parser.parse_known_args()
+    if given.models:
+        timed(given.models[0], *given.models, *rest)
+    for nodes in () if given.models else given.nodes:
+        with tempfile.TemporaryDirectory() as folder:
+            model, qdq, data = (Path(folder, name) for name in ("in.onnx", "qdq.onnx", "x.npy"))
+            shape = given.inputs, CHANNELS, SIZE, SIZE
+            np.save(data, np.random.default_rng(0).standard_normal(shape, np.float32))
+            onnx.save(generated_graph(nodes), model)
+            qopt.quantize(model, data, "tidl", precision="int8").save(qdq)
+            timed(f"{nodes} nodes, {given.inputs} inputs", model, qdq, "--data", data)

@@ -6,6 +6,7 @@ Its `real` values are float32, unless it holds indices or truth values.
 
 import math
 from collections.abc import Iterator, Mapping, MutableMapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -82,6 +83,8 @@ class LayerRunner:
         self._decoders = {t: profile.dequantizer(held) for t, held in self.held.items()}
         self._limits = {t: profile.limits(t, held) for t, held in self.held.items()}
         self._floats: dict[Layer, FloatNodes] = {}
+        self._cut_later = cache(cut_later)
+        self.span, self.harmless = cache(self._span), cache(self._harmless)
 
     def row_of(self, tensor: Tensor) -> Tensor:
         """The result of the fused layer that the tensor lies inside; else the tensor itself."""
@@ -150,7 +153,9 @@ class LayerRunner:
         if inner := [value for node in layer.nodes[:-1] for value in node.results]:
             step = FloatNodes(self.network.graph, layer.nodes[:-1], layer.inputs, inner)
             values.update(zip(inner, step(*read), strict=True))
-        values.update(zip(layer.nodes[-1].results, map(reals.__getitem__, layer.outputs), strict=True))
+        values.update(
+            zip(layer.nodes[-1].results, map(reals.__getitem__, layer.outputs), strict=True)
+        )
         return {value.name: array for value, array in values.items()}
 
     def meant(self, tensor: Tensor, values: Array) -> Array:
@@ -178,7 +183,7 @@ class LayerRunner:
         else:
             real = np.empty(codes.shape, np.float32)
             self._decoders[tensor](np.ravel(codes), out=real.reshape(-1), threads=1)
-        return clamped(real, cut_later(tensor))
+        return clamped(real, self._cut_later(tensor))
 
     def stages(self, tensor: Tensor) -> list[Tensor]:
         """The tensor as its layer wrote it, and each conversion from there up to this one."""
@@ -194,7 +199,7 @@ class LayerRunner:
         held = self.held.get(tensor)
         return held and self._profile.shown(tensor, held)
 
-    def span(self, tensor: Tensor) -> Bounds:
+    def _span(self, tensor: Tensor) -> Bounds:
         """The least and the greatest value that the chip can hold."""
         if (held := self.held.get(tensor)) is None:
             return UNBOUNDED
@@ -202,7 +207,7 @@ class LayerRunner:
         most = float(np.finfo(np.float32).max)
         return narrower((held.real(low), held.real(high)), (-most, most))
 
-    def harmless(self, tensor: Tensor) -> Bounds:
+    def _harmless(self, tensor: Tensor) -> Bounds:
         """Each end of its range, if all readers are flat beyond it, so clipping costs nothing."""
         if tensor not in self.held:
             return UNBOUNDED

@@ -1,4 +1,4 @@
-"""TensorStatistics that are summed over any number of inputs, in memory that does not grow."""
+"""Statistics that are summed over any number of inputs, in memory that does not grow."""
 
 import math
 
@@ -9,7 +9,7 @@ from qopt.graph.core import Array
 
 _BINS = 1024
 _SHOWN_BINS = 64
-_SAMPLED = 8192
+_SAMPLED, _DRAWN = 8192, 512  # of each input, for the histogram and for the points
 _BANDS, _POINTS_PER_BAND = 32, 4
 
 
@@ -101,21 +101,29 @@ class Points:
 
     def __init__(self) -> None:
         self._random = np.random.default_rng(0)
-        self._rows = np.zeros((0, 3))  # the third is a lot, and the lowest lots are kept
+        self._pairs = [np.zeros((2, 0), np.float32)]
+        self._count = 0
 
     def add(self, expected: Array, actual: Array) -> None:
-        x, y = np.ravel(expected), np.ravel(actual)
-        drawn = self._random.choice(x.size, min(_SAMPLED // 8, x.size), replace=False)
-        at = np.union1d(drawn, [x.argmin(), x.argmax()])
-        new = np.stack([x[at], y[at], self._random.random(len(at))], axis=1)
-        rows = np.concatenate([self._rows, new[np.isfinite(new).all(axis=1)]])
-        if len(rows) > _BANDS * _POINTS_PER_BAND:
-            values = rows[:, 0]
-            bands = np.searchsorted(np.linspace(values.min(), values.max(), _BANDS + 1), values)
-            order = np.lexsort((rows[:, 2], bands))
-            ranks = np.arange(len(rows)) - np.searchsorted(bands[order], bands[order])
-            rows = rows[np.union1d(order[ranks < _POINTS_PER_BAND], [values.argmax()])]
-        self._rows = rows
+        x, y = expected.ravel(), actual.ravel()
+        if x.size > _DRAWN:
+            at = np.append(self._random.integers(0, x.size, _DRAWN), [x.argmin(), x.argmax()])
+            x, y = x[at], y[at]
+        self._pairs.append(np.array([x, y]))
+        self._count += x.size
+        if self._count > 4 * _DRAWN:
+            self._pairs, self._count = [self._thinned()], 0
+
+    def _thinned(self) -> Array:
+        pairs = np.concatenate(self._pairs, axis=1)
+        pairs = pairs[:, np.isfinite(pairs).all(axis=0)]
+        if (values := pairs[0]).size <= _BANDS * _POINTS_PER_BAND:
+            return pairs
+        bands = np.searchsorted(np.linspace(values.min(), values.max(), _BANDS + 1), values)
+        order = np.argsort(bands + self._random.random(values.size))
+        ranks = np.arange(values.size) - np.searchsorted(bands[order], bands[order])
+        ends = [values.argmin(), values.argmax()]
+        return pairs[:, np.union1d(order[ranks < _POINTS_PER_BAND], ends)]
 
     def listed(self) -> list[list[float]]:
-        return [[float(f"{value:.4g}") for value in row[:2]] for row in self._rows]
+        return [[float(f"{value:.4g}") for value in pair] for pair in self._thinned().T.tolist()]

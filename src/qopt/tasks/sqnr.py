@@ -18,8 +18,8 @@ def decibels(noise_ratio: float) -> float:
 
 
 def _dot(a: Array, b: Array) -> float:
-    # Not BLAS, whose threads would spin beside ours.
-    return float(np.einsum("i,i->", a, b))
+    # On long vectors BLAS starts threads, which would spin beside ours.
+    return float(a.dot(b) if a.size <= 4096 else np.einsum("i,i->", a, b))
 
 
 @dataclass
@@ -31,7 +31,7 @@ class ErrorSum:
     cross: float = 0.0
 
     def add(self, expected: Array, error: Array) -> "ErrorSum":
-        x, e = np.ravel(expected), np.ravel(error)
+        x, e = expected.ravel(), error.ravel()
         sums = _dot(x, x), _dot(e, e), _dot(x, e)
         if not (math.isfinite(sum(sums)) and sums[0] > 1e-20):
             counts = np.isfinite(x)
