@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -11,7 +11,7 @@ from onnx.defs import OpSchema
 from qopt.graph.core import Array, Graph, Node, Value
 from qopt.graph.dims import Free, Undecided
 from qopt.graph.fold import folded
-from qopt.graph.protos import DTYPE_CODES, dtype_name, numpy_dtype
+from qopt.graph.protos import DTYPE_CODES, dtype_name, numpy_dtype, to_tensor
 from qopt.graph.runtime import has_kernel
 from qopt.graph.schemas import Signature, input_names, operand_of_attribute, schema_of, signature
 from qopt.graph.shapes import infer
@@ -22,6 +22,21 @@ _ATTRIBUTE = onnx.AttributeProto
 _MOST_RESULTS = 1 << 16
 
 
+class Named(NamedTuple):
+    """A constant that a builder has made, and the word that it was named for."""
+
+    value: Value
+    word: str
+
+
+class Built(NamedTuple):
+    """A node that a builder has made, all that it was given for it, and what it gave back."""
+
+    node: Node
+    given: list[Any]
+    results: list[Value]
+
+
 class Builder:
     """Collects new nodes. Those whose inputs are all constant are computed at once."""
 
@@ -30,21 +45,32 @@ class Builder:
         self.near = near
         self.opset = opset or graph.opset
         self.nodes: list[Node] = []
+        self.log: list[Named | Built] = []  # in the order in which they took their names
+        self.was_asked = False  # for a node, whether or not that could be built
 
     def constant(self, data: Any, dtype: int, word: str = "const") -> Value:
-        return Value.of(self.graph.fresh_name(self.near, word), _converted(data, dtype))
+        value = Value.of(self.graph.fresh_name(self.near, word), _converted(data, dtype))
+        self.log.append(Named(value, word))
+        return value
 
     def one(self, kind: str, *inputs: Any, **operands: Any) -> Value:
         return self.op(kind, inputs, operands)[0]
 
     def op(self, kind: str, inputs: Sequence[Any], operands: dict[str, Any]) -> list[Value]:
+        self.was_asked = True
         node = self.node(kind, inputs, operands)
         if not has_kernel(node, self.opset):
             types = ", ".join(dtype_name(value.dtype) for value in node.reads)
             raise Unbuildable(f"an onnxruntime kernel for {kind} of {types}")
         arrays = folded(node, self.opset)
-        if arrays is not None:
-            return [Value.of(v.name, a) for v, a in zip(node.results, arrays, strict=True)]
+        if arrays is None:
+            results = self.keep(node)
+        else:
+            results = [Value.of(v.name, a) for v, a in zip(node.results, arrays, strict=True)]
+        self.log.append(Built(node, [*inputs, *operands.values()], results))
+        return results
+
+    def keep(self, node: Node) -> list[Value]:
         for value in node.results:
             value.producer = node
         self.nodes.append(node)
@@ -196,7 +222,7 @@ def _attributes(schema: OpSchema, values: dict[str, Any]) -> tuple[bytes, ...]:
         if value is None:
             continue
         if kind == _ATTRIBUTE.TENSOR:
-            value = onnx.numpy_helper.from_array(np.atleast_1d(value))
+            value = to_tensor(np.atleast_1d(value))
         elif kind in (_ATTRIBUTE.INT, _ATTRIBUTE.INTS):
             value = _converted(value, _INT64)
             value = value.item() if kind == _ATTRIBUTE.INT else value.tolist()

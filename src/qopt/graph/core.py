@@ -8,22 +8,41 @@ is never given out twice: a name that survives still means the same values.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import networkx as nx
+import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from qopt.graph.dims import Shape, is_fixed
+from qopt.graph.dims import Free, Shape
 from qopt.graph.info import ModelInfo, read_info
 from qopt.graph.origin import Origin
 
 Array = NDArray[Any]
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 CONTRIB_DOMAIN = "com.microsoft"
+CONTEXT = "context"  # the one entry of a node's memo that also rests on the nodes before it
 _NAME_JOINT = "__"
+_NO_DATA: dict[str, Any] = {}  # what networkx keeps for each vertex and edge
+
+# The types that NumPy itself has, laid out as in a model file.
+PLAIN_TYPES: dict[int, np.dtype[Any]] = {
+    onnx.TensorProto.FLOAT: np.dtype("float32"),
+    onnx.TensorProto.DOUBLE: np.dtype("float64"),
+    **{
+        getattr(onnx.TensorProto, name.upper()): np.dtype(name)
+        for name in "bool float16 int8 int16 int32 int64 uint8 uint16 uint32 uint64".split()  # noqa: SIM905
+    },
+}
+_PLAIN_CODES = {dtype: code for code, dtype in PLAIN_TYPES.items()}
+
+
+def dtype_code(dtype: np.dtype[Any]) -> int:
+    return _PLAIN_CODES.get(dtype) or onnx.helper.np_dtype_to_tensor_dtype(dtype)
 
 
 class Layout(NamedTuple):
@@ -50,11 +69,11 @@ class Value:
 
     @staticmethod
     def of(name: str, array: Array) -> Value:
-        return Value(name, onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape, array)
+        return Value(name, dtype_code(array.dtype), array.shape, array)
 
     @property
     def is_fixed(self) -> bool:
-        return is_fixed(self.shape)
+        return self.shape is not None and Free not in map(type, self.shape)
 
     @property
     def is_weight(self) -> bool:
@@ -88,7 +107,7 @@ class Node:
     kind: str = field(init=False)  # the operator's name in rules
     reads: list[Value] = field(init=False)  # its inputs and captures that are there
     results: list[Value] = field(init=False)  # its outputs that are there
-    memo: dict[str, Any] = field(default_factory=dict)  # emptied when its tensors change
+    memo: dict[Hashable, Any] = field(default_factory=dict)  # emptied when its tensors change
 
     def __post_init__(self) -> None:
         if self.domain == CONTRIB_DOMAIN and self.op in (QUANTIZE, DEQUANTIZE):
@@ -108,7 +127,7 @@ class Node:
 
     @property
     def label(self) -> str:
-        return self.name or next((value.name for value in self.results), "")
+        return self.name or (self.results[0].name if self.results else "")
 
     def __repr__(self) -> str:
         return f"{self.op} {self.label!r}"
@@ -129,14 +148,19 @@ class Graph:
         self.header = header
         self.opset = opset
         self.topology: nx.DiGraph[Any] = nx.DiGraph()
-        # The adjacency behind networkx's views, which cost more than the look-ups that they wrap.
+        # The dictionaries behind networkx's methods, which cost more than the work that they wrap.
+        self._vertices: dict[Any, Any] = self.topology._node  # type: ignore[attr-defined]
         self._successors: dict[Any, dict[Any, Any]] = self.topology._succ  # type: ignore[attr-defined]
+        self._predecessors: dict[Any, dict[Any, Any]] = self.topology._pred  # type: ignore[attr-defined]
         self.inputs: tuple[Value, ...] = ()
         self.outputs: tuple[Value, ...] = ()
         self.defaults: dict[str, Array] = {}  # of the inputs that a caller need not feed
         self.names: set[str] = set()
         self.journal: list[Change] = []
+        self.forms: dict[Hashable, Any] = {}  # see forms.py
+        self.has_pairs = False  # whether it has, or ever had, a Q or DQ node
         self._nodes: dict[Node, None] = {}
+        self._ordered: list[Node] | None = None
         self._suffixes: dict[str, int] = {}
         self._serial = 0
 
@@ -161,8 +185,17 @@ class Graph:
 
     def ordered(self) -> list[Node]:
         """The nodes in topological order, as near to the file's order as that allows."""
-        nodes = sorted(self._nodes, key=lambda node: node.order)
-        if all(p.order < node.order for node in nodes for p in self.producers(node)):
+        if self._ordered is None:
+            self._ordered = self._sorted()
+        return list(self._ordered)
+
+    def _sorted(self) -> list[Node]:
+        nodes = sorted(self._nodes, key=attrgetter("order"))
+        if not any(
+            value.producer is not None and value.producer.order >= node.order
+            for node in nodes
+            for value in node.reads
+        ):
             return nodes
         vertices = nx.lexicographical_topological_sort(
             self.topology, key=lambda vertex: vertex.order if isinstance(vertex, Node) else ()
@@ -170,7 +203,7 @@ class Graph:
         return [vertex for vertex in vertices if isinstance(vertex, Node)]
 
     def values(self) -> dict[str, Value]:
-        inner = (vertex for vertex in self.topology if isinstance(vertex, Value))
+        inner = [vertex for vertex in self._vertices if isinstance(vertex, Value)]
         return {value.name: value for value in (*self.inputs, *inner, *self.outputs)}
 
     def readers(self, value: Value) -> list[Node]:
@@ -196,15 +229,21 @@ class Graph:
         return [value.producer for value in node.reads if value.producer is not None]
 
     def consumers(self, node: Node) -> list[Node]:
-        return [reader for value in node.results for reader in self.readers(value)]
+        return [reader for value in node.results for reader in self._successors.get(value, ())]
+
+    def is_dead(self, node: Node) -> bool:
+        for value in node.results:  # noqa: SIM110 (every visit asks, and a generator is slower)
+            if value.is_output or self._successors.get(value):
+                return False
+        return True
 
     def fresh_name(self, near: str, word: str) -> str:
         """An unused name that shows where in the model it belongs."""
         base = f"{near.rpartition(_NAME_JOINT)[0] or near}{_NAME_JOINT}{word}"
         name = base
         while name in self.names:
-            self._suffixes[base] = self._suffixes.get(base, 0) + 1
-            name = f"{base}_{self._suffixes[base]}"
+            suffix = self._suffixes[base] = self._suffixes.get(base, 0) + 1
+            name = f"{base}_{suffix}"
         self.names.add(name)
         return name
 
@@ -214,10 +253,12 @@ class Graph:
         return (*(node.order[:8] if node else (-1,)), self._serial)
 
     def add(self, node: Node) -> None:
-        self._record(Change(node, "", False, True))
+        self.journal.append(Change(node, "", False, True))
+        self._link(node)
 
     def remove(self, node: Node) -> None:
-        self._record(Change(node, "", True, False))
+        self.journal.append(Change(node, "", True, False))
+        self._unlink(node)
 
     def assign(self, subject: object, **fields: Any) -> None:
         for name, new in fields.items():
@@ -245,13 +286,11 @@ class Graph:
         elif isinstance(subject, Node) and name == "inputs":
             before = set(subject.reads)
             subject.change(inputs=state)
-            subject.memo.clear()
+            self._ordered = None
+            self._forget(subject)
             # Only the edges that differ: a Concat may have thousands.
-            for value in [value for value in subject.reads if value not in before]:
-                self.topology.add_edge(value, subject)
-            for value in before.difference(subject.reads):
-                self.topology.remove_edge(value, subject)
-                self._drop_if_orphan(value)
+            self._join([value for value in subject.reads if value not in before], subject)
+            self._part(before.difference(subject.reads), subject)
         elif isinstance(subject, Node):
             self._unlink(subject)
             subject.change(**{name: state})
@@ -261,26 +300,62 @@ class Graph:
             if isinstance(subject, Value):
                 for node in (subject.producer, *self.readers(subject)):
                     if node is not None:
-                        node.memo.clear()
+                        self._forget(node)
+            elif subject is self and name == "opset":
+                self._forget_all()
+
+    def _forget(self, node: Node) -> None:
+        node.memo.clear()
+        for value in node.results:
+            for reader in self._successors.get(value, ()):
+                reader.memo.pop(CONTEXT, None)
+
+    def _forget_all(self) -> None:
+        for node in self._nodes:
+            node.memo.clear()
 
     def _link(self, node: Node) -> None:
-        self._nodes[node] = None
-        node.memo.clear()
-        self.topology.add_node(node)
-        for value in node.reads:
-            self.topology.add_edge(value, node)
+        if node.kind in (QUANTIZE, DEQUANTIZE) and not self.has_pairs:
+            self.has_pairs = True
+            self._forget_all()
+        self._nodes[node] = self._ordered = None
+        self._add_vertex(node)
+        self._join(node.reads, node)
         for value in node.results:
             value.producer = node
-            self.topology.add_edge(node, value)
+            if value not in self._vertices:
+                self._add_vertex(value)
+            self._successors[node][value] = self._predecessors[value][node] = _NO_DATA
+        self._forget(node)
 
     def _unlink(self, node: Node) -> None:
-        del self._nodes[node]
-        self.topology.remove_node(node)
-        for value in node.results:
+        self._forget(node)
+        self._ordered = None
+        for value in self._successors[node]:
             value.producer = None
-        for value in node.reads + node.results:
-            self._drop_if_orphan(value)
+            del self._predecessors[value][node]
+            if not self._successors[value]:
+                self._remove_vertex(value)
+        self._part(list(self._predecessors[node]), node)
+        self._remove_vertex(node)
+        del self._nodes[node]
 
-    def _drop_if_orphan(self, value: Value) -> None:
-        if value.producer is None and self._successors.get(value) == {}:
-            self.topology.remove_node(value)
+    def _join(self, values: Iterable[Value], reader: Node) -> None:
+        for value in values:
+            if value not in self._vertices:
+                self._add_vertex(value)
+            self._successors[value][reader] = self._predecessors[reader][value] = _NO_DATA
+
+    def _part(self, values: Iterable[Value], reader: Node) -> None:
+        for value in values:
+            del self._successors[value][reader], self._predecessors[reader][value]
+            if not self._successors[value] and not self._predecessors[value]:
+                self._remove_vertex(value)
+
+    def _add_vertex(self, vertex: Node | Value) -> None:
+        self._vertices[vertex] = _NO_DATA
+        self._successors[vertex] = {}
+        self._predecessors[vertex] = {}
+
+    def _remove_vertex(self, vertex: Node | Value) -> None:
+        del self._vertices[vertex], self._successors[vertex], self._predecessors[vertex]

@@ -13,7 +13,7 @@ def _dims(value: Value) -> list[int]:
 
 
 def elements(value: Value) -> int:
-    return math.prod(_dims(value))
+    return math.prod(value.shape if value.is_fixed else _dims(value))  # type: ignore[arg-type]
 
 
 def macs(node: Node) -> int:

@@ -7,9 +7,10 @@ import numpy as np
 import onnx
 
 from qopt.errors import QoptError
-from qopt.graph.core import Node, Value
+from qopt.graph.core import Array, Node, Value
 from qopt.graph.cost import elements
 from qopt.graph.dims import show_shape
+from qopt.graph.mapping import release
 from qopt.graph.protos import FLOATS, with_nested
 from qopt.graph.traits import WEIGHTED
 
@@ -34,14 +35,18 @@ def check_weights(nodes: Iterable[Node]) -> None:
     for value in pending:
         if value.producer is not None:
             pending += value.producer.reads
-        elif value.dtype in FLOATS and value.const is not None and value.const.size:
-            with np.errstate(invalid="ignore"):
-                broken = np.isnan(value.const.min())
-            if broken:
-                raise QoptError(
-                    f"the weights {value.name!r} hold NaN",
-                    "export the model again, from a checkpoint whose training did not diverge",
-                )
+        elif value.dtype in FLOATS and value.const is not None and _holds_nan(value.const):
+            raise QoptError(
+                f"the weights {value.name!r} hold NaN",
+                "export the model again, from a checkpoint whose training did not diverge",
+            )
+
+
+def _holds_nan(weights: Array) -> bool:
+    with np.errstate(invalid="ignore"):
+        least = weights.min() if weights.size else 0
+    release(weights)
+    return bool(least != least)
 
 
 def check_inlined_size(model: onnx.ModelProto) -> None:

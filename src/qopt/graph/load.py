@@ -174,16 +174,18 @@ def read_nodes(
     """Nodes over `values`, which gains their results. Constant nodes become constants."""
     pending = []
     for proto in protos:
-        _check_text(proto.op_type, proto.domain, proto.name, proto.doc_string, *proto.output)
-        _check_text(*(attribute.name for attribute in proto.attribute))
-        if not any(proto.output):
+        op, outputs = proto.op_type, proto.output[:]
+        _check_text(op, proto.domain, proto.name, proto.doc_string, *outputs)
+        for attribute in proto.attribute[:]:
+            _check_text(attribute.name)
+        if not any(outputs):
             continue  # nothing can depend on it
-        for name in filter(None, proto.output):
+        for name in filter(None, outputs):
             if name in values:
                 raise QoptError(f"the model defines the tensor {name!r} twice", _FIX_MODEL)
             values[name] = Value(name)
-        if proto.op_type == "Constant" and proto.domain in STANDARD_DOMAINS:
-            values[proto.output[0]] = Value.of(proto.output[0], _constant(proto, weights))
+        if op == "Constant" and proto.domain in STANDARD_DOMAINS:
+            values[outputs[0]] = Value.of(outputs[0], _constant(proto, weights))
         else:
             pending.append(proto)
     return [_node(graph, proto, index, values, weights) for index, proto in enumerate(pending)]
@@ -211,11 +213,12 @@ def _node(
     graph: Graph, proto: onnx.NodeProto, index: int, values: dict[str, Value], weights: Weights
 ) -> Node:
     captured: list[str] = []
-    if any(a.HasField("g") or a.graphs or a.HasField("t") for a in proto.attribute):
+    attributes = proto.attribute[:]  # a slice is read several times as fast as the field
+    if attributes and any(a.HasField("g") or a.graphs or a.HasField("t") for a in attributes):
         proto = _self_contained(graph, proto, weights)
-        captured = captured_names(proto)
+        attributes, captured = proto.attribute[:], captured_names(proto)
     try:
-        inputs = tuple([values[name] if name else None for name in proto.input])
+        inputs = tuple([values[name] if name else None for name in proto.input[:]])
         captures = tuple([values[name] for name in captured])
     except KeyError as missing:
         raise QoptError(
@@ -224,8 +227,8 @@ def _node(
     node = Node(
         proto.op_type,
         inputs,
-        tuple([values[name] if name else None for name in proto.output]),
-        tuple([a.SerializeToString() for a in sorted(proto.attribute, key=lambda a: a.name)]),
+        tuple([values[name] if name else None for name in proto.output[:]]),
+        tuple([a.SerializeToString() for a in sorted(attributes, key=lambda a: a.name)]),
         proto.name,
         "" if proto.domain in STANDARD_DOMAINS else proto.domain,
         captures,

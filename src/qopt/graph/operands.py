@@ -4,7 +4,7 @@ Defaults are filled in, axes count from the front, and padding is explicit.
 Whatever `read` gives, `Builder.op` takes back with the same meaning.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,25 +64,6 @@ def read(node: Node, opset: int) -> Operands | None:
         node.memo["operands"] = _read(node, opset)
     operands: Operands | None = node.memo["operands"]
     return operands
-
-
-def form_of(node: Node) -> Hashable:
-    """Equal for nodes that differ only in their names, neighbours and weights."""
-    named, tensors = signature(node.kind), list[Hashable]()
-    first_seen: dict[Value, int] = {}
-    has_settings = named is not None and bool(named.settings)
-    for position, value in enumerate(node.inputs):
-        if value is None:
-            tensors.append(None)
-            continue
-        setting = has_settings and position > 0 and value.const is not None
-        numbers = value.const.tobytes() if setting and value.const is not None else None
-        stored = value.const is not None, value.is_weight
-        tensors.append(
-            (value.dtype, value.shape, stored, numbers, first_seen.setdefault(value, position))
-        )
-    results = [value and (value.dtype, value.shape) for value in node.outputs]
-    return node.kind, node.attributes, tuple(tensors), tuple(results)
 
 
 def _read(node: Node, opset: int) -> Operands | None:

@@ -34,5 +34,5 @@ class Origin(NamedTuple):
             return None  # someone else's text, which then passes through
 
     def __str__(self) -> str:
-        entry = {"version": _VERSION, "rules": self.rules, "from": self.sources}
-        return _PREFIX + json.dumps(entry, separators=(",", ":"))
+        rules, sources = (",".join(map(json.dumps, names)) for names in self)
+        return f'{_PREFIX}{{"version":{_VERSION},"rules":[{rules}],"from":[{sources}]}}'

@@ -1,5 +1,6 @@
 """Small conversions between the graph's objects and ONNX's messages."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from typing import Any
@@ -7,18 +8,31 @@ from typing import Any
 import numpy as np
 import onnx
 
-from qopt.graph.core import Node, Value
+from qopt.graph.core import PLAIN_TYPES, Array, Node, Value, dtype_code
 from qopt.graph.dims import ANONYMOUS, Dim, Free
 
+
+def _numpy_name(code: int, name: str) -> str:
+    """As NumPy or ml_dtypes calls the type."""
+    if code in PLAIN_TYPES:
+        return PLAIN_TYPES[code].name
+    name = re.sub(r"(?<=float\d)e", "_e", name.lower())
+    return name + ("fnu" if name == "float8_e8m0" else "fn" * name.startswith(("float4", "float6")))
+
+
 _DTYPE_NAMES = {
-    code: "string"
-    if code == onnx.TensorProto.STRING
-    else np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code)).name
-    for code in onnx.helper.get_all_tensor_dtypes()
+    code: _numpy_name(code, name) for name, code in onnx.TensorProto.DataType.items() if code
 }
 DTYPE_CODES = {name: code for code, name in _DTYPE_NAMES.items()}
 FLOATS = frozenset(DTYPE_CODES[name] for name in ("float16", "float32", "float64", "bfloat16"))
 INDEX_TYPES = (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
+# The fields that hold a tensor's numbers, where they are not raw bytes.
+_LISTED_IN: dict[int, str] = {
+    onnx.TensorProto.FLOAT: "float_data",
+    onnx.TensorProto.DOUBLE: "double_data",
+    onnx.TensorProto.INT32: "int32_data",
+    onnx.TensorProto.INT64: "int64_data",
+}
 
 
 def dtype_name(code: int) -> str:
@@ -26,12 +40,31 @@ def dtype_name(code: int) -> str:
 
 
 def numpy_dtype(code: int) -> np.dtype[Any]:
+    if code in PLAIN_TYPES:
+        return PLAIN_TYPES[code]
     return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
 
 
 def is_plain(code: int) -> bool:
     """Whether NumPy itself has this type, laid out as in a model file."""
-    return code in _DTYPE_NAMES and code != onnx.TensorProto.STRING and code <= 13
+    return code in PLAIN_TYPES
+
+
+def to_array(tensor: onnx.TensorProto) -> Array:
+    """As onnx's, which loads ml_dtypes for any type; see startup.py."""
+    dtype, field = PLAIN_TYPES.get(tensor.data_type), _LISTED_IN.get(tensor.data_type)
+    if dtype is not None and not tensor.HasField("segment") and not tensor.data_location:
+        if tensor.HasField("raw_data"):
+            return np.frombuffer(tensor.raw_data, dtype).reshape(tensor.dims[:])
+        if field:
+            return np.array(getattr(tensor, field), dtype).reshape(tensor.dims[:])
+    return onnx.numpy_helper.to_array(tensor)
+
+
+def to_tensor(array: Array) -> onnx.TensorProto:
+    if not is_plain(code := dtype_code(array.dtype)):
+        return onnx.numpy_helper.from_array(array)
+    return onnx.TensorProto(dims=array.shape, data_type=code, raw_data=array.tobytes())
 
 
 def _decode(data: bytes) -> tuple[str, Any]:
@@ -40,7 +73,7 @@ def _decode(data: bytes) -> tuple[str, Any]:
     if isinstance(value, bytes):
         value = value.decode(errors="replace")
     elif isinstance(value, onnx.TensorProto):
-        value = onnx.numpy_helper.to_array(value)
+        value = to_array(value)
     elif attribute.type == attribute.STRINGS:
         value = [text.decode(errors="replace") for text in value]
     return attribute.name, value

@@ -7,17 +7,28 @@ so that the old model stays whole until the new one is in its place.
 
 import glob
 import zlib
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 import onnx
 
 from qopt.files import Chunk, Staging
-from qopt.graph.core import Array, Graph, Value
-from qopt.graph.dims import Free
+from qopt.graph.core import Array, Graph, Value, dtype_code
+from qopt.graph.dims import Free, Shape
+from qopt.graph.mapping import release
 from qopt.graph.protos import is_plain, node_proto, write_type
 from qopt.graph.schemas import STANDARD_DOMAINS
-from qopt.graph.wire import GRAPH, INITIALIZER, RAW_DATA, point_outside, sized_field
+from qopt.graph.wire import (
+    GRAPH,
+    INITIALIZER,
+    NAME,
+    RAW_DATA,
+    field_head,
+    point_outside,
+    sized_field,
+)
 
 MOST_INLINE_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the nodes
 IR_WITH_NODE_METADATA = 10
@@ -61,43 +72,61 @@ def data_files_beside(path: Path) -> list[Path]:
 
 
 def _raw(array: Array) -> memoryview:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    return array.ravel().view(np.uint8).data
 
 
 def _described(name: str, array: Array) -> onnx.TensorProto:
-    dtype = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
-    return onnx.TensorProto(name=name, data_type=dtype, dims=array.shape)
+    return onnx.TensorProto(name=name, data_type=dtype_code(array.dtype), dims=array.shape)
 
 
 def _tensor(name: str, array: Array) -> list[Chunk]:
-    tensor = _described(name, array)
-    if not is_plain(tensor.data_type):
+    if not is_plain(code := dtype_code(array.dtype)):
         return [onnx.numpy_helper.from_array(array, name).SerializeToString()]
-    return [tensor.SerializeToString(), *sized_field(RAW_DATA, [_raw(array)])]
+    text, data = name.encode(), _raw(array)
+    head = _tensor_type(code, array.shape) + field_head(NAME, len(text)) + text
+    return [head + field_head(RAW_DATA, len(data)), data]
+
+
+@lru_cache(maxsize=1024)
+def _tensor_type(dtype: int, shape: tuple[int, ...]) -> bytes:
+    return onnx.TensorProto(data_type=dtype, dims=shape).SerializeToString()
+
+
+@lru_cache(maxsize=1024)
+def _type(dtype: int, shape: Shape | None, other_type: bytes | None) -> onnx.TypeProto:
+    proto = onnx.TypeProto()
+    write_type(Value("", dtype, shape, other_type=other_type), proto, lambda dim: dim.name)
+    return proto
 
 
 def _write_external(
     weights: dict[str, Array], path: Path, stage: Staging
 ) -> dict[str, list[Chunk]]:
-    chunks: list[Chunk] = []
+    large = {
+        n: a for n, a in weights.items() if a.nbytes >= _SMALLEST_EXTERNAL and a.dtype != object
+    }
     spans, offset, checksum = {}, 0, 0
-    for name, array in weights.items():
-        if array.nbytes < _SMALLEST_EXTERNAL or array.dtype == object:
-            continue
-        plain = is_plain(_described(name, array).data_type)
-        data = _raw(array) if plain else onnx.numpy_helper.from_array(array).raw_data
-        gap = -len(data) % _ALIGNMENT
-        chunks += [data, bytes(gap)]
+    for name, data in zip(large, _streamed(large.values()), strict=True):
         spans[name] = (offset, len(data))
-        offset, checksum = offset + len(data) + gap, zlib.crc32(data, checksum)
+        offset, checksum = offset + len(data) + -len(data) % _ALIGNMENT, zlib.crc32(data, checksum)
     location = f"{path.name}.{checksum:08x}.data"
-    stage.write(path.with_name(location), chunks)
+    with stage.open(path.with_name(location)) as file:
+        for data in _streamed(large.values()):
+            file.writelines([data, bytes(-len(data) % _ALIGNMENT)])
     tensors: dict[str, list[Chunk]] = {}
     for name, (start, length) in spans.items():
         tensor = _described(name, weights[name])
         point_outside(tensor, location, start, length)
         tensors[name] = [tensor.SerializeToString()]
     return tensors
+
+
+def _streamed(arrays: Iterable[Array]) -> Iterator[Chunk]:
+    """The bytes of each array. Of those that are mapped, one at a time is in memory."""
+    for array in arrays:
+        plain = is_plain(dtype_code(array.dtype))
+        yield _raw(array) if plain else onnx.numpy_helper.from_array(array).raw_data
+        release(array)
 
 
 def _skeleton(graph: Graph) -> tuple[onnx.ModelProto, dict[str, Array]]:
@@ -127,10 +156,13 @@ def _skeleton(graph: Graph) -> tuple[onnx.ModelProto, dict[str, Array]]:
                 proto.ClearField("metadata_props")
         if node.origin:
             proto.doc_string = str(node.origin)
-        weights.update((v.name, v.const) for v in node.reads if v.const is not None)
+        for value in node.reads:
+            if value.const is not None:
+                weights[value.name] = value.const
         for value in node.results:
             if not value.is_output and (value.dtype or value.other_type):
-                write_type(value, body.value_info.add(name=value.name).type, lambda dim: dim.name)
+                kind = _type(value.dtype, value.shape, value.other_type)
+                body.value_info.add(name=value.name, type=kind)
     weights.update((v.name, v.const) for v in graph.outputs if v.const is not None)
     standard = [entry for entry in model.opset_import if entry.domain in STANDARD_DOMAINS]
     if not standard and any(not node.domain for node in nodes):

@@ -15,7 +15,7 @@ from qopt.graph.protos import INDEX_TYPES, attribute_values, write_type
 from qopt.graph.schemas import schema_of
 
 _ML_DOMAIN, _ML_OPSET = "ai.onnx.ml", 3
-_SHAPED_BY_FLOATS = ("Resize", "Range", "OneHot")
+SHAPED_BY_FLOATS = ("Resize", "Range", "OneHot")
 
 # An input as inference sees it: name, dtype, shape, other type, and data if that matters.
 _Input = tuple[str, int, Shape | None, bytes | None, bytes | None]
@@ -42,7 +42,7 @@ def infer(node: Node, opset: int) -> list[Facts] | str:
     if node.kind == "GroupNormalization" and opset < 21 and node.reads:
         # ONNX has withdrawn this version, which onnxruntime still runs.
         return [Facts(node.reads[0].dtype, node.reads[0].shape, None, None)] * len(node.results)
-    shaped_by_floats = node.kind in _SHAPED_BY_FLOATS
+    shaped_by_floats = node.kind in SHAPED_BY_FLOATS
     inputs = [
         _input(f"<{i}>", v, shaped_by_floats) if v else None for i, v in enumerate(node.inputs)
     ]

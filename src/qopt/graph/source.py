@@ -13,7 +13,8 @@ from qopt.errors import QoptError
 from qopt.files import LFS_POINTER, refuse_lfs_pointer
 from qopt.graph.core import Array
 from qopt.graph.limits import body_depth, refuse_deep_nesting
-from qopt.graph.protos import is_plain, numpy_dtype
+from qopt.graph.mapping import map_file
+from qopt.graph.protos import is_plain, numpy_dtype, to_array
 from qopt.graph.wire import IN_THIS_FILE, nesting_depth, parse_around_weights
 
 ModelLike = str | os.PathLike[str] | onnx.ModelProto
@@ -140,15 +141,15 @@ class Weights:
 
     def array(self, tensor: onnx.TensorProto) -> Array:
         try:
-            if min(tensor.dims, default=0) < 0:
+            if min(tensor.dims[:], default=0) < 0:
                 raise ValueError("a dimension is negative")
-            if is_external(tensor) and is_plain(tensor.data_type):
+            if not is_external(tensor):
+                return to_array(tensor)
+            if is_plain(tensor.data_type):
                 return self._bytes(tensor).view(numpy_dtype(tensor.data_type)).reshape(tensor.dims)
-            if is_external(tensor):
-                inline = onnx.TensorProto()
-                inline.CopyFrom(tensor)
-                tensor = self.embed(inline)
-            return onnx.numpy_helper.to_array(tensor)
+            inline = onnx.TensorProto()
+            inline.CopyFrom(tensor)
+            return to_array(self.embed(inline))
         except (ValueError, TypeError, KeyError) as error:
             raise QoptError(f"tensor {tensor.name!r} is damaged: {error}", _EXPORT_AGAIN) from None
 
@@ -206,7 +207,7 @@ class Weights:
         try:
             if not path.stat().st_size:
                 return np.zeros(0, np.uint8)
-            return np.asarray(np.memmap(path, np.uint8, "r"))
+            return map_file(path)
         except OSError as error:
             raise QoptError(
                 f"cannot read the model's external data {path}: {error.strerror}",

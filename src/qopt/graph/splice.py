@@ -16,7 +16,7 @@ def needed(nodes: Sequence[Node], results: Iterable[Value]) -> list[Node]:
     """Those of `nodes`, which are in order, that the results depend on."""
     wanted, kept = set(results), []
     for node in reversed(nodes):
-        if wanted.intersection(node.results):
+        if not wanted.isdisjoint(node.results):
             wanted.update(node.reads)
             kept.append(node)
     return kept[::-1]
@@ -76,7 +76,7 @@ def remove_dead(graph: Graph, suspects: Iterable[Node]) -> None:
     stack = list(suspects)
     while stack:
         node = stack.pop()
-        if node in graph and not any(graph.is_used(value) for value in node.results):
+        if node in graph and graph.is_dead(node):
             stack += graph.producers(node)
             graph.remove(node)
 

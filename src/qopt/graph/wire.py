@@ -1,6 +1,7 @@
 """Just enough of protobuf's wire format to read and write weights without copying them."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 import onnx
@@ -8,7 +9,7 @@ from google.protobuf.message import DecodeError
 
 from qopt.files import Chunk
 
-GRAPH, INITIALIZER, RAW_DATA = 7, 5, 9  # field numbers in onnx.proto
+GRAPH, INITIALIZER, NAME, RAW_DATA = 7, 5, 8, 9  # field numbers in onnx.proto
 _FUNCTION, _FUNCTION_NODE, _NODE, _ATTRIBUTE, _BODY = 25, 7, 1, 5, 6
 IN_THIS_FILE = "\0"  # as a location of external data; no real file can have this name
 _VARINT, _SIZED = 0, 2
@@ -16,12 +17,18 @@ _FIXED_SIZES = {1: 8, 5: 4}
 _SMALLEST_LEFT_IN_PLACE = 1 << 16
 
 
-def sized_field(number: int, chunks: list[Chunk]) -> list[Chunk]:
-    head, size = [number << 3 | _SIZED], sum(map(len, chunks))
+@lru_cache(maxsize=1024)
+def field_head(number: int, size: int) -> bytes:
+    """What stands before `size` bytes of a field."""
+    head = [number << 3 | _SIZED]
     while size >= 0x80:
         head.append(size & 0x7F | 0x80)
         size >>= 7
-    return [bytes([*head, size]), *chunks]
+    return bytes([*head, size])
+
+
+def sized_field(number: int, chunks: list[Chunk]) -> list[Chunk]:
+    return [field_head(number, sum(map(len, chunks))), *chunks]
 
 
 class _Field(NamedTuple):
@@ -31,6 +38,8 @@ class _Field(NamedTuple):
 
 
 def _varint(data: memoryview, at: int) -> tuple[int, int]:
+    if at < len(data) and data[at] < 0x80:
+        return data[at], at + 1
     number = 0
     for index, byte in enumerate(data[at : at + 10]):
         number |= (byte & 0x7F) << 7 * index

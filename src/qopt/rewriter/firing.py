@@ -15,11 +15,10 @@ from qopt.graph.splice import needed, needs_identity
 from qopt.graph.traits import MOVES, WEIGHTED
 from qopt.rewriter.requantize import keep_quantized
 from qopt.rewriter.workspace import Workspace
-from qopt.rulelang.frame import Frame
 from qopt.rulelang.matcher import Match
 from qopt.rulelang.outcomes import FIXED_SHAPE, Declined, Reason, RuleError
 from qopt.rulelang.rule import Rule
-from qopt.rulelang.values import show
+from qopt.rulelang.values import NEIGHBOUR_READS, show
 
 _MOST_NEW_WEIGHTS = 1 << 23
 _MOST_GROWTH = 16
@@ -36,14 +35,16 @@ def fire(space: Workspace, rule: Rule, match: Match) -> None:
         # Rules over several nodes mostly work on weights, which costs more than this check.
         if len(match.nodes) > 1:
             _refuse_fused(space, match)
-        returned = rule.evaluate(match, Frame(graph, space.target.chip, builder))
+        returned = space.blueprints.evaluate(rule, match, builder)
+        NEIGHBOUR_READS.count += 1  # in the checks below
         results = _results(rule, root, returned, builder)
         nodes = needed(builder.nodes, results.values())
         _refuse_bloat(match, nodes)
         leaving = _leaving(graph, rule, match, results, nodes)
         if len(match.nodes) == 1:
             _refuse_fused(space, match)
-        nodes = keep_quantized(builder, leaving, results, nodes)
+        if graph.has_pairs:
+            nodes = keep_quantized(builder, leaving, results, nodes)
     except Undecided:
         raise Declined(Reason(FIXED_SHAPE)) from None
     except Unbuildable as problem:
@@ -52,8 +53,11 @@ def fire(space: Workspace, rule: Rule, match: Match) -> None:
         if not rule.built_in:
             raise
         # A slip of ours should cost the user this rule here, not the whole run.
+        NEIGHBOUR_READS.count += 1  # each place gets its note
         space.note(f"{rule.name} failed on {root!r} and was skipped; please report: {error}")
         raise Declined(Reason("a fix to the rule", str(error))) from None
+    finally:
+        NEIGHBOUR_READS.count += builder.was_asked  # which takes names, and reads constants
     if rule.kind == "approximate" and not nodes:
         # Verification must be able to tell which tensors an approximation feeds.
         for reader in graph.consumers(root):
@@ -65,6 +69,7 @@ def fire(space: Workspace, rule: Rule, match: Match) -> None:
 def _refuse_fused(space: Workspace, match: Match) -> None:
     for node in match.nodes:
         if space.judge.shields(node):
+            NEIGHBOUR_READS.count += 1
             raise Declined(Reason("nodes that the target does not fuse", f"{node!r} is fused"))
 
 
@@ -78,6 +83,7 @@ def _refuse_empty(match: Match) -> None:
 
 def _refuse_listed_weights(graph: Graph, match: Match) -> None:
     """Rules would take such weights for computed ones, and make a MatMul of a plain Conv."""
+    NEIGHBOUR_READS.count += 1
     for node in match.nodes:
         for value in node.reads[1:] if node.kind in WEIGHTED else ():
             while value.producer and value.producer.kind in MOVES | {"Cast"}:

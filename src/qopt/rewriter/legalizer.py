@@ -12,7 +12,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from qopt.graph.core import Change, Node
-from qopt.graph.operands import form_of
+from qopt.graph.forms import form_of
 from qopt.graph.spelling import Unbuildable
 from qopt.rewriter.firing import fire
 from qopt.rewriter.passes import expand_definition
@@ -21,9 +21,12 @@ from qopt.rewriter.workspace import Workspace
 from qopt.rulelang.matcher import Matcher
 from qopt.rulelang.outcomes import Declined, Reason
 from qopt.rulelang.rule import Rule, RuleSet
+from qopt.rulelang.values import reads_beyond_forms
 
 MOST_DEPTH = 16
 MOST_TRIALS = 1500  # for one node, with all that it leads to
+# A form remembers how often a rule of one node matches it. Most candidates are never tried.
+_MATCHES = "matches"
 
 
 class _Candidate(NamedTuple):
@@ -59,7 +62,7 @@ class Legalizer:
         self._too_deep = 0
 
     def legalize(self, node: Node) -> bool:
-        form = form_of(node)
+        form = self._outline(node)
         if form in self._hopeless:
             self.tried[node] = self._hopeless[form]
             return False
@@ -76,19 +79,34 @@ class Legalizer:
             )
         return False
 
+    def _outline(self, node: Node) -> Hashable:
+        return form_of(self.space.graph, node).outline
+
     def _candidates(self, node: Node) -> list[_Candidate]:
         space, found = self.space, []
         for rule, root in self._rules.around(space.graph, node):
-            for match in self._matcher.matches(rule.pattern, root):
-                if node in match.nodes:
-                    apply, size = partial(fire, space, rule, match), len(match.nodes)
-                    found.append(_Candidate(size, rule.name, apply, rule.is_users_preference))
+            for size, apply in self._steps(rule, root, node):
+                found.append(_Candidate(size, rule.name, apply, rule.is_users_preference))
         # Where a rule for this operator has declined, its definition would make the same mistake.
         if self._expands and not any(candidate.size == 1 for candidate in found):
             found.append(
                 _Candidate(0, "expand_definition", partial(expand_definition, space, node))
             )
         return sorted(found, key=lambda candidate: (candidate.rank, candidate.name))
+
+    def _steps(self, rule: Rule, root: Node, node: Node) -> list[tuple[int, Callable[[], None]]]:
+        """For each match at `root` that includes `node`, its size and what fires the rule on it."""
+        space, counts = self.space, form_of(self.space.graph, root).memo
+        if (count := counts.get((rule, _MATCHES))) is not None:
+            return [(1, partial(self._fire, rule, root, index)) for index in range(count)]
+        reads = reads_beyond_forms()
+        matches = [m for m in self._matcher.matches(rule.pattern, root) if node in m.nodes]
+        if not rule.spans_nodes and reads == reads_beyond_forms():
+            counts[rule, _MATCHES] = len(matches)
+        return [(len(match.nodes), partial(fire, space, rule, match)) for match in matches]
+
+    def _fire(self, rule: Rule, root: Node, index: int) -> None:
+        fire(self.space, rule, list(self._matcher.matches(rule.pattern, root))[index])
 
     def _fix(self, node: Node, above: tuple[Hashable, ...], reasons: dict[str, Reason]) -> bool:
         if all(value.const is not None for value in node.reads):
@@ -97,14 +115,14 @@ class Legalizer:
                     "--enable fold_large_constants for a large result"
                 )
             return False
-        graph, form = self.space.graph, form_of(node)
+        graph, form = self.space.graph, self._outline(node)
         # The same node after the same operators again means that the rules go round in a circle.
         place = form, tuple(other.kind for other in graph.producers(node))
         if place in above:
             return False
         # Many orders of the same rules lead to one dead end, and each would explore it again.
         neighbours = graph.producers(node) + graph.consumers(node)
-        spot = form, tuple(map(form_of, neighbours)), self._is_new(node) or node
+        spot = form, tuple(map(self._outline, neighbours)), self._is_new(node) or node
         least = self._dead_ends.get(spot, MOST_DEPTH)
         if len(above) >= least:
             self._too_deep += least > 0

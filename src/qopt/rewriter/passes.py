@@ -43,10 +43,11 @@ PASSES = {
 NodePass = Callable[[Workspace, Node], bool]
 _LARGE_GROWTH = 1 << 28
 _HASHED_ELEMENTS = 32
+_KEY = "subexpression"  # in a node's memo
 
 
 def dead_code(space: Workspace, node: Node) -> bool:
-    if any(space.graph.is_used(value) for value in node.results):
+    if not space.graph.is_dead(node):
         return False
     remove_dead(space.graph, [node])
     space.log("dead_code", node.label, [node], [])
@@ -55,6 +56,8 @@ def dead_code(space: Workspace, node: Node) -> bool:
 
 def fold_constants(space: Workspace, node: Node, most_growth: int = MOST_GROWTH) -> bool:
     graph = space.graph
+    if _is_computed_at_run_time(node) and not graph.is_dead(node):
+        return False
     if any(not value.is_fixed or value.known is not None for value in node.results):
         refine(graph, node)  # its inputs may have become constants since they were last seen
     if not is_foldable(node):
@@ -70,6 +73,14 @@ def fold_constants(space: Workspace, node: Node, most_growth: int = MOST_GROWTH)
     name = "fold_constants" if most_growth == MOST_GROWTH else "fold_large_constants"
     space.replace(name, [node], results)
     return True
+
+
+def _is_computed_at_run_time(node: Node) -> bool:
+    """A quick test that most nodes pass: it reads a variable, and gives fixed and unknown ones."""
+    for value in node.results:
+        if value.known is not None or not value.is_fixed or 0 in (value.shape or ()):
+            return False
+    return bool(node.reads) and node.reads[0].const is None
 
 
 def fold_large_constants(space: Workspace, node: Node) -> bool:
@@ -112,13 +123,12 @@ class CommonSubexpressions:
         self._seen: dict[Hashable, Node] = {}
 
     def __call__(self, space: Workspace, node: Node) -> bool:
-        if not is_pure(node) or node.kind in (QUANTIZE, DEQUANTIZE) or _is_clone(node):
+        if (key := _key(node)) is None:
             return False
-        key = _key(node)
         twin = self._seen.setdefault(key, node)
         if twin is node:
             return False
-        if twin not in space.graph or _key(twin) != key or _is_clone(twin):
+        if twin not in space.graph or _key(twin) != key:
             self._seen[key] = node
             return False
         graph = space.graph
@@ -145,13 +155,19 @@ def _is_clone(node: Node) -> bool:
 
 
 def _key(node: Node) -> Hashable:
-    inputs = [
-        (value.dtype, value.shape, value.const.flat[:_HASHED_ELEMENTS].tobytes())
-        if value and value.const is not None
-        else value
-        for value in node.inputs
-    ]
-    return node.op, node.attributes, tuple(inputs), tuple(map(bool, node.outputs))
+    """Equal for nodes that may be merged; None for one that must stay."""
+    key: Hashable = node.memo.get(_KEY)
+    if key is None and is_pure(node) and node.kind not in (QUANTIZE, DEQUANTIZE):
+        if _is_clone(node):
+            return None
+        inputs = [
+            (value.dtype, value.shape, value.const.flat[:_HASHED_ELEMENTS].tobytes())
+            if value and value.const is not None
+            else value
+            for value in node.inputs
+        ]
+        key = node.memo[_KEY] = node.op, node.attributes, tuple(inputs), *map(bool, node.outputs)
+    return key
 
 
 def _same_input(a: Value, b: Value) -> bool:

@@ -36,6 +36,8 @@ from qopt.targets.choice import remember_target
 from qopt.targets.judge import Judge
 from qopt.targets.survey import survey
 
+_MOST_COLLECTED = 100_000  # more new objects than these are a large graph, and not garbage
+
 
 @dataclass(frozen=True)
 class Rewriting:
@@ -333,4 +335,7 @@ def no_collections() -> Iterator[None]:
         yield
     finally:
         if was_enabled:
+            if gc.get_count()[0] > _MOST_COLLECTED and not gc.get_freeze_count():
+                gc.freeze()
+                gc.unfreeze()  # into the oldest generation, without a look at any of them
             gc.enable()

@@ -14,6 +14,7 @@ from qopt.rewriter.workspace import Workspace
 from qopt.rulelang.matcher import Match, Matcher
 from qopt.rulelang.outcomes import Declined, Reason
 from qopt.rulelang.rule import Rule, RuleSet
+from qopt.rulelang.values import reads_beyond_forms
 
 # Steps in a row that rewrite each other's results without shrinking the graph.
 MOST_GENERATIONS = 24
@@ -55,22 +56,22 @@ class Sweep:
 
     def run(self, nodes: Iterable[Node], commit: Callable[[], None] = lambda: None) -> None:
         """`commit` is called after each step that stays."""
-        space, graph = self.space, self.space.graph
+        graph = self.space.graph
         queue = deque(dict.fromkeys(nodes))
-        queued, fired = set(queue), Counter[str]()
+        queued, fired = set(queue), list[str]()
         budget = _STEPS_PER_NODE * (len(graph) + 16)
+        journal = graph.journal
         while queue:
-            node, mark = queue.popleft(), space.mark
+            node, mark = queue.popleft(), len(journal)
             queued.remove(node)
             if node not in graph:
                 continue
             name = self._visit(node)
             if name:
-                fired[name] += 1
-                budget -= 1
-                if budget < 0:
-                    raise Runaway([rule for rule, _ in fired.most_common(4)])
-            if space.mark > mark:
+                fired.append(name)
+                if len(fired) > budget:
+                    raise Runaway([rule for rule, _ in Counter(fired).most_common(4)])
+            if len(journal) > mark:
                 again = [root for root in dict.fromkeys(self.affected(mark)) if root not in queued]
                 queued.update(again)
                 queue.extend(again)
@@ -85,10 +86,14 @@ class Sweep:
         for apply in self._passes:
             if apply(self.space, node):
                 return None
-        for rule in self.rules.rooted_at(node):
+        graph = self.space.graph
+        for rule in self.rules.open_at(graph, node):
+            reads = reads_beyond_forms()
             for match in self._matcher.matches(rule.pattern, node):
                 if self._attempt(rule, match):
                     return rule.name
+            if reads == reads_beyond_forms() and not self._forced:
+                self.rules.dismiss(graph, node, rule)
         return None
 
     def _is_own_result(self, rule: Rule, match: Match) -> bool:

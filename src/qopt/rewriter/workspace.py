@@ -15,6 +15,7 @@ from qopt.graph.core import Graph, Node, Value
 from qopt.graph.cost import macs, moved
 from qopt.graph.origin import Origin
 from qopt.graph.splice import needed, splice
+from qopt.rewriter.blueprints import Blueprints
 from qopt.targets.judge import Judge
 from qopt.targets.target import Target
 
@@ -43,6 +44,7 @@ class Workspace:
     def __init__(self, graph: Graph, target: Target) -> None:
         self.graph = graph
         self.target = target
+        self.blueprints = Blueprints(graph, target.chip)
         self.judge = Judge(graph, target)
         self.history = History()
         self.notes: dict[str, None] = {}
@@ -56,7 +58,7 @@ class Workspace:
 
     def log(self, rule: str, node: str, before: Sequence[Node], after: Sequence[Node]) -> None:
         """End a step."""
-        was, now = tuple(n.op for n in before), tuple(n.op for n in after)
+        was, now = tuple([n.op for n in before]), tuple([n.op for n in after])
         self.graph.assign(self.history, last=Step(rule, node, was, now, self.history.last))
 
     def replace(

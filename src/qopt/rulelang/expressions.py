@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from qopt.errors import unknown_name
+from qopt.graph.core import Value
 from qopt.graph.dims import Undecided
 from qopt.graph.schemas import operator_names, signature
 from qopt.rulelang import values
@@ -196,12 +197,14 @@ def _attribute(tree: ast.Attribute, scope: Scope) -> Code:
         return lambda env, frame: frame.subgraph_of(subject(env, frame))
     if name not in values.ATTRIBUTES:
         scope.fail_unknown(tree, "attribute", name, values.ATTRIBUTES)
-    looks_around = name in values.ABOUT_NEIGHBOURS
+    of_tensor, may_look_around = values.ATTRIBUTES[name], name not in values.ABOUT_ITSELF
 
     def run(env: Env, frame: Frame) -> Any:
         item = subject(env, frame)
-        if looks_around and not (name == "op" and getattr(item, "producer", None) in frame.matched):
-            frame.looked_around = True
+        if may_look_around and values.looks_around(item, name, frame.graph, frame.matched):
+            values.NEIGHBOUR_READS.count += 1
+        if type(item) is Value:
+            return of_tensor(item, frame.graph)
         return values.attribute(item, name, frame.graph)
 
     return run
@@ -391,8 +394,12 @@ def _check_arguments(call: ast.Call, expected: inspect.Signature, scope: Scope) 
 
 
 def _helper_call(helper: Callable[..., Any], inputs: Code, keywords: Code) -> Code:
+    reads_tensors = helper is not HELPERS["same"]  # which only tells two of them apart
+
     def run(env: Env, frame: Frame) -> Any:
         given = inputs(env, frame)
+        if reads_tensors and Value in map(type, given):
+            values.WEIGHT_READS.count += 1  # here, so that no helper can forget to
         try:
             return plain(helper(*given, **keywords(env, frame)))
         except TypeError:

@@ -10,7 +10,7 @@ from qopt.graph.core import Graph, Node, Value
 from qopt.graph.quantized import under_pairs
 from qopt.graph.schemas import signature
 from qopt.rulelang.outcomes import Declined, Reason
-from qopt.rulelang.values import Operator, show
+from qopt.rulelang.values import NEIGHBOUR_READS, Operator, show
 
 MOST_STEPS = 1_000_000
 MOST_NODES = 4096
@@ -25,7 +25,6 @@ class Frame:
     subgraphs: Mapping[Node, list[Operator]] | None = None  # known only while a target warns
     matched: tuple[Node, ...] = ()
     undecided: bool = False  # a limit was skipped because it rests on a free dimension
-    looked_around: bool = False  # the rule asked about nodes outside its match
     steps: int = 0
     seconds: int = 0
     next_second: float = 0.0
@@ -45,6 +44,7 @@ class Frame:
     def subgraph_of(self, tensor: Value) -> list[Operator]:
         if self.subgraphs is None:
             raise TypeError("only a @warn rule can ask for a subgraph")
+        NEIGHBOUR_READS.count += 1
         node = under_pairs(tensor).producer
         return self.subgraphs.get(node, []) if node else []
 

@@ -4,33 +4,32 @@ A match whose structure fits but whose operands do not is still reported, with
 the reason, since that is the answer to "why did my rule not fire?".
 """
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from qopt.graph.core import Graph, Node, Value
 from qopt.graph.operands import Operands, read
 from qopt.graph.quantized import under_pairs
-from qopt.graph.schemas import signature
+from qopt.graph.schemas import Signature, signature
 from qopt.rulelang.helpers import close
 from qopt.rulelang.outcomes import Reason
-from qopt.rulelang.patterns import WILDCARD, Call, Either, Literal, Part, Pattern, Variable, calls
-from qopt.rulelang.values import ANY, WEIGHT_READS, show
+from qopt.rulelang.patterns import WILDCARD, Call, Either, Literal, Part, Pattern, Variable
+from qopt.rulelang.values import ANY, NEIGHBOUR_READS, WEIGHT_READS, show
 
 _COMMUTATIVE = frozenset({"Add", "And", "Equal", "Max", "Mean", "Min", "Mul", "Or", "Sum", "Xor"})
 
 
-class Match(NamedTuple):
+@dataclass(slots=True)
+class Match:
     bindings: dict[str, Any]
     nodes: tuple[Node, ...]  # the root first
     miss: Reason | None = None
 
     def bind(self, name: str, value: Any) -> "Match":
         return Match({**self.bindings, name: value}, self.nodes, self.miss)
-
-    def missing(self, needs: str, found: str = "") -> "Match":
-        return self if self.miss else Match(self.bindings, self.nodes, Reason(needs, found))
 
 
 class Matcher:
@@ -41,27 +40,37 @@ class Matcher:
         self.judging = judging
 
     def matches(self, root: Part, node: Node) -> Iterator[Match]:
-        for call in calls(root):
-            result = next(iter(node.results), None) if ANY in call.ops else _result_of(node)
-            yield from self._node(call, node, Match({root.name: result}, ()))
+        for call in root.calls:
+            if ANY in call.ops:
+                first = next(iter(node.results), None)
+                yield from self._any(call, node, Match({root.name: first}, ()))
+            elif node.kind in call.ops:
+                yield from self._node(call, node, Match({root.name: _result_of(node)}, ()))
 
-    def _tensor(self, pattern: Pattern, item: Any, match: Match) -> Iterator[Match]:
+    def _tensor(self, pattern: Pattern, item: Any, match: Match) -> Iterable[Match]:
         if isinstance(pattern, Variable):
-            if pattern.name not in match.bindings:
-                yield match if pattern.name == WILDCARD else match.bind(pattern.name, item)
-            elif self._same(match.bindings[pattern.name], item):
-                yield match
-        elif isinstance(pattern, Call):
-            if node := self._producer(item):
-                yield from self._node(pattern, node, match)
-        elif isinstance(pattern, Literal):
-            if self._is_literal(item, pattern.value):
-                yield match
-        elif isinstance(pattern, Either):
-            for option in pattern.options:
-                yield from self._tensor(option, item, match)
-        else:
-            yield from self._part(pattern, item, match)
+            return self._variables([pattern.name], [item], match)
+        if isinstance(pattern, Call):
+            if (node := self._producer(item)) is None:
+                return ()
+            if ANY in pattern.ops:
+                return self._any(pattern, node, match)
+            return self._node(pattern, node, match) if node.kind in pattern.ops else ()
+        if isinstance(pattern, Literal):
+            return [match] if self._is_literal(item, pattern.value) else ()
+        if isinstance(pattern, Either):
+            return (m for option in pattern.options for m in self._tensor(option, item, match))
+        return self._part(pattern, item, match)
+
+    def _variables(self, names: list[str], items: list[Any], match: Match) -> Iterable[Match]:
+        bindings = dict(match.bindings)
+        for name, item in zip(names, items, strict=False):
+            if name in bindings:
+                if not self._same(bindings[name], item):
+                    return ()
+            elif name != WILDCARD:
+                bindings[name] = item
+        return [Match(bindings, match.nodes, match.miss)]
 
     def _part(self, part: Part, item: Any, match: Match) -> Iterator[Match]:
         whole = item
@@ -83,9 +92,10 @@ class Matcher:
             return None
         value = self._seen(item)
         node = value.producer
-        if node is None or node.outputs[0] is value:
+        if node is None or len(node.outputs) == 1:
             return node
-        return node if isinstance(_result_of(node), list) else None
+        NEIGHBOUR_READS.count += 1  # a context does not say which of the results is read
+        return node if node.outputs[0] is value or isinstance(_result_of(node), list) else None
 
     def _same(self, a: Any, b: Any) -> bool:
         if not isinstance(a, Value) or not isinstance(b, Value):
@@ -106,79 +116,88 @@ class Matcher:
             return _dequantizes_to(item, literal)
         return bool(close(item, literal))
 
+    def _any(self, call: Call, node: Node, match: Match) -> Iterable[Match]:
+        given = [value for value in node.inputs if value]
+        if len(given) < len(call.inputs):
+            return ()
+        spare = {str(call.more): given[len(call.inputs) :], str(call.rest): {}}
+        found = Match(match.bindings | spare, (*match.nodes, node), match.miss)
+        return self._inputs(call.inputs, given, found)
+
     def _node(self, call: Call, node: Node, match: Match) -> Iterator[Match]:
-        if ANY in call.ops:
-            assert call.more is not None
-            given = [value for value in node.inputs if value]
-            found = match._replace(nodes=(*match.nodes, node)).bind(
-                call.more, given[len(call.inputs) :]
-            )
-            if len(given) >= len(call.inputs):
-                yield from self._inputs(call.inputs, given, found.bind(str(call.rest), {}))
-            return
-        if node.kind not in call.ops:
-            return
         operands, named = read(node, self.graph.opset), signature(node.kind)
         if operands is None or named is None:
             return
-        operand_list = [operands.values[name] for name in named.inputs]
-        given = [*operand_list[:-1], *operand_list[-1]] if named.variadic else operand_list
-        spare = len(given) - len(call.inputs)
-        if named.variadic and (spare < 0 or (spare and not call.more)):
-            return
+        given, count = [operands.values[name] for name in named.inputs], len(call.inputs)
+        if named.variadic:
+            given[-1:] = given[-1]
+            if len(given) < count or (len(given) > count and not call.more):
+                return
         if node not in match.nodes:
             match = Match(match.bindings, (*match.nodes, node), match.miss)
         orders = [given]
-        if node.kind in _COMMUTATIVE and len(given) == len(call.inputs) == 2:
-            orders += [given[::-1]] if given[0] is not given[1] else []
-        positional = named.inputs if call.more else named.inputs[: len(call.inputs)]
+        if node.kind in _COMMUTATIVE and len(given) == count == 2 and given[0] is not given[1]:
+            orders.append(given[::-1])
         for order in orders:
-            for found in self._inputs(call.inputs, order, match):
+            if call.names is None:
+                fits = self._inputs(call.inputs, order, match)
+            else:
+                fits = self._variables(call.names, order, match)
+            for found in fits:
+                bindings = dict(found.bindings)
                 if call.more:
-                    found = found.bind(call.more, order[len(call.inputs) :])
-                found = self._operands(call, node, operands, positional, found)
-                yield found if named.several_results else self._sole_result(node, found)
+                    bindings[call.more] = order[count:]
+                miss = self._operands(call, named, operands, bindings)
+                if len(node.outputs) > 1 and not named.several_results:
+                    miss = miss or self._second_result(node)
+                yield Match(bindings, found.nodes, found.miss or miss)
 
     def _inputs(
         self, patterns: tuple[Pattern, ...], given: list[Any], match: Match
-    ) -> Iterator[Match]:
+    ) -> Iterable[Match]:
         if not patterns:
-            yield match
-            return
-        for found in self._tensor(patterns[0], given[0], match):
-            yield from self._inputs(patterns[1:], given[1:], found)
+            return [match]
+        first = self._tensor(patterns[0], given[0], match)
+        if len(patterns) == 1 or not first:
+            return first
+        return (whole for m in first for whole in self._inputs(patterns[1:], given[1:], m))
 
     def _operands(
-        self, call: Call, node: Node, operands: Operands, positional: tuple[str, ...], match: Match
-    ) -> Match:
-        named = signature(node.kind)
-        assert named is not None
-        others = {name: value for name, value in operands.values.items() if name not in positional}
+        self, call: Call, named: Signature, operands: Operands, bindings: dict[str, Any]
+    ) -> Reason | None:
+        """Adds the call's keywords to `bindings`, and says which operand first does not fit."""
+        others, miss = dict(operands.values), None
+        for name in named.inputs if call.more else named.inputs[: len(call.inputs)]:
+            del others[name]
         for name, pattern in call.keywords:
             value = others.pop(name, None)
             if isinstance(value, Value) and name in named.settings:
-                match = match.missing(f"constant {name}", f"{value.name!r} is computed at run time")
+                NEIGHBOUR_READS.count += 1  # the reason names the tensor
+                miss = miss or Reason(f"constant {name}", f"{value.name!r} is computed at run time")
             elif isinstance(pattern, Literal):
                 if not _holds(operands, name, value, pattern.value):
-                    match = match.missing(f"{name} = {show(pattern.value)}", show(value))
-            elif pattern.name not in match.bindings:
-                match = match if pattern.name == WILDCARD else match.bind(pattern.name, value)
-            elif not self._same(earlier := match.bindings[pattern.name], value):
-                match = match.missing(f"{name} = {show(earlier)} throughout", show(value))
+                    miss = miss or Reason(f"{name} = {show(pattern.value)}", show(value))
+            elif pattern.name not in bindings:
+                if pattern.name != WILDCARD:
+                    bindings[pattern.name] = value
+            elif not self._same(earlier := bindings[pattern.name], value):
+                miss = miss or Reason(f"{name} = {show(earlier)} throughout", show(value))
         if call.rest:
-            return match.bind(call.rest, {k: v for k, v in others.items() if v is not None})
-        for name, value in others.items():
+            bindings[call.rest] = {k: v for k, v in others.items() if v is not None}
+            return miss
+        for name, value in () if miss else others.items():
             if not operands.is_default(name):
                 default = operands.defaults.get(name)
                 needs = f"no {name}" if default is None else f"{name} = {show(default)}"
-                return match.missing(needs, show(value))
-        return match
+                return Reason(needs, show(value))
+        return miss
 
-    def _sole_result(self, node: Node, match: Match) -> Match:
+    def _second_result(self, node: Node) -> Reason | None:
+        NEIGHBOUR_READS.count += 1
         for value in node.outputs[1:]:
             if value is not None and self.graph.is_used(value):
-                return match.missing(f"{node.op} with one output", f"{value.name!r} is used too")
-        return match
+                return Reason(f"{node.op} with one output", f"{value.name!r} is used too")
+        return None
 
 
 def _result_of(node: Node) -> Any:
@@ -190,7 +209,7 @@ def _holds(operands: Operands, name: str, value: Any, literal: Any) -> bool:
     if name in ("axis", "axes"):
         literal = operands.from_front(literal)
     if isinstance(value, float) and isinstance(literal, int | float):
-        return bool(close(value, literal))
+        return value == literal or bool(close(value, literal))
     return not isinstance(value, np.ndarray) and bool(value == literal)
 
 

@@ -7,6 +7,7 @@ import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from qopt.errors import QoptError
 from qopt.files import read_text
 from qopt.graph.core import Graph
 from qopt.rulelang import statements
-from qopt.rulelang.expressions import Function, Scope, expression
+from qopt.rulelang.expressions import Code, Function, Scope, expression
 from qopt.rulelang.frame import Frame
 from qopt.rulelang.outcomes import Declined, RuleError
 from qopt.rulelang.patterns import PatternReader
@@ -59,7 +60,7 @@ def load_rules(
     paths: Sequence[Path], kinds: Sequence[str], inherited: Mapping[str, Any], built_in: bool
 ) -> RuleFiles:
     """The rules of files that share their functions and constants, but for those named _x."""
-    files = [_parse(path) for path in paths]
+    files = [_parse(path, built_in) for path in paths]
     loaded = RuleFiles(shared=dict(inherited))
     own: set[str] = set()
     for file in files:
@@ -81,7 +82,7 @@ def load_rules(
     return loaded
 
 
-def _parse(path: Path) -> _File:
+def _parse(path: Path, built_in: bool) -> _File:
     text = read_text(path)
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -92,13 +93,18 @@ def _parse(path: Path) -> _File:
         raise RuleError(str(path), error.lineno or 1, error.msg, fix) from None
     except (RecursionError, MemoryError, ValueError):
         raise RuleError(str(path), 1, "the file is nested too deeply to read") from None
+    if not built_in:
+        _refuse_deep_nesting(tree, path)
+    return _File(str(path), text.split("\n"), tree)
+
+
+def _refuse_deep_nesting(tree: ast.Module, path: Path) -> None:
     level: list[ast.AST] = [tree]
     for _ in range(_MOST_NESTING):
         level = [child for parent in level for child in ast.iter_child_nodes(parent)]
     if level:
         line = next((part.lineno for part in level if hasattr(part, "lineno")), 1)
         raise RuleError(str(path), line, f"this is nested more than {_MOST_NESTING} deep")
-    return _File(str(path), text.split("\n"), tree)
 
 
 def _declare(statement: ast.stmt, file: _File, shared: dict[str, Any], own: set[str]) -> None:
@@ -191,9 +197,9 @@ def _rule(
     kind, shared = _kind(tree, scope, kinds)
     pattern = PatternReader(scope).read(tree)
     variables = frozenset(scope.variables)
-    body = statements.body(tree, scope)
-    returns = any(isinstance(part, ast.Return) and part.value for part in ast.walk(tree))
-    if kind in (*REWRITE_KINDS, "cut") and not returns:
+    # A run needs few of the shipped rules, and their examples have shown that they compile.
+    body = _compiled_late(tree, scope) if built_in else statements.body(tree, scope)
+    if kind in (*REWRITE_KINDS, "cut") and not _returns(tree.body):
         wanted = "the tensors to end at" if kind == "cut" else f"what replaces {pattern.name}"
         scope.fail(tree, f"{tree.name} returns nothing", f"return {wanted}")
     text = "\n".join(file.lines[tree.decorator_list[0].lineno - 1 : tree.end_lineno])
@@ -210,6 +216,20 @@ def _rule(
         body=body,
         shared=shared,
         built_in=built_in,
+    )
+
+
+def _compiled_late(tree: ast.FunctionDef, scope: Scope) -> Code:
+    compiled = cache(lambda: statements.body(tree, scope))
+    return lambda env, frame: compiled()(env, frame)
+
+
+def _returns(block: list[ast.stmt]) -> bool:
+    return any(
+        _returns(statement.body + statement.orelse)
+        if isinstance(statement, ast.If | ast.For)
+        else isinstance(statement, ast.Return) and statement.value is not None
+        for statement in block
     )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from qopt.graph.schemas import signature
@@ -33,6 +34,12 @@ class Call:
     keywords: tuple[tuple[str, Variable | Literal], ...]
     rest: str | None  # the name after **
 
+    @cached_property
+    def names(self) -> list[str] | None:
+        """Of the inputs, if each is just a variable."""
+        names = [pattern.name for pattern in self.inputs if isinstance(pattern, Variable)]
+        return names if len(names) == len(self.inputs) else None
+
 
 @dataclass(frozen=True, eq=False)
 class Either:
@@ -46,6 +53,10 @@ class Part:
     name: str
     pattern: Pattern
     index: int | None = None
+
+    @cached_property
+    def calls(self) -> list[Call]:
+        return list(calls(self))
 
 
 Pattern = Variable | Literal | Call | Either | Part

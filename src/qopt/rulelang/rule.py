@@ -7,6 +7,7 @@ from typing import Any
 
 from qopt.graph.core import Graph, Node
 from qopt.graph.dims import Undecided
+from qopt.graph.forms import context_of, form_of
 from qopt.graph.quantized import readers_past_pairs, under_pairs
 from qopt.graph.spelling import Unbuildable
 from qopt.rulelang.expressions import Code
@@ -63,8 +64,13 @@ class Rule:
         ]
 
     @cached_property
+    def depth(self) -> int:
+        """The most nodes on a way from the pattern's inputs to its result."""
+        return max(map(len, self.paths))
+
+    @property
     def spans_nodes(self) -> bool:
-        return any(len(path) > 1 for path in self.paths)
+        return self.depth > 1
 
     def evaluate(self, match: Match, frame: Frame) -> Any:
         """What the body returns. Raises `Declined` or `Undecided` where it does not apply."""
@@ -86,11 +92,15 @@ class Rule:
 
 
 class RuleSet:
-    def __init__(self, rules: Iterable[Rule], judging: bool = False) -> None:
+    """Sets of one `name` share what they learn, so they must be the same rules for one chip."""
+
+    def __init__(self, rules: Iterable[Rule], judging: bool = False, name: str = "") -> None:
         self.rules = list(rules)
         self._judging = judging
+        self._memo_key = name or self
         self._by_root: dict[tuple[str, frozenset[str]], list[Rule]] = {}
         self._by_member: dict[str, dict[Path, list[Rule]]] = {}
+        self._by_readers: dict[tuple[str, frozenset[str]], dict[Path, list[Rule]]] = {}
 
     def rooted_at(self, node: Node) -> list[Rule]:
         reads = map(under_pairs, node.reads) if self._judging else node.reads
@@ -99,15 +109,57 @@ class RuleSet:
             self._by_root[key] = [rule for rule in self.rules if rule.may_start_at(*key)]
         return self._by_root[key]
 
+    def open_at(self, graph: Graph, node: Node) -> list[Rule]:
+        """The rules rooted at the node, less those that were dismissed at one like it."""
+        if not self.rules:
+            return self.rules
+        if graph.has_pairs:
+            return self._not_dismissed(graph, node)
+        memo = context_of(graph, node).memo
+        rules: list[Rule] | None = memo.get(self._memo_key)
+        if rules is None:
+            rules = memo[self._memo_key] = self._not_dismissed(graph, node)
+        return rules
+
+    def dismiss(self, graph: Graph, node: Node, rule: Rule) -> None:
+        """The rule has declined every match at this root, and has read nothing but their forms."""
+        if rule.depth == 1:
+            form_of(graph, node).memo.setdefault(self._memo_key, set()).add(rule)
+        if rule.depth <= 2 and not graph.has_pairs:
+            rules = [other for other in self.open_at(graph, node) if other is not rule]
+            context_of(graph, node).memo[self._memo_key] = rules
+
+    def _not_dismissed(self, graph: Graph, node: Node) -> list[Rule]:
+        if not (rules := self.rooted_at(node)):
+            return rules
+        dismissed = form_of(graph, node).memo.get(self._memo_key, ())
+        return [rule for rule in rules if rule not in dismissed]
+
     def around(self, graph: Graph, node: Node) -> list[tuple[Rule, Node]]:
         """Each rule, with a root, whose match there could include `node`."""
         found = {(rule, node): None for rule in self.rooted_at(node)}
         reached: dict[Path, list[Node]] = {(): [node]}
-        for path, rules in self._paths_from(node.kind).items():
+        for path, rules in self._paths_through(graph, node).items():
             for root in self._follow(graph, path, reached):
                 starting = self.rooted_at(root)
-                found.update(((rule, root), None) for rule in rules if rule in starting)
+                found.update({(rule, root): None for rule in rules if rule in starting})
         return list(found)
+
+    def may_include(self, kind: str) -> bool:
+        return kind in self._members or ANY in self._members
+
+    @cached_property
+    def _members(self) -> set[str]:
+        return {kind for rule in self.rules for path in rule.paths for kind in path[0]}
+
+    def _paths_through(self, graph: Graph, node: Node) -> dict[Path, list[Rule]]:
+        """The ways up to a root that begin with one of the node's readers."""
+        if not (paths := self._paths_from(node.kind)):
+            return paths
+        kinds = frozenset([reader.kind for reader in self._consumers(graph, node)])
+        if (key := (node.kind, kinds)) not in self._by_readers:
+            self._by_readers[key] = {p: r for p, r in paths.items() if p[0] & kinds or ANY in p[0]}
+        return self._by_readers[key]
 
     def _paths_from(self, kind: str) -> dict[Path, list[Rule]]:
         if kind not in self._by_member:
@@ -123,10 +175,12 @@ class RuleSet:
             reached[path] = [
                 reader
                 for node in self._follow(graph, path[:-1], reached)
-                for value in node.results
-                for reader in (
-                    readers_past_pairs(graph, value) if self._judging else graph.readers(value)
-                )
+                for reader in self._consumers(graph, node)
                 if reader.kind in path[-1] or ANY in path[-1]
             ]
         return reached[path]
+
+    def _consumers(self, graph: Graph, node: Node) -> list[Node]:
+        if self._judging and graph.has_pairs:
+            return [reader for value in node.results for reader in readers_past_pairs(graph, value)]
+        return graph.consumers(node)

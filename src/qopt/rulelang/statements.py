@@ -130,7 +130,7 @@ def _require(call: ast.Call, scope: Scope) -> Code:
                 continue  # a part that the condition never reached
         try:
             needs = show(words(env, frame)) if words else ast.unparse(test)
-        except (*MISTAKES, Undecided):
+        except (*MISTAKES, Declined, Undecided, RuleError):
             needs = ast.unparse(test)
         return Reason(needs, ", ".join(f"{name} = {value}" for name, value in found.items()))
 

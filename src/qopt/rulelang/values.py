@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from qopt.graph.core import QUANTIZE, Array, Graph, Value
+from qopt.graph.core import QUANTIZE, Array, Graph, Node, Value
 from qopt.graph.cost import elements
 from qopt.graph.dims import Free, Undecided, product, show_shape
 from qopt.graph.protos import FLOATS, attribute_values, dtype_name, is_plain
@@ -70,6 +70,13 @@ class _Reads:
 
 # Counts every look at a constant's numbers. A verdict that took none holds for any weights.
 WEIGHT_READS = _Reads()
+# Counts every look at the nodes outside a match.
+NEIGHBOUR_READS = _Reads()
+
+
+def reads_beyond_forms() -> int:
+    """While this stays the same, what a rule finds holds for all matches of the same forms."""
+    return WEIGHT_READS.count + NEIGHBOUR_READS.count
 
 
 def data(item: Any) -> Any:
@@ -237,7 +244,15 @@ ATTRIBUTES: dict[str, Callable[[Value, Graph], Any]] = {
     "quantized": lambda t, g: dtype_name(code) if (code := integer_type(g, t)) else None,
 }
 SUBGRAPH = "subgraph"  # one more, which only @warn rules can ask for
-ABOUT_NEIGHBOURS = ("is_input", "is_output", "op", "inputs", "readers", "downstream", "quantized")
+# Those that a tensor's type and its own storage settle. Any other may read its neighbours.
+ABOUT_ITSELF = ("shape", "rank", "size", "dtype", "value", "is_const", "is_fixed", "is_float")
+
+
+def looks_around(item: Any, name: str, graph: Graph, matched: tuple[Node, ...]) -> bool:
+    """For an attribute that is not ABOUT_ITSELF, whether it takes more than the matched forms."""
+    if name in ("op", "written"):
+        return getattr(item, "producer", None) not in matched
+    return graph.has_pairs or name not in ("is_input", "quantized")
 
 
 def attribute(subject: Any, name: str, graph: Graph) -> Any:

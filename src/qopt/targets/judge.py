@@ -5,19 +5,20 @@ pattern, and no @limit rule fails. A node whose limits cannot be told without a
 fixed shape is neither accepted nor rejected.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 from qopt.graph.core import DEQUANTIZE, QUANTIZE, Graph, Node, Value
 from qopt.graph.dims import Undecided, show_shape
-from qopt.graph.operands import form_of
+from qopt.graph.forms import Form, context_of, form_of
 from qopt.graph.quantized import leaves_graph, readers_past_pairs, under_pairs
+from qopt.graph.schemas import operator_names
 from qopt.rulelang.frame import Frame
 from qopt.rulelang.matcher import Match, Matcher
 from qopt.rulelang.outcomes import FIXED_SHAPE, Declined, Reason
 from qopt.rulelang.rule import Rule, RuleSet
-from qopt.rulelang.values import WEIGHT_READS, Operator
+from qopt.rulelang.values import ANY, NEIGHBOUR_READS, Operator, reads_beyond_forms
 from qopt.targets.heads import host_part
 from qopt.targets.target import Target
 
@@ -47,40 +48,40 @@ class Judge:
         self._single = RuleSet((rule for rule in accepts if not rule.spans_nodes), judging=True)
         self._patterns = RuleSet((rule for rule in accepts if rule.spans_nodes), judging=True)
         self._limits = RuleSet((r for r in target.rules if r.kind == "limit"), judging=True)
-        self._warnings = RuleSet((r for r in target.rules if r.kind == "warn"), judging=True)
-        self._memo_key = f"verdict {target.folder} {target.sdk} {target.soc}"
-        self._looked_around = False
-        self._accepted: dict[Hashable, Verdict] = {}
+        chip = f"{target.folder} {target.sdk} {target.soc}"
+        self._memo_key = f"verdict {chip}"
+        warnings = (rule for rule in target.rules if rule.kind == "warn")
+        self._warnings = RuleSet(warnings, judging=True, name=f"warnings {chip}")
         self._subgraphs: dict[Node, list[Operator]] | None = None
 
     def verdict(self, node: Node) -> Verdict:
         if self.target.on_host and any(v.name in self.target.on_host for v in node.results):
             return _ON_HOST
-        verdict: Verdict | None = node.memo.get(self._memo_key)
-        if verdict is None:
-            verdict = self._by_itself(node)
-        limited = verdict.rule is not None and verdict.rule.kind == "limit"
-        if verdict.status != "accepted" and not limited:
+        form = form_of(self.graph, node)
+        verdict: Verdict = (
+            form.memo.get(self._memo_key)
+            or node.memo.get(self._memo_key)
+            or self._by_itself(node, form)
+        )
+        if verdict.status != "accepted" and not (verdict.rule and verdict.rule.kind == "limit"):
             verdict = self._fused(node) or verdict
-        if verdict.status != "rejected":
-            for value in node.reads + node.results:
-                if not value.is_fixed:
-                    found = f"{value.name!r} is {show_shape(value.shape)}"
-                    return Verdict("unknown", None, Reason(FIXED_SHAPE, found))
+        if verdict.status != "rejected" and not form.is_fixed:
+            value = next(value for value in node.reads + node.results if not value.is_fixed)
+            found = f"{value.name!r} is {show_shape(value.shape)}"
+            return Verdict("unknown", None, Reason(FIXED_SHAPE, found))
         return verdict
 
-    def _by_itself(self, node: Node) -> Verdict:
-        """Models repeat their layers, so a form that was accepted once is not judged again."""
-        form = form_of(node), self.graph.opset
-        verdict = self._accepted.get(form)
-        if verdict is None:
-            self._looked_around, reads = False, WEIGHT_READS.count
-            verdict = self._within_limits(node) or self._alone(node)
-            if self._looked_around:
-                return verdict  # a memo would outlive changes to the neighbours
-            if verdict.status == "accepted" and reads == WEIGHT_READS.count:
-                self._accepted[form] = verdict
+    def _by_itself(self, node: Node, form: Form) -> Verdict:
+        """The verdict is kept for all nodes of this form, or for this node, as far as it holds."""
+        reads, looks = reads_beyond_forms(), NEIGHBOUR_READS.count
+        verdict = self._within_limits(node) or self._alone(node)
+        if looks != NEIGHBOUR_READS.count:
+            return verdict  # a memo would outlive changes to the neighbours
         node.memo[self._memo_key] = verdict
+        if reads == reads_beyond_forms():
+            worded = verdict._replace(why=verdict.reason)  # the words may read more than the test
+            if reads == reads_beyond_forms():
+                form.memo[self._memo_key] = worded
         return verdict
 
     def rejects(self, node: Node) -> bool:
@@ -104,12 +105,27 @@ class Judge:
             operators = [Operator(frozenset([node.kind])) for node in layers]
             self._subgraphs.update(dict.fromkeys(group, operators))
         for node in self.graph.ordered():
-            for rule in self._warnings.rooted_at(node):
-                for match in self._matcher.matches(rule.pattern, node):
-                    if not match.miss and (met := self._outcome(rule, match)).status == "accepted":
-                        found.setdefault(rule, {})[met.about or node] = None
+            for rule in self._warnings.open_at(self.graph, node):
+                for about in self._warned_of(rule, node):
+                    found.setdefault(rule, {})[about] = None
         self._subgraphs = None
         return {rule: list(nodes) for rule, nodes in found.items()}
+
+    def _warned_of(self, rule: Rule, node: Node) -> list[Node]:
+        """The nodes that the rule warns of, for its matches at this root."""
+        graph, reads, key = self.graph, reads_beyond_forms(), (self._memo_key, rule)
+        memo = {} if graph.has_pairs or rule.depth > 2 else context_of(graph, node).memo
+        if key in memo:
+            return [node]
+        matches = (match for match in self._matcher.matches(rule.pattern, node) if not match.miss)
+        outcomes = (self._outcome(rule, match) for match in matches)
+        nodes = [met.about or node for met in outcomes if met.status == "accepted"]
+        if reads == reads_beyond_forms():
+            if not nodes:
+                self._warnings.dismiss(graph, node, rule)
+            elif set(nodes) == {node}:
+                memo[key] = True
+        return nodes
 
     def fires(self, rule: Rule, node: Node) -> bool:
         """Whether the rule does its job at this root: it accepts, warns, cuts or rejects."""
@@ -133,15 +149,22 @@ class Judge:
             return Verdict("rejected", rule, declined.with_traceback(None))
         except Undecided:
             frame.undecided = True
-        finally:
-            self._looked_around |= frame.looked_around or len(match.nodes[0].outputs) > 1
         if frame.undecided:
             return Verdict("unknown", rule, Reason(FIXED_SHAPE))
         if rule.kind == "warn" and isinstance(returned, Value):
             return Verdict("accepted", rule, about=under_pairs(returned).producer)
         return Verdict("accepted", rule)
 
+    @cached_property
+    def _limited_in_context(self) -> set[str]:
+        """The operators at which a @limit rule of several nodes ends."""
+        spanning = [rule for rule in self._limits.rules if rule.spans_nodes]
+        kinds = {kind for rule in spanning for call in rule.pattern.calls for kind in call.ops}
+        return kinds | operator_names() if ANY in kinds else kinds
+
     def _within_limits(self, node: Node) -> Verdict | None:
+        if node.kind in self._limited_in_context:
+            NEIGHBOUR_READS.count += 1
         for rule in self._limits.rooted_at(node):
             for match in self._matcher.matches(rule.pattern, node):
                 if not match.miss and (outcome := self._outcome(rule, match)).status == "rejected":
@@ -165,7 +188,10 @@ class Judge:
         return next(((r.name, list(m.nodes)) for r, m in found if r and not r.shared), None)
 
     def _fused(self, node: Node) -> Verdict | None:
-        return next((verdict for verdict, _ in self._matches_around(node)), None)
+        if self._patterns.may_include(node.kind):
+            for verdict, _ in self._matches_around(node):
+                return verdict
+        return None
 
     def _matches_around(self, node: Node) -> Iterator[tuple[Verdict, Match]]:
         for rule, root in self._patterns.around(self.graph, node):

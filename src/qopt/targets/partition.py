@@ -6,11 +6,10 @@ alone make necessary.
 """
 
 from collections.abc import Iterable
-from typing import Any
 
 import networkx as nx
 
-from qopt.graph.core import DEQUANTIZE, QUANTIZE, Graph, Node
+from qopt.graph.core import DEQUANTIZE, QUANTIZE, Graph, Node, Value
 from qopt.rulelang.outcomes import Reason
 from qopt.targets.heads import host_part
 from qopt.targets.judge import Judge, Verdict
@@ -68,24 +67,30 @@ class Partition:
         stages: dict[Node, int] = {}
         earliest: dict[Node, int] = {}  # the first stage that can read the node's results
         for node in self.nodes:
-            feeders = self._graph.producers(node)
-            if self.on_npu(node):
-                stages[node] = earliest[node] = max((earliest[p] for p in feeders), default=0)
-            else:
-                earliest[node] = max((earliest[p] + (p in stages) for p in feeders), default=0)
+            stage, on_npu = 0, self.on_npu(node)
+            for feeder in self._graph.producers(node):
+                stage = max(stage, earliest[feeder] + (not on_npu and feeder in stages))
+            earliest[node] = stage
+            if on_npu:
+                stages[node] = stage
         return stages
 
 
 def _connected(stages: dict[Node, int]) -> list[list[Node]]:
-    joined: Any = nx.utils.UnionFind()
-    first: dict[tuple[Any, int], Node] = {}
+    """The nodes of one stage that tensors join, in the order given."""
+    members = {node: [node] for node in stages}  # one list for all nodes of a group
+    first: dict[tuple[Value, int], Node] = {}
     for node, stage in stages.items():
         for value in node.reads + node.results:
             if value.const is None:
-                joined.union(node, first.setdefault((value, stage), node))
+                ours, theirs = members[node], members[first.setdefault((value, stage), node)]
+                if ours is not theirs:
+                    small, large = (ours, theirs) if len(ours) <= len(theirs) else (theirs, ours)
+                    large += small
+                    members.update(dict.fromkeys(small, large))
     groups: dict[Node, list[Node]] = {}
     for node in stages:
-        groups.setdefault(joined[node], []).append(node)
+        groups.setdefault(members[node][0], []).append(node)
     return list(groups.values())
 
 
