@@ -119,6 +119,20 @@ class Session:
                 options.terminate = True
 
 
+class TransientSession:
+    """Is open only while it runs, so that two large models are never in memory together.
+
+    Opening costs little where the weights are external data, which onnxruntime maps.
+    """
+
+    def __init__(self, model: bytes, folder: Path | None) -> None:
+        self._model, self._folder = model, folder
+        Session(model, folder)  # a model that cannot load says so now, as for any session
+
+    def run(self, feeds: dict[str, Any]) -> dict[str, Any]:
+        return Session(self._model, self._folder).run(feeds)
+
+
 @lru_cache(maxsize=512)
 def _node_session(
     op: str, attributes: tuple[bytes, ...], dtypes: tuple[int, ...], results: int, opset: int

@@ -14,7 +14,8 @@ from qopt.graph.dims import Shape
 from qopt.graph.fold import is_random
 from qopt.graph.operands import read
 from qopt.graph.protos import FLOATS, dtype_name, is_plain, numpy_dtype
-from qopt.graph.runtime import Endless, RunError, Session
+from qopt.graph.runtime import Endless, RunError, Session, TransientSession
+from qopt.graph.save import needs_external_data
 from qopt.graph.source import Source
 from qopt.rewriter.verify.measure import near_ranking_ties, near_rounding_ties
 from qopt.rewriter.verify.samples import (
@@ -82,6 +83,7 @@ class Reference:
     ) -> None:
         """`other` is a model to compare with, which may compute in coarser types than this one."""
         self._source = source
+        self.session_type = TransientSession if needs_external_data(graph) else Session
         self.specs = input_specs(graph)
         self.tensors: dict[str, Tensor] = {}
         values = [*graph.values().values(), *(other.values().values() if other else ())]
@@ -145,7 +147,7 @@ class Reference:
                     problem, "give data of the model's input types and shapes"
                 ) from None
 
-    def _session(self, probes: Sequence[str]) -> Session:
+    def _session(self, probes: Sequence[str]) -> Session | TransientSession:
         source = self._source()
         body = source.model.graph
         # Tensors inside a function have no name in the file.
@@ -159,7 +161,7 @@ class Reference:
             data = source.model.SerializeToString() + extra.SerializeToString()
         except Exception:  # protobuf's error differs from version to version
             raise RunError("a model above 2 GB must be given as a path") from None
-        return Session(data, source.folder)
+        return self.session_type(data, source.folder)
 
 
 def _terms(node: Node, in_float16: set[str]) -> tuple[str, ...]:

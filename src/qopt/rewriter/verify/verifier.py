@@ -20,7 +20,7 @@ from qopt.errors import QoptError
 from qopt.files import staging
 from qopt.graph.core import Graph, Value
 from qopt.graph.protos import is_plain, numpy_dtype
-from qopt.graph.runtime import RunError, Session
+from qopt.graph.runtime import RunError, Session, TransientSession
 from qopt.graph.save import needs_external_data, save, to_model
 from qopt.graph.source import Source, open_model
 from qopt.reports import Difference, VerifyReport
@@ -149,7 +149,7 @@ class _Trial:
         self._reference, self._graph, self._source = verifier.reference, graph, source
         self._probes = probes
         self._values = graph.values()
-        self._sessions: dict[bool, Session] = {}
+        self._sessions: dict[bool, Session | TransientSession] = {}
         self._inexact = self._downstream_of(verifier.approximations, until=set(probes))
         self.approximated = self._downstream_of(verifier.approximations, until=set())
         self.worst: dict[str, Difference] = {}
@@ -247,7 +247,7 @@ class _Trial:
             and bool(self._graph.readers(value))
         )
 
-    def _session(self, probes: list[str], given: list[str]) -> Session:
+    def _session(self, probes: list[str], given: list[str]) -> Session | TransientSession:
         """The model with the probes as outputs, and the readers of `given` fed from outside."""
         model = onnx.ModelProto()
         model.CopyFrom(self._source.model)
@@ -260,7 +260,7 @@ class _Trial:
             body.input.add(name=new).type.tensor_type.elem_type = self._values[name].dtype
         for node in body.node if renamed else ():
             node.input[:] = [renamed.get(name, name) for name in node.input]
-        return Session(model.SerializeToString(), self._source.folder)
+        return self._reference.session_type(model.SerializeToString(), self._source.folder)
 
 
 def _cast(given: object, value: Value) -> object:
