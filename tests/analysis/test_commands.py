@@ -34,7 +34,13 @@ def test_the_verdict_and_the_finding_come_before_the_tables():
     text = command(*ANALYZE).stdout
     places = [
         text.index(part)
-        for part in ("It keeps", "error[range_too_wide]", "was not tried", "costliest", "arg-max")
+        for part in (
+            "It keeps",
+            "error[range_too_wide]",
+            "was not tried",
+            "add the most noise",
+            "arg-max",
+        )
     ]
     assert places == sorted(places)
     assert "flat" not in text
@@ -52,7 +58,7 @@ def test_json_is_the_only_output_and_is_the_python_calls():
 def test_without_a_file_the_two_widths_stand_side_by_side():
     text = command("analyze", "float.onnx", "--data", "x.npy", "--target", "hailo").stdout
     assert "SQNR  16-bit" in text
-    assert "no finding" in text
+    assert "No layer stands out" in text
 
 
 @pytest.mark.parametrize(

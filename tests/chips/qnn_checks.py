@@ -158,14 +158,14 @@ def test_command_names_the_refused_node_though_names_repeat(tmp_path):
 
 def test_command_says_that_the_compiler_takes_a_model_and_keeps_its_chatter_out(tmp_path, capfd):
     done = check_with_compiler(tmp_path, "(float[1,8] x) => (y) { y = Relu(x) }")
-    assert (done.exit_code, "compiler: it takes the whole model" in done.stdout) == (0, True)
+    assert (done.exit_code, "compiler accepts every node" in done.stdout) == (0, True)
     assert capfd.readouterr() == ("", "")
 
 
 def test_command_reports_a_compiler_that_gives_up(tmp_path):
     text = "(float[1,2,4,4,4] x) => (y) <float[2,2,2,2,2] w> { y = Conv<dilations=[2,2,2]>(x, w) }"
     done = check_with_compiler(tmp_path, text)
-    assert (done.exit_code, "compiler: it gave up on the model" in done.stdout) == (1, True)
+    assert (done.exit_code, "compiler failed on the model" in done.stdout) == (1, True)
 
 
 @pytest.mark.parametrize("indices", ["a = ArgMax<axis=2>(x)", "v, a = TopK(x, k)"])

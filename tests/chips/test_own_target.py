@@ -37,7 +37,7 @@ def test_the_page_leads_to_a_working_target():
     commands = re.findall(r"^qopt (.*)", PAGE, re.MULTILINE)
     tested, checked, done = (CliRunner().invoke(main, shlex.split(line)) for line in commands)
     assert (tested.exit_code, checked.exit_code, done.exit_code) == (0, 1, 0)
-    assert "3 of 4 nodes on the CPU" in checked.stdout
+    assert "accepts 1 of 4 nodes" in checked.stdout
     assert "warning[coarse_sigmoid]" in done.stdout
     written = onnx.load("out.onnx")
     assert (ops(written).count("MaxPool"), {"Sub", "Tanh"} & set(ops(written))) == (3, set())

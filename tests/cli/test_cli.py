@@ -44,12 +44,12 @@ def test_check_rewrite_check_verify():
         "SDK 11.0 (assumed)",
         "kernel = [5, 5]",
         "at most 1,024 pixels",
-        "2 of 2 nodes on the CPU",
+        "accepts 0 of 2 nodes",
     ):
         assert expected in before.stdout
     done = qopt("rewrite", "in.onnx", "out.onnx", *PINNED, "--strict")
     assert done.exit_code == 0
-    for expected in ("MaxPool -> 2 MaxPool", "verified: equal", "checked against onnxruntime"):
+    for expected in ("MaxPool -> 2 MaxPool", "the results are equal", "against onnxruntime"):
         assert expected in done.stdout
     assert qopt("check", "out.onnx").exit_code == 0
     assert qopt("verify", "in.onnx", "out.onnx").exit_code == 0

@@ -59,7 +59,7 @@ def test_pose_on_am62a():
     save(model(POSE, opset=13), "pose.onnx")
     step = steps("pose-on-am62a.md")
     rewritten = step()
-    assert "nodes on the NPU, 1 subgraph" in rewritten
+    assert "nodes, in 1 subgraph" in rewritten
     assert "division_by_reciprocal" in rewritten
     assert "AM62A" in step()
     step()

@@ -163,7 +163,9 @@ def test_no_result_replaces_labels_class_names_or_a_recipe(folder, line):
 
 def test_help_shows_each_option_once_in_its_group():
     for name, found in main.commands.items():
-        listed = re.findall(r"^  (?:-\w, )?(--[\w-]+)", shell(f"{name} --help"), re.M)
+        listed = re.findall(
+            r"^  (?:-\w, )?(--[\w-]+)", shell(f"{name} --help").split("Example:")[-1], re.M
+        )
         flags = [p.opts[0] for p in found.params if p.opts[0].startswith("--")]
         assert sorted(listed) == sorted([*flags, "--help"])
     assert re.search(r"Example:.*\nChip:\n  -t, --target.*\nInputs:", shell("convert -h"), re.S)

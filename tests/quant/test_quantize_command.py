@@ -41,9 +41,9 @@ def metadata():
 def test_the_summary_gives_the_sqnr_and_what_it_rests_on():
     result = quantize("--data", "x.npy")
     true = sqnr(network(), "out.onnx", data(network()))
-    (row,) = (line.split() for line in result.stdout.splitlines() if line.startswith("'y'"))
+    (row,) = (line.split() for line in result.stdout.splitlines() if line.startswith("  'y'"))
     assert float(row[1]) == pytest.approx(true, abs=0.055)  # rounded to two places, and then to one
-    assert "checked against the float model on 24 of the calibration inputs" in result.stdout
+    assert "Checked against the float model on 24 of the calibration inputs" in result.stdout
     assert "verified equal" in result.stdout
     assert "GB of memory" in result.stderr
     assert "warning" not in result.stderr
@@ -109,10 +109,11 @@ def test_saved_statistics_give_the_same_model_without_the_data():
     quantize("--data", "x.npy", "--save-stats", "stats.zip", "--precision", "int8")
     result = quantize("--stats", "stats.zip", "--precision", "int8", out="again.onnx")
     assert Path("again.onnx").read_bytes() == Path("out.onnx").read_bytes()
-    assert "checked against nothing" in result.stdout
+    assert "Checked against nothing" in result.stdout
     assert "16 bits" in quantize("--stats", "stats.zip", "--max-16bit", "0.5").stdout
     assert (
-        "refitted" in quantize("--stats", "stats.zip", "--data", "x.npy", "--effort", "best").stdout
+        "fitted the weights"
+        in quantize("--stats", "stats.zip", "--data", "x.npy", "--effort", "best").stdout
     )
 
 

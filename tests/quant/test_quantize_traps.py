@@ -109,7 +109,7 @@ def test_a_matmul_after_a_relu_suits_the_tda4vm():
 def test_a_precision_that_is_overruled_is_said_to_be():
     gated = model("(float[1,3,4,4] x) => (y) <float[4,3,1,1] w> { c = Conv(x, w) y = Sigmoid(c) }")
     report = quantized(gated, "tidl", precision={"": "int16", "y": "int8"}).report
-    assert "the chip cannot change width at 'y': 16 bits there" in report.notes
+    assert "the chip cannot go to 8 bits at 'y', so 16 bits were used" in report.notes
     report = quantized(network(), precision={"x": "int16"}, max_16bit=0.1).report
     assert "--precision alone takes a share of 100.0%, above --max-16bit" in report.notes
 

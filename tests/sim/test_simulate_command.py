@@ -48,8 +48,8 @@ def test_outputs_and_tensors_are_joined_along_the_batch(inputs):
         np.testing.assert_allclose(
             out["a"], (out["a.codes"] - out["a.zero_point"]) * out["a.scale"]
         )
-    assert "ran 3 inputs in onnx arithmetic" in result.stdout
-    assert "2 of 3 layers in integers" in result.stdout
+    assert "Ran 3 inputs in onnx arithmetic" in result.stdout
+    assert "2 of 3 layers ran in integers" in result.stdout
     assert "LayerNormalization: no integer form of it is known" in result.stdout
 
 

@@ -168,7 +168,7 @@ def test_a_wrong_layer_is_found_before_all_that_it_spoils(tidl, out):
     assert not report.ok
     assert found_as(report, "layer").nodes == ["conv3"]
     assert [layer.departs for layer in report.layers] == [False, False, True, True, True]
-    assert "'scores' departs" in found_as(report, "outputs").message
+    assert "'scores' is noisier" in found_as(report, "outputs").message
 
 
 def test_traces_without_names_cost_only_a_note(tidl, out):

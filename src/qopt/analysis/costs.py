@@ -68,7 +68,7 @@ class Analysis:
         probes = probes and any(exact.values[end].any() for end in self.survey.ends.tensors)
         roundings = self.survey.add_layers(exact, keep=probes)
         if probes:
-            what = f"on input {self.survey.inputs}, sensitivity"
+            what = f"on input {self.survey.inputs}, measured the effect of tensor"
             for done, total in enumerate(self.sensitivity.add(exact, roundings), 1):
                 self._progress(what, done, total)
 

@@ -204,10 +204,10 @@ class FindingWriter:
         if case.sources and self._measured:
             evidence.append(
                 f"it makes {percent(case.cost / self._total)} of the noise at the outputs, "
-                f"and alone leaves them {decibels(case.cost):.1f} dB"
+                f"and alone it would leave them an SQNR of {decibels(case.cost):.1f} dB"
             )
         elif case.sources:
-            evidence.append(f"it leaves its own result {decibels(case.cost):.1f} dB")
+            evidence.append(f"its own result has an SQNR of {decibels(case.cost):.1f} dB")
         if case.gain is not None:
             masked = ", while the other errors remain" if case.gain < _LEAST_GAIN_DB else ""
             evidence.append(f"if it were exact, the outputs would gain {case.gain:.1f} dB{masked}")
@@ -302,7 +302,7 @@ class FindingWriter:
             None,
             message,
             [
-                f"{len(rest):,} tensors and weights together leave the outputs "
+                f"{len(rest):,} tensors and weights together leave the outputs an SQNR of "
                 f"{'about ' * bool(explained)}{left:.1f} dB",
                 f"the largest makes {percent(ranked[0] / noise)} of that noise, and it takes "
                 f"{count:,} of them to make half",

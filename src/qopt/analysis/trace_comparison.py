@@ -282,7 +282,7 @@ def _stops(layers: list[TracedLayer], a: Folder, b: Folder) -> Iterator[Finding]
             "stopped",
             first,
             f"{who} stopped {'in' if first.status == 'truncated' else 'before'} {first.name!r}.",
-            [f"its last whole layer is {layers[last].name!r}; the other has {len(after):,} more"],
+            [f"its last full layer is {layers[last].name!r}; the other has {len(after):,} more"],
             "A run stops at a layer that hangs or fails, or when /tmp is full: see its log.",
         )
 

@@ -118,7 +118,7 @@ def next_step(verdict: Verdict, shown: Sequence[TriedFix], obstacle: str | None)
         return step
     for number, fix in enumerate(shown, 1):
         if fix.kept >= verdict.goal:
-            return f"{step} Fix {number} reaches the goal, with {fix.int16_share:.1%}."
+            return f"{step} Fix {number} reaches the goal, with {fix.int16_share:.1%} in 16 bits."
     return f"{step} No fix that was tried reaches the goal."
 
 

@@ -186,7 +186,10 @@ def _report(entries: Sequence[_Entry], keep: float | None) -> EvaluateReport:
             "--resize, and that the labels count the classes as the model does"
         )
     if inputs < _FEW_INPUTS:
-        notes.append(f"a score on {inputs} input{'s' * (inputs > 1)} is rough; mind its interval")
+        notes.append(
+            f"a score on {inputs} input{'s' * (inputs > 1)} is rough; see its interval, or give "
+            "more inputs"
+        )
     return EvaluateReport(
         ok=keep is None or all(share >= 100 * keep for share in shares),
         task=first.head.task,

@@ -213,7 +213,10 @@ def _folder(path: str, task: HeadOptions, simulation: Simulation) -> OpenedModel
     if found.head.task in DETECTION_TASKS:
         notes += (f"{path}: {rule}" for rule in predictor.rules)
         if (own := predictor.thresholds.score) > least:
-            notes.append(f"{path} keeps detections from {own:g}; they were scored from {least:g}")
+            notes.append(
+                f"{path} keeps detections from {own:g} on the chip, but was scored from "
+                f"{least:g}, as mAP requires"
+            )
     if not quantized:
         notes.append(f"{path} holds a float model; its score is before the vendor quantizes it")
     elif simulation.arithmetic or any(simulation.request):

@@ -15,7 +15,7 @@ from qopt.targets.target import shipped_targets
 RECIPE = "recipe.toml"
 _HEADING = """\
 # To make this folder again: qopt convert MODEL NEW_FOLDER --recipe recipe.toml
-# Paths are relative to this file. Delete the chosen-* keys to search for the widths again.
+# Paths are relative to this file. Delete the chosen-* keys to search for the 16-bit layers again.
 """
 _KEYS = {"shapes": "shape", "ranges": "range"}
 _PATHS = ("data", "labels", "class_names", "rules")

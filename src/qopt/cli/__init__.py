@@ -39,10 +39,10 @@ class _Program(click.Group):
         except QoptError as error:
             say_error(error.message, error.help)
         except MemoryError:
-            say_error("out of memory", "use a smaller --shape")
+            say_error("qopt ran out of memory", "close other programs, or use a smaller --shape")
         except BrokenPipeError:
             raise  # the reader has seen enough, and click leaves quietly
-        except OSError as error:  # what no step foresaw, such as a full disk under stdout
+        except OSError as error:  # what no step expected, such as a full disk under stdout
             place = f"{error.filename}: " if error.filename else ""
             say_error(f"{place}{error.strerror or error}", "check the paths and the free space")
         except KeyboardInterrupt as stop:
@@ -75,13 +75,17 @@ class _Program(click.Group):
 )
 @click.version_option(package_name="qopt-npu")
 def main() -> None:
-    """Get an ONNX model onto an edge NPU whole, with its results unchanged.
+    """Take an ONNX model to an edge NPU, and keep its accuracy.
+
+    Start with `convert`, which does every step, and score its result with `evaluate`.
 
     \b
     Example:
-      qopt rewrite in.onnx out.onnx --target tidl
+      qopt targets
+      qopt convert model.onnx out/ --target TARGET --data photos/ --std 255
+      qopt evaluate model.onnx out/ --data val/ --labels labels/
 
-    Exit status: 0 done, 1 the answer is no, 2 bad input.
+    The exit status is 0 on success, 1 if the result failed a check, and 2 for bad input.
     """
     atexit.register(gc.freeze)  # or Python walks all objects several times before it exits
 

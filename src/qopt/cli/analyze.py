@@ -11,7 +11,7 @@ import qopt
 from qopt.cli import options, pages, render
 from qopt.cli.command import Command
 from qopt.cli.progress import showing_progress
-from qopt.cli.terminal import counted, paragraph, say, say_json, table
+from qopt.cli.terminal import counted, paragraph, say, say_json, say_notes, table
 
 if TYPE_CHECKING:
     from qopt.analysis.reports import (
@@ -28,6 +28,12 @@ if TYPE_CHECKING:
 _FINDINGS_SHOWN = 5
 _ROWS_SHOWN = 8
 _EXACT_DB = 150
+_LEGEND = (
+    "SQNR is the signal-to-noise ratio in dB, so higher is better; `own` counts only this layer's "
+    "error. `levels` are the integer values in use, and `spread` is the largest channel's range "
+    "over the median one's. `noise` is its share of the outputs' noise, and the gains are the dB "
+    "that the outputs would win if it were exact (~ marks an estimate)."
+)
 _FILES = ("model", "quantized", "data", "labels", "class_names")
 
 
@@ -37,7 +43,10 @@ _FILES = ("model", "quantized", "data", "labels", "class_names")
 @options.required_data
 @options.labels
 @options.head
-@options.share("--keep", "Try fixes if less than this share of the score is left.  [default: 97%]")
+@options.share(
+    "--keep",
+    "Try fixes if less than this share of the score is left.  [default: QDQ's --keep, or 97%]",
+)
 @options.target
 @options.arithmetic
 @options.shape
@@ -45,16 +54,18 @@ _FILES = ("model", "quantized", "data", "labels", "class_names")
     "--sensitivity",
     type=int,
     metavar="N",
-    help="Measure sensitivities on N inputs.  [default: 1 to 8, by the model's size]",
+    help="Measure on N inputs how much each layer harms the outputs; 0 skips that slow step.  "
+    "[default: 1 to 8, by the model's size]",
 )
-@click.option("--threads", type=int, metavar="N", help="The results are the same for any number.")
+@options.threads
 @click.option("--all", "everything", is_flag=True, help="List every finding and every tensor.")
 @pages.option
 @options.as_json
 def analyze(everything: bool, html: str | None, as_json: bool, **arguments: Any) -> None:
-    """Find the layers at which a quantized model loses its score, and try fixes.
+    """Find where a quantized model loses its score, and try fixes.
 
-    Without QDQ, FLOAT is quantized as a vendor's tool would, in 8 bits and in 16.
+    FLOAT is the original of the quantized model QDQ. Without QDQ, qopt quantizes FLOAT as a
+    vendor's tool would, in 8 bits and in 16. It exits with 0 whatever it finds.
 
     \b
     Example:
@@ -72,7 +83,7 @@ def analyze(everything: bool, html: str | None, as_json: bool, **arguments: Any)
         _verdict(report.verdict)
     tried_fixes(report)
     needs_fix = not (report.verdict and report.verdict.ok)
-    _findings(report.findings, everything, "no finding: nothing stands out", needs_fix)
+    _findings(report.findings, everything, "No layer stands out.", needs_fix)
     say()
     _tensors(report, everything)
     say()
@@ -87,19 +98,22 @@ def analyze(everything: bool, html: str | None, as_json: bool, **arguments: Any)
     "--layer-info",
     multiple=True,
     metavar="PATH",
-    help="TIDL's layer_info.txt or its folder, if not in A and B. Give it twice for one each.",
+    help="The layer_info.txt that names the layers, or its folder. Give it twice for A's and B's.",
 )
 @click.option(
     "--min-sqnr",
     type=float,
     metavar="DB",
-    help="A layer departs below this.  [default: 20; any difference if the types are the same]",
+    help="A layer departs if its SQNR is below this.  [default: 20, or any difference between "
+    "integers of the same type]",
 )
 @click.option("--all", "everything", is_flag=True, help="List every layer.")
 @pages.option
 @options.as_json
 def traces(everything: bool, html: str | None, as_json: bool, **arguments: Any) -> None:
-    """Compare the trace folder B with the trusted A, and name the first layer that departs.
+    """Compare two folders of per-layer dumps, and name the first layer that differs.
+
+    A is the run that you trust. It exits with 1 if a layer of B departs from A, or a run stopped.
 
     \b
     Example:
@@ -112,35 +126,32 @@ def traces(everything: bool, html: str | None, as_json: bool, **arguments: Any) 
         say_json(report.to_dict())
     else:
         _traced(report, everything)
-        _findings(report.findings, everything, "no layer departs")
+        _findings(report.findings, everything, "No layer departs: the two runs agree.")
         _close(report.notes, html)
     sys.exit(0 if report.ok else 1)
 
 
 def _close(notes: list[str], html: str | None) -> None:
-    for note in notes:
-        paragraph(f"note: {note}", 6)
+    say_notes(notes)
     pages.announce(html)
 
 
 def _verdict(verdict: Verdict) -> None:
     say()
-    paragraph(f"The model is {verdict.head.description}.", 2)
-    for assumption in verdict.head.assumptions:
-        paragraph(f"  assumed: {assumption}", 4)
+    render.head("The model", verdict.head.description, verdict.head.assumptions)
     kept = f"{'an estimated ' * (verdict.basis == 'estimate')}{verdict.kept:.1f}%"
     if verdict.kept_interval:
         kept += " ({:.1f} to {:.1f})".format(*verdict.kept_interval)
     paragraph(
-        f"It keeps {kept} of its score, with {verdict.int8_share:.1%} of the multiply-accumulates "
-        f"in 8 bits. The goal is {verdict.goal:g}%.",
+        f"It keeps {kept} of its score, which {'meets' if verdict.ok else 'misses'} the goal of "
+        f"{verdict.goal:g}%. {verdict.int8_share:.1%} of its multiply-accumulates are in 8 bits.",
         0,
         "green" if verdict.ok else "red",
     )
-    score = f"{verdict.metric} {verdict.after:.1f}"
+    score = f"Its {verdict.metric} is {verdict.after:.1f}"
     if verdict.basis == "labels":
-        score += f" (float {verdict.before:.1f})"
-    paragraph(f"  {score}, checked against {verdict.checked_against}", 2)
+        score += f" ({verdict.before:.1f} in float)"
+    paragraph(f"  {score}, checked against {verdict.checked_against}.", 2)
     paragraph(verdict.next_step, 0)
 
 
@@ -198,15 +209,14 @@ def _table(rows: list[tuple[str, ...]]) -> None:
 
 def _heading(report: AnalyzeReport) -> None:
     if chosen := report.target:
-        say(f"target: {render.target_name(chosen)}")
+        say(f"Target: {render.target_name(chosen)}")
     if report.quantized_here:
-        say("quantized plainly on these inputs, in 8 bits and in 16")
-    probed = report.sensitivity_inputs
-    say(
-        f"compared {counted(len(report.tensors), 'tensor')} on {counted(report.inputs, 'input')}"
-        + (f", with sensitivities from {probed}" if probed else "")
-    )
-    say(f"  in {report.arithmetic} arithmetic, which is bit-exact with {report.exact_with}")
+        say("qopt quantized the model with min-max ranges, as vendors' tools do, in 8 and 16 bits.")
+    tensors, inputs = counted(len(report.tensors), "tensor"), counted(report.inputs, "input")
+    say(f"Compared {tensors} with the float model's, on {inputs}.")
+    if probed := report.sensitivity_inputs:
+        say(f"  Each one's effect on the outputs was measured on {probed:,} of them.")
+    paragraph(f"  The {report.arithmetic} arithmetic is bit-exact with {report.exact_with}.", 2)
 
 
 def _noise_share(tensor: TensorFigures) -> float:
@@ -221,7 +231,7 @@ def _tensors(report: AnalyzeReport, everything: bool) -> None:
     tensors = report.tensors
     if not everything:
         tensors = sorted(tensors, key=lambda t: (-_noise_share(t), t.local_sqnr_db))[:_ROWS_SHOWN]
-        say("the costliest tensors (SQNR and gains in dB):")
+        say("These tensors add the most noise to the outputs:")
     head = "tensor", "SQNR", "16-bit", "own", "clipped", "levels", "spread", "noise", "gain"
     rows = [
         (
@@ -236,6 +246,7 @@ def _tensors(report: AnalyzeReport, everything: bool) -> None:
         for t in tensors
     ]
     _table([(*head, "weights' gain"), *rows])
+    paragraph(f"  {_LEGEND}", 2)
 
 
 def _agreement(output: OutputFigures) -> str:
@@ -261,14 +272,17 @@ def _outputs(report: AnalyzeReport) -> None:
         )
         for o in report.outputs
     ]
+    say("The outputs compare with the float model's as follows:")
     _table([("output", "part", "SQNR", "16-bit", "cosine", "arg-max agrees"), *rows])
 
 
 def _traced(report: TracesReport, everything: bool) -> None:
     layers, compared = report.layers, sum(bool(layer.compared) for layer in report.layers)
     limit = report.min_sqnr
-    rule = "any difference counts" if limit is None else f"a layer departs below {limit:g} dB"
-    say(f"compared {compared:,} of {counted(len(layers), 'layer')}; {rule}")
+    rule = "A layer departs if " + (
+        "it differs at all." if limit is None else f"its SQNR is below {limit:g} dB."
+    )
+    say(f"Compared {compared:,} of {counted(len(layers), 'layer')}. {rule}")
     if not everything:
         named = report.findings[0].tensor if report.findings else None
         at = next((i for i, layer in enumerate(layers) if layer.name == named), len(layers))

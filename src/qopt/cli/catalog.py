@@ -23,7 +23,7 @@ def _list_json(key: str, entries: Iterable[Any], **fields: Any) -> None:
 
 @click.group()
 def rules() -> None:
-    """List, show and test rules."""
+    """List, show and test rewrite rules."""
 
 
 @rules.command("list", cls=Command)
@@ -80,6 +80,8 @@ def show(name: str, target: str | None, rules: tuple[str, ...], as_json: bool) -
 def test(path: str | None, as_json: bool) -> None:
     """Run rules' examples against onnxruntime: those in PATH, or all of qopt's.
 
+    It exits with 1 if an example fails.
+
     \b
     Example:
       qopt rules test my.rules
@@ -93,14 +95,17 @@ def test(path: str | None, as_json: bool) -> None:
             say(f"{result.file}:{result.line}: {result.rule}: {result.problem}", "red")
         held = len(results) - len(failed)
         count = len({(result.file, result.rule) for result in results})
-        say(f"{counted(count, 'rule')}: {held} examples hold, {len(failed)} do not")
+        say(
+            f"Tested {counted(count, 'rule')}: {counted(held, 'example')} passed, {len(failed)} "
+            "failed."
+        )
     sys.exit(1 if failed else 0)
 
 
 @click.command(cls=Command)
 @options.as_json
 def targets(as_json: bool) -> None:
-    """List the targets, with their SDK versions and SoCs.
+    """List the targets, with their SDK versions, chips and own options.
 
     \b
     Example:
@@ -121,4 +126,15 @@ def targets(as_json: bool) -> None:
                     f"  {flag}  "
                     + ", ".join(f"{c} (default)" if c == default else c for c in choices)
                 )
-        say(f"  judged by {target.basis}")
+        _own_options(target.name)
+        say(f"  What it accepts is judged by {target.basis}.")
+
+
+def _own_options(name: str) -> None:
+    from qopt.targets.target import load_target  # these load onnx, which --help does without
+    from qopt.vendors.vendor import vendor_named
+
+    target = load_target(name)
+    say(f"  It is simulated with --arithmetic {target.scheme.arithmetic}.")
+    if (vendor := vendor_named(target.vendor)) and vendor.flags:
+        say(f"  It also takes {', '.join(vendor.flags)}.")

@@ -18,9 +18,10 @@ _GROUPS = {
     "chosen_16bit chosen_weights",
     "Rewrite rules": "enable disable rules unshare",
     "Editing the model": "start end cut_tail tail fold_preprocessing nhwc uint8 float32 "
-    "int32_inputs two_bytes",
-    "Exporting": "weights deny nms score_threshold iou_threshold max_detections",
-    "Vendor's tools": "compiler har alls images",
+    "int32_inputs two_bytes opset",
+    "Detectors": "nms score_threshold iou_threshold max_detections",
+    "Vendor's tools (`qopt targets` says which target has which)": "compiler har alls images "
+    "weights deny",
     "Checks": "verify strict analysis sensitivity",
     "Results": "output tensors layers trace trace_format everything html as_json",
 }
@@ -94,4 +95,4 @@ def _let_flags_steer(ctx: click.Context) -> None:
         for name in recorded:
             del ctx.params[name]
         flag = "--" + flags[0].replace("_", "-")
-        say(f"note: {flag} is given, so the recipe's chosen widths are not used", err=True)
+        say(f"note: {flag} is given, so the recipe's chosen-* keys are not used", err=True)

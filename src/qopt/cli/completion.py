@@ -6,6 +6,7 @@ import click
 from click.shell_completion import CompletionItem
 
 import qopt
+from qopt.cli.options import RUNTIME_ARITHMETICS
 
 _PATH_WORDS = ("PATH", "DIR", "OUT", "REPORT")
 
@@ -23,9 +24,16 @@ class _Names(click.types.StringParamType):
         return [CompletionItem(n) for n in names if n.lower().startswith(incomplete.lower())]
 
 
+def _arithmetics() -> Iterable[str]:
+    from qopt.targets.target import load_target, shipped_targets
+
+    own = (load_target(name).scheme.arithmetic for name in shipped_targets())
+    return (*RUNTIME_ARITHMETICS, *own)
+
+
 _RULES = _Names(lambda: (rule.name for rule in qopt.list_rules()))
 _BY_PARAMETER = {
-    "arithmetic": _Names(lambda: ("onnx", "tflite", "tidl")),
+    "arithmetic": _Names(_arithmetics),
     "disable": _RULES,
     "enable": _RULES,
     "name": _RULES,

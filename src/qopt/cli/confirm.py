@@ -20,13 +20,13 @@ if TYPE_CHECKING:
 @click.argument("folder", metavar="DIR")
 @click.argument("results")
 @click.option(
-    "--report", metavar="FILE", help="Write a small JSON file without weights or data, for a bug."
+    "--report", metavar="FILE", help="Write a JSON file for a bug report, without weights or data."
 )
 @options.as_json
 def confirm(as_json: bool, **arguments: Any) -> None:
-    """Compare what the vendor's tool or the device gave with what qopt foresaw.
+    """Compare the results of the vendor's tool or the board with qopt's predictions.
 
-    RESULTS is the file that record.py in the exported DIR wrote.
+    RESULTS is the file that record.py in the exported DIR wrote. It exits with 1 if they disagree.
 
     \b
     Example:
@@ -48,10 +48,10 @@ def _findings(report: ConfirmReport) -> None:
         f"Results of {report.source}" + f", on {counted(report.inputs, kind)}" * bool(report.inputs)
     )
     if report.inputs and report.arithmetic:
-        say(f"Foreseen by {report.arithmetic}")
+        say(f"Predictions of {report.arithmetic}")
     say()
     for agreement in report.agreements:
-        paragraph(f"as foreseen: {agreement}", 2)
+        paragraph(f"as predicted: {agreement}", 2)
     for found in report.disagreements:
         colour = "red" if found.severity == "error" else "yellow"
         paragraph(f"{found.severity}[{found.kind}]: {found.message}", 2, colour)
@@ -62,7 +62,7 @@ def _findings(report: ConfirmReport) -> None:
         paragraph(f"note: {note}", 2)
     say()
     if not report.ok:
-        say("The results are not what qopt foresaw.", "red")
+        say("The results are not what qopt predicted; see the errors above.", "red")
     elif report.disagreements:
         say(f"Confirmed, with {counted(len(report.disagreements), 'warning')}.", "yellow")
     else:

@@ -13,15 +13,19 @@ from qopt.cli import options, render
 from qopt.cli.analyze import analyze, tried_fixes
 from qopt.cli.command import Command
 from qopt.cli.export import alarms as export_alarms
+from qopt.cli.export import next_steps
 from qopt.cli.export import summary as export_summary
 from qopt.cli.models import rewrite
 from qopt.cli.progress import showing_progress
 from qopt.cli.quantize import alarms as quantize_alarms
 from qopt.cli.quantize import results as quantize_results
-from qopt.cli.terminal import counted, paragraph, say, say_json
+from qopt.cli.quantize import verdict as quantize_verdict
+from qopt.cli.terminal import counted, heading, paragraph, say, say_json, say_notes
 
 if TYPE_CHECKING:
+    from qopt.analysis.reports import AnalyzeReport
     from qopt.api.convert import ConvertReport
+    from qopt.reports import RewriteReport
 
 _FINDINGS_SHOWN = 3
 _OF_REWRITE = (
@@ -38,10 +42,13 @@ _OF_REWRITE = (
 @options.calibration
 @options.head
 @options.handover
-@options.switch_off("analysis", "Skip the search for the layers that lose most.")
+@options.switch_off("analysis", "Skip the analysis of each layer, which saves time.")
 @options.as_json
 def convert(strict: bool, as_json: bool, **arguments: Any) -> None:
-    """Rewrite, quantize, analyze and export MODEL, into a DIR for the vendor's compiler.
+    """Rewrite, quantize, analyze and export MODEL, in one command.
+
+    DIR gets the files for the vendor's compiler, with a README that has the next commands. It
+    exits with 1 if `rewrite`, `quantize` or `export` would.
 
     \b
     Example:
@@ -71,27 +78,45 @@ convert.params += [option for option in analyze.params if option.name == "sensit
 
 
 def _summary(report: ConvertReport) -> None:
-    rewritten = report.rewrite
-    render.target(rewritten.after)
-    say(f"\nrewrote it in {counted(sum(use.count for use in rewritten.rules), 'step')}")
-    for text in (*rewritten.edits, *rewritten.notes):
-        say(f"  {text}")
-    say(f"  before: {render.summary(rewritten.before)}")
-    say(f"  after:  {render.summary(rewritten.after)}")
-    if rewritten.after.cut:
-        say("  the target has no CPU fallback, so those nodes are cut off for the host")
-    render.verification(rewritten.verification, with_outputs=False)
+    render.target(report.rewrite.after)
+    heading("Rewriting")
+    _rewritten(report.rewrite)
     if report.quantize:
-        say()
+        heading("Quantizing")
         quantize_results(report.quantize)
     if report.analyze:
-        findings, page = report.analyze.findings, Path(report.export.folder, "report.html")
-        found_in = f"{counted(len(findings), 'finding')}, in {page}"
-        say(f"\nanalyzed {counted(report.analyze.inputs, 'input')}: {found_in}")
-        for found in findings[:_FINDINGS_SHOWN]:
-            paragraph(f"  {found.severity}[{found.kind}]: {found.message}", 4, "yellow")
-        if (verdict := report.analyze.verdict) and not verdict.ok:
-            paragraph(f"  {verdict.next_step}", 2)
-        tried_fixes(report.analyze)
-    say()
+        heading("Analyzing")
+        _analyzed(report.analyze, Path(report.export.folder, "report.html"))
+    heading("Exporting")
     export_summary(report.export, "quantized.onnx" if report.quantize else "rewritten.onnx")
+    if report.quantize:
+        heading("Result")
+        quantize_verdict(report.quantize)
+    next_steps(report.export)
+
+
+def _rewritten(report: RewriteReport) -> None:
+    say(f"Made {counted(sum(use.count for use in report.rules), 'change')} to the graph.")
+    for edit in report.edits:
+        say(f"edit: {edit}")
+    say_notes(report.notes)
+    render.before_and_after(report)
+    if report.after.cut:
+        say("This chip has no CPU fallback, so the other nodes are cut off for the host.")
+    elif report.after.cpu_nodes:
+        say("The other nodes run on the CPU. `qopt check` on rewritten.onnx says why.")
+    render.verification(report.verification, with_outputs=False)
+
+
+def _analyzed(report: AnalyzeReport, page: Path) -> None:
+    say(f"{page} shows the error of each layer, on {counted(report.inputs, 'input')}.")
+    is_kept = report.verdict is not None and report.verdict.ok
+    serious = [found for found in report.findings if found.severity == "error" or not is_kept]
+    for found in serious[:_FINDINGS_SHOWN]:
+        paragraph(f"{found.severity}[{found.kind}]: {found.message}", 2, "yellow")
+    if report.findings and not serious:
+        count = counted(len(report.findings), "finding")
+        say(f"The score is kept, so you need not act on its {count}.")
+    if report.verdict and not is_kept:
+        paragraph(report.verdict.next_step, 0)
+    tried_fixes(report)

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import qopt
-from qopt.cli import options, pages
+from qopt.cli import options, pages, render
 from qopt.cli.command import Command
 from qopt.cli.progress import showing_progress
-from qopt.cli.terminal import counted, paragraph, say, say_error, say_json, table
+from qopt.cli.terminal import counted, paragraph, say, say_error, say_json, say_notes, table
 
 if TYPE_CHECKING:
     from qopt.analysis.reports import EvaluatedModel, EvaluateReport
@@ -27,13 +27,14 @@ if TYPE_CHECKING:
 @options.target
 @options.arithmetic
 @options.shape
-@click.option("--threads", type=int, metavar="N", help="The results are the same for any number.")
+@options.threads
 @pages.option
 @options.as_json
 def evaluate(models: tuple[str, ...], html: str | None, as_json: bool, **arguments: Any) -> None:
-    """Score float models, QDQ models and exported folders by their task's metric.
+    """Score models and exported folders by their task's metric, such as mAP.
 
-    Without --labels, MODEL's answers stand in for them, and the score is called agreement.
+    Each OTHER is compared with MODEL, which is usually the float model. Without --labels, MODEL's
+    answers stand in for them, and the score is called agreement.
 
     \b
     Example:
@@ -59,9 +60,7 @@ def evaluate(models: tuple[str, ...], html: str | None, as_json: bool, **argumen
 def _summary(report: EvaluateReport) -> None:
     described = {model.head.description: model for model in reversed(report.models)}
     for model in reversed(described.values()):
-        paragraph(f"{model.path} is {model.head.description}.", 2)
-        for assumption in model.head.assumptions:
-            paragraph(f"  assumed: {assumption}", 4)
+        render.head(str(model.path), model.head.description, model.head.assumptions)
     first, inputs = report.models[0], counted(report.inputs, "input")
     if report.labelled:
         say(f"Scores on {inputs}, in percent, with 95% intervals:")
@@ -70,26 +69,54 @@ def _summary(report: EvaluateReport) -> None:
     say()
     metrics = dict.fromkeys(score.metric for model in report.models for score in model.scores)
     kept = f"{report.metric} kept" if report.labelled else "real score kept"
-    rows = [("model", *metrics, kept, "work in 8 bits")]
+    rows = [("model", *metrics, kept, "MACs in 8 bits")]
     for model in report.models if report.labelled else report.models[1:]:
         scores = {score.metric: str(score) for score in model.scores}
         work = "" if model.int8_share is None else f"{model.int8_share:.1%}"
         rows.append((model.path or "", *(scores.get(m, "") for m in metrics), _kept(model), work))
     table(list(zip(*(col for col in zip(*rows, strict=True) if any(col[1:])), strict=True)))
     say()
+    for model in report.models[1:]:
+        _verdict(model, report)
     for model in report.models:
-        fed = f"; images got {shlex.join(model.preprocessing)}" if model.preprocessing else ""
+        fed = (
+            f". Its images were prepared with {shlex.join(model.preprocessing)}"
+            if model.preprocessing
+            else ""
+        )
         paragraph(f"{model.path} ran in {model.computed_in}{fed}.", 2)
         if model.own_decoding_score is not None:
-            say(f"  With the model's own decoding it gets {model.own_decoding_score:.1f}.")
+            say(
+                "  With the model's own decoding in place of the vendor's, it scores "
+                f"{model.own_decoding_score:.1f}."
+            )
     if not report.labelled:
         paragraph(
-            "Agreement is stricter than accuracy, so the share of the real score is estimated. "
-            "--labels measures it.",
+            "Agreement counts every changed answer as wrong, so it is lower than the share of the "
+            "real score that is kept. Add --labels to measure that.",
             0,
         )
-    for note in report.notes:
-        paragraph(f"note: {note}", 6)
+    say_notes(report.notes)
+
+
+def _verdict(model: EvaluatedModel, report: EvaluateReport) -> None:
+    from qopt.quant.goals import DEFAULT_KEEP  # it loads onnx, which --help does without
+
+    if model.kept:
+        kept, text = model.kept.value, f"{model.kept.value:.1f}% of the {report.metric}"
+    elif model.estimated_kept is not None:
+        kept, text = model.estimated_kept, f"an estimated {model.estimated_kept:.1f}% of the score"
+    else:
+        return
+    goal = 100 * (report.keep or DEFAULT_KEEP)
+    is_met, whose = kept >= goal, "your" if report.keep else "qopt's usual"
+    text = f"{model.path} keeps {text}, which {'meets' if is_met else 'misses'} {whose} goal"
+    text += f" of {goal:g}%."
+    if not is_met and model.kept and model.kept.high >= goal:
+        text += " On so few inputs that may be chance; more inputs would tell."
+    elif not is_met and not report.keep:
+        text += " `qopt analyze` finds the cause."
+    paragraph(text, 2, "green" if is_met else "yellow")
 
 
 def _kept(model: EvaluatedModel) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shlex
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -13,7 +14,7 @@ from qopt.cli import options, render
 from qopt.cli.command import Command
 from qopt.cli.progress import showing_progress
 from qopt.cli.speed import show_speed
-from qopt.cli.terminal import counted, say, say_error, say_json, warn
+from qopt.cli.terminal import counted, heading, paragraph, say, say_error, say_json, say_notes, warn
 
 if TYPE_CHECKING:
     from qopt.vendors.reports import ExportReport, ScriptReport
@@ -28,16 +29,25 @@ _COLOURS = {"error": "red", "warning": "yellow"}
 @options.shape
 @options.optional_data
 @options.float_precision
-@click.option("--tail", metavar="PATH", help="The host's part that `qopt rewrite` cut off MODEL.")
 @click.option(
-    "--weights", metavar="FLOAT", help="For hailo: take the unrounded weights from the float model."
+    "--tail",
+    metavar="PATH",
+    help="The part that `qopt rewrite` cut off for the host.  [default: MODEL.tail.onnx]",
+)
+@click.option(
+    "--weights",
+    metavar="FLOAT",
+    help="Take the weights from this float model, so that the vendor's tool rounds them once.",
 )
 @options.head
 @options.handover
 @options.switch_off("verify", "Accept a folder that cannot be compared with MODEL.")
 @options.as_json
 def export(as_json: bool, **arguments: Any) -> None:
-    """Write DIR for the vendor's compiler, from a float or a QDQ model.
+    """Write the folder for the vendor's compiler, from a float or a QDQ model.
+
+    MODEL is not rewritten. It exits with 1 if the folder's models differ from MODEL, or could not
+    be compared with it.
 
     \b
     Example:
@@ -49,7 +59,9 @@ def export(as_json: bool, **arguments: Any) -> None:
         say_json(report.to_dict())
     else:
         render.target(report.check)
+        render.head("\nThe model", report.head, ())
         summary(report)
+        next_steps(report)
     alarms(report)
     sys.exit(0 if report.verified else 1)
 
@@ -61,27 +73,44 @@ def alarms(report: ExportReport) -> None:
     if report.agreement is None:
         render.unverified("the exported model could not be compared with the given one")
     else:
-        say_error("the exported model does not give the results of the given one")
+        say_error(
+            "the exported model does not give the results of the given one",
+            "do not deploy it; `qopt evaluate MODEL DIR` shows what that costs",
+        )
 
 
 def summary(report: ExportReport, source: str = "the given model") -> None:
-    risks = dict.fromkeys(risk.rule for risk in report.check.warnings)
-    say(f"exported {report.form}")
-    say(f"  {render.summary(report.check)}", None if report.ok else "yellow")
-    say(f"  the model is {report.head}")
+    paragraph(f"Exported {report.form}.", 2)
+    colour = None if report.ok else "yellow"
+    say(f"Of the exported model, the NPU runs {render.placement(report.check)}.", colour)
+    if risks := dict.fromkeys(risk.rule for risk in report.check.warnings):
+        model = shlex.quote(str(Path(report.folder, "model.onnx")))
+        paragraph(f"`qopt check {model}` explains its known risks: {', '.join(risks)}.", 2)
+    if report.calibration_inputs:
+        count = counted(report.calibration_inputs, "calibration input")
+        say(f"The folder has {count} for the vendor's tool.")
+    _agreement(report, source)
     if report.speed:
         show_speed(report.speed)
-    if risks:
-        say(f"  `qopt check` on its model.onnx warns of {', '.join(risks)}")
-    if report.calibration_inputs:
-        say(f"  with {counted(report.calibration_inputs, 'calibration input')}")
-    if agreement := report.agreement:
-        how = "exactly" if agreement.sqnr_db is None else f"to {agreement.sqnr_db:g} dB"
-        say(f"  in float it agrees with {source} {how} ({agreement.checked_against})")
-    for note in report.notes:
-        say(f"note: {note}")
-    say(f"wrote {report.folder}: {', '.join(report.files)}")
-    say("\nnext, as its README explains:")
+    say_notes(report.notes)
+    paragraph(f"wrote {report.folder}: {', '.join(report.files)}", 2)
+
+
+def _agreement(report: ExportReport, source: str) -> None:
+    if (agreement := report.agreement) is None:
+        return
+    if agreement.sqnr_db is None:
+        text = f"The export gives the same results as {source}"
+    elif report.calibration_inputs or not report.verified:
+        outcome = "passed" if report.verified else "failed"
+        text = f"The export {outcome} its comparison with {source}, at {agreement.sqnr_db:g} dB"
+    else:  # on noise, a quantized model is held to no limit
+        text = f"The export matches {source} to {agreement.sqnr_db:g} dB; --data checks it better"
+    paragraph(f"{text} ({agreement.checked_against}).", 2)
+
+
+def next_steps(report: ExportReport) -> None:
+    heading("To compile it, run these with the vendor's tools, as the folder's README explains:")
     for command in (f"cd {shlex.quote(report.folder)}", *report.commands):
         say(f"  {command}")
 
@@ -91,10 +120,9 @@ def summary(report: ExportReport, source: str = "the given model") -> None:
 @click.argument("file")
 @options.as_json
 def finish(as_json: bool, **arguments: Any) -> None:
-    """Complete an exported DIR with a FILE that the vendor's tool made from it.
+    """Complete an exported folder with a file from the vendor's tool.
 
-    A .har names the layers in the model scripts, a quantization prototxt gets the model's
-    ranges, and a .dlc is packed as an NN Archive.
+    The folder's README says which FILE to give, and when.
 
     \b
     Example:
@@ -131,7 +159,8 @@ def _findings(report: ScriptReport, script: str) -> None:
         place = f"{script}:{found.line}" if found.line else script
         say(f"{found.severity}[{found.rule}]: {place}", _COLOURS.get(found.severity))
         say(f"  {found.message}\n  help: {found.remedy}\n")
-    traps = sum(found.severity in _COLOURS for found in report.findings)
-    verdict = counted(traps, "trap") if traps else "no known trap"
-    say(f"{verdict} in {counted(report.commands, 'command')}", "green" if report.ok else "yellow")
-    say(f"  checked against {report.checked_against}")
+    count = sum(found.severity in _COLOURS for found in report.findings)
+    verdict = counted(count, "problem") if count else "no known problem"
+    colour = "green" if report.ok else "yellow"
+    say(f"Found {verdict} in the script's {counted(report.commands, 'command')}.", colour)
+    say(f"  Checked against {report.checked_against}.")

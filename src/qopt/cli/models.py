@@ -21,13 +21,15 @@ NO = 1
 @click.argument("model", required=False)
 @options.target
 @options.shape
-@click.option("--compiler", is_flag=True, help="Ask the vendor's compiler too, where qopt can.")
+@click.option("--compiler", is_flag=True, help="Also ask the vendor's own compiler.")
 @click.option("--har", metavar="PATH", help="Take layer names from the vendor's .har or .hn file.")
 @click.option(
-    "--alls", metavar="FILE", help="Explain the traps in this Hailo model script instead."
+    "--alls", metavar="FILE", help="Look for known mistakes in this model script instead."
 )
 @click.option(
-    "--images", metavar="N", help="With --alls: the calibration images' number, folder or .npy."
+    "--images",
+    metavar="N",
+    help="With --alls: the calibration images, as a count, a folder or a .npy file.",
 )
 @click.option(
     "--all", "everything", is_flag=True, help="List every node, not a few for each cause."
@@ -42,7 +44,10 @@ def check(
     html: str | None,
     **arguments: Any,
 ) -> None:
-    """Say which nodes the target leaves on the CPU, and why.
+    """Say which nodes the NPU rejects, and why.
+
+    It changes nothing. It exits with 1 if a node is rejected, if the SDK cannot read the model, or
+    if the script of --alls has an error or a warning.
 
     \b
     Example:
@@ -77,24 +82,30 @@ def check(
     multiple=True,
     callback=options.names,
     metavar="RULE",
-    help="Force a rule wherever it matches.",
+    help="Apply this rule wherever it matches, even if the NPU does not need it.",
 )
 @click.option(
-    "--disable", multiple=True, callback=options.names, metavar="RULE", help="Never use a rule."
+    "--disable",
+    multiple=True,
+    callback=options.names,
+    metavar="RULE",
+    help="Never apply this rule. The model remembers that, until you --enable it.",
 )
 @options.rule_files
 @click.option(
-    "--unshare", multiple=True, metavar="NODE", help="Give each reader its own copy of this node."
+    "--unshare", multiple=True, metavar="NODE", help="Give each consumer its own copy of this node."
 )
 @click.option(
     "--start", multiple=True, metavar="NAME", help="Begin the model at this tensor or node."
 )
 @click.option("--end", multiple=True, metavar="NAME", help="End the model at this tensor or node.")
 @click.option(
-    "--cut-tail", is_flag=True, help="End the model just before what the NPU cannot take."
+    "--cut-tail",
+    is_flag=True,
+    help="Cut off the last nodes that the NPU rejects, as a second model for the host.",
 )
 @click.option(
-    "--tail", metavar="PATH", help="Where the cut-off tail goes.  [default: OUT.tail.onnx]"
+    "--tail", metavar="PATH", help="Write the part that is cut off here.  [default: OUT.tail.onnx]"
 )
 @options.data
 @click.option(
@@ -103,9 +114,12 @@ def check(
 @click.option("--nhwc", is_flag=True, help="With --fold-preprocessing: take images channels last.")
 @click.option("--uint8", is_flag=True, help="With --fold-preprocessing: take images as bytes.")
 @click.option("--float32", is_flag=True, help="Convert a float16 or float64 model to float32.")
-@click.option("--int32-inputs", is_flag=True, help="Take int32 in place of int64 inputs.")
+@click.option("--int32-inputs", is_flag=True, help="Make int64 inputs take int32.")
 @click.option(
-    "--two-bytes", multiple=True, metavar="INPUT", help="Take this 16-bit input as pairs of bytes."
+    "--two-bytes",
+    multiple=True,
+    metavar="INPUT",
+    help="Make this input take each 16-bit pixel as two bytes.",
 )
 @click.option("--opset", type=int, metavar="N", help="Write the model in this opset.")
 @options.switch_off("verify", "Do not compare the result with the original.")
@@ -122,7 +136,9 @@ def rewrite(
     as_json: bool,
     **arguments: Any,
 ) -> None:
-    """Rewrite IN until the target takes it, verify it, and write OUT.
+    """Replace the nodes that the NPU rejects, verify the result, and write OUT.
+
+    It exits with 1 if it changed the model and could not verify the result.
 
     \b
     Example:
@@ -169,7 +185,9 @@ def _check_destinations(out: str, tail: str | None, arguments: dict[str, Any]) -
 @options.data
 @options.as_json
 def verify(as_json: bool, **arguments: Any) -> None:
-    """Say whether B gives the results of A in onnxruntime.
+    """Say whether model B gives the same results as model A.
+
+    Both run in onnxruntime. It exits with 1 if they differ, and with 2 if A cannot run.
 
     \b
     Example:

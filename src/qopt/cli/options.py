@@ -11,6 +11,7 @@ from qopt.errors import QoptError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Decorator = Callable[[Function], Function]
+RUNTIME_ARITHMETICS = ("onnx", "tflite")  # the others are those of targets
 _DASH_OR_DOTS = re.compile(r"(?<=\d)(\.\.|-)")  # between two numbers; a sign follows no digit
 
 
@@ -160,10 +161,20 @@ shape = click.option(
     multiple=True,
     callback=_shapes,
     metavar="NAME=1,3,H,W",
-    help="Pin an input's free dimensions.",
+    help="Give an input a fixed shape, which NPUs need.",
 )
 arithmetic = click.option(
-    "--arithmetic", metavar="P", help="onnx, tflite or tidl.  [default: the target's]"
+    "--arithmetic",
+    metavar="P",
+    help=f"The integer arithmetic to simulate: {', '.join(RUNTIME_ARITHMETICS)}, or one from `qopt "
+    "targets`.  "
+    "[default: the target's, or else onnx]",
+)
+threads = click.option(
+    "--threads",
+    type=int,
+    metavar="N",
+    help="The number of threads; it changes no result.  [default: all cores, up to 8]",
 )
 rule_files = click.option(
     "--rules", multiple=True, metavar="PATH", help="Add your own rule file, or a folder of them."
@@ -173,13 +184,20 @@ target = _together(
         "--target",
         "-t",
         metavar="T",
-        help="A name from `qopt targets`, or a folder. A model that qopt wrote remembers it.",
+        help="The NPU: a name from `qopt targets`, or a target folder. qopt's own models remember "
+        "it.",
     ),
-    click.option("--sdk", metavar="VERSION", help="The vendor's SDK version."),
-    click.option("--soc", metavar="NAME", help="The chip. Alone, it implies its newest SDK."),
+    click.option("--sdk", metavar="VERSION", help="The version of the vendor's SDK on your board."),
+    click.option(
+        "--soc", metavar="NAME", help="The chip. Without --sdk, qopt assumes its newest stock SDK."
+    ),
 )
 head = _together(
-    click.option("--task", metavar="TASK", help="What the model does, if qopt guesses wrong."),
+    click.option(
+        "--task",
+        metavar="TASK",
+        help="What the model does, such as detection, if qopt does not recognise it.",
+    ),
     click.option(
         "--class-names",
         metavar="FILE",
@@ -190,7 +208,8 @@ head = _together(
         multiple=True,
         callback=_anchors,
         metavar="WxH,WxH,...",
-        help="For a detector that lacks its anchors: give it once a stride, the finest first.",
+        help="The anchors, if the detector lacks them. Repeat it for each stride, the finest "
+        "first.",
     ),
 )
 labels = click.option(
@@ -204,16 +223,18 @@ _pixels = _together(
         multiple=True,
         callback=_numbers,
         metavar="[NAME=]M,M,M",
-        help="Subtracted from pixels of 0 to 255, or `imagenet`.",
+        help="Subtract this from pixels of 0 to 255. `imagenet` stands for the usual values.",
     ),
     click.option(
         "--std",
         multiple=True,
         callback=_numbers,
         metavar="[NAME=]S,S,S",
-        help="What pixels are then divided by, or `imagenet`.",
+        help="Then divide by this, such as 255 or `imagenet`.",
     ),
-    click.option("--swap-rb", is_flag=True, help="Swap red and blue first (RGB to BGR, or back)."),
+    click.option(
+        "--swap-rb", is_flag=True, help="Swap red and blue first, for a model that takes BGR."
+    ),
 )
 
 
@@ -234,11 +255,11 @@ _resizing = click.option(
     multiple=True,
     callback=lambda _, __, given: _per_input("resize", given, str),
     metavar="[NAME=]HOW",
-    help="stretch (the default), crop[:SHARE] or letterbox[:GREY].",
+    help="Size the images by stretch, crop[:SHARE] or letterbox[:GREY].  [default: stretch]",
 )
 required_data = _together(_source("The inputs", required=True), _pixels, _resizing)
 calibration = _together(
-    _source("The calibration inputs", required=False),
+    _source("100 or more typical inputs", required=False),
     _pixels,
     _resizing,
     click.option(
@@ -247,45 +268,47 @@ calibration = _together(
         multiple=True,
         callback=_ranges,
         metavar="NAME=LO:HI",
-        help="Stands in for an input that has no data; the result is only a trial.",
+        help="Calibrate an input on noise in this range, to test only compilation and speed.",
     ),
     click.option(
         "--keep",
         callback=_share,
         metavar="SHARE",
-        help="Use 16 bits where needed to keep this share of the model's score. Default: 97%.",
+        help="Use 16 bits where needed to keep this share of the score.  [default: 97%]",
     ),
     labels,
     click.option(
         "--effort",
         default="fast",
         metavar="E",
-        help="fast (the default); best, which always fits the weights to the data; or plain.",
+        help="plain (min-max ranges), fast, or best (always fits the weights).  [default: fast]",
     ),
     click.option(
         "--method",
         metavar="M",
-        help="How ranges are chosen: error (the default), percentile or minmax.",
+        help="Choose the ranges by least error, percentile or minmax.  [default: error]",
     ),
     click.option(
         "--precision",
         multiple=True,
         callback=_precision,
         metavar="[NAME=]P",
-        help="int8, int16 or fp16: for all (then no layer gets other widths), for one tensor, or "
-        "for what one input alone feeds.",
+        help="Use int8, int16 or fp16 for all tensors that are not named, or for this tensor, node "
+        "or "
+        "input. An input stands for all that it alone feeds.",
     ),
     click.option(
         "--max-16bit",
         callback=_share,
         metavar="SHARE",
-        help="Widen the tensors that gain most, within this share of the work and of the tensors.",
+        help="Use 16 bits where they help most, for at most this share of the tensors and of the "
+        "multiply-accumulates.",
     ),
     click.option(
         "--min-sqnr",
         callback=_decibels,
         metavar="DB",
-        help="Widen few tensors, until every output has this SQNR.",
+        help="Use 16 bits where needed to give every output this signal-to-noise ratio.",
     ),
     click.option(
         "--decode-on-npu",
@@ -296,12 +319,12 @@ calibration = _together(
         "--chosen-16bit",
         multiple=True,
         metavar="TENSOR",
-        help="Skip the search, and use 16 bits for this tensor, as an earlier search chose.",
+        help="For recipes: skip the search, and use 16 bits for this tensor.",
     ),
     click.option(
         "--chosen-weights",
         metavar="W",
-        help="Skip the search, and use the fitted or the nearest weights, as an earlier one chose.",
+        help="For recipes: skip the search, and use the `fitted` or the `nearest` weights.",
     ),
 )
 optional_data = _together(
@@ -312,27 +335,32 @@ float_precision = click.option(
     multiple=True,
     callback=_precision,
     metavar="[NAME=]P",
-    help="int8, int16 or fp16, for a float model: for all of it, or for one tensor.",
+    help="Have the vendor's tool use int8, int16 or fp16 for a float model, or one tensor.",
 )
 handover = _together(
     click.option(
         "--deny",
         multiple=True,
         metavar="NAME",
-        help="For tidl: keep this node or operator on the CPU.",
+        help="Keep this node, or every node of this operator, on the CPU.",
     ),
     switch_off("nms", "Leave a detector's decoding to the host, not to the vendor's decoder."),
     click.option(
         "--score-threshold",
         callback=_share,
         metavar="SHARE",
-        help="The least score of a detection. By default, the vendor's usual one.",
+        help="Drop detections below this score.  [default: the vendor's]",
     ),
     click.option(
         "--iou-threshold",
         callback=_share,
         metavar="SHARE",
-        help="The overlap above which NMS drops the weaker of two boxes.",
+        help="Drop the weaker of two boxes that overlap by more.  [default: the vendor's]",
     ),
-    click.option("--max-detections", type=int, metavar="N", help="The most objects in a frame."),
+    click.option(
+        "--max-detections",
+        type=int,
+        metavar="N",
+        help="Keep at most N boxes.  [default: the vendor's]",
+    ),
 )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
 
-from qopt.cli.terminal import counted, paragraph, say, say_error, table, warn
+from qopt.cli.terminal import counted, paragraph, say, say_error, say_notes, table, warn
 from qopt.errors import some_names
 from qopt.reports import (
     CheckReport,
@@ -27,12 +27,12 @@ def check(report: CheckReport, everything: bool) -> None:
     target(report)
     _findings(report, everything)
     say()
-    say(summary(report), "green" if report.ok else "yellow")
+    say(f"The NPU accepts {placement(report)}.", "green" if report.ok else "yellow")
     _evidence(report)
     if report.compiler:
         _compiler(report.compiler, everything)
     if any(map(_is_refused, report.cpu_nodes)) or report.obstacles:
-        say("help: `qopt rewrite` replaces the nodes for which it has a rule")
+        say("help: `qopt rewrite` replaces rejected nodes with equivalent ones, where it can")
 
 
 def rewrite(report: RewriteReport, everything: bool) -> None:
@@ -41,26 +41,34 @@ def rewrite(report: RewriteReport, everything: bool) -> None:
         say(f"edit: {edit}")
     say()
     if not report.rules:
-        say("no rule had anything to do")
+        say("No rewrite rule applied.")
     elif everything:
+        say("These rules changed the model:")
         changes = [(use.rule, change) for use in report.rules for change in use.changes]
-        table([(rule, repr(c.node), _change(c.before, c.after)) for rule, c in changes])
+        table([(rule, repr(c.node), _change(c.before, c.after)) for rule, c in changes], 2)
     else:
-        table([(use.rule, f"{use.count}x", _commonest(use)) for use in report.rules])
+        say("These rules changed the model:")
+        table([(use.rule, f"{use.count}x", _commonest(use)) for use in report.rules], 2)
     _findings(report.after, everything)
     say()
-    for note in report.notes:
-        say(f"note: {note}")
-    say(f"before: {summary(report.before)}")
-    say(f"after:  {summary(report.after)}", "green" if report.after.ok else "yellow")
+    say_notes(report.notes)
+    before_and_after(report)
     _evidence(report.after)
     verification(report.verification, with_outputs=report.verification.status == "approximate")
+
+
+def before_and_after(report: RewriteReport) -> None:
+    colour = "green" if report.after.ok else "yellow"
+    say(f"before: The NPU accepted {placement(report.before)}.")
+    say(f"after:  The NPU accepts {placement(report.after)}.", colour)
 
 
 def rewrite_alarms(report: RewriteReport) -> None:
     """What must be seen even when the report goes into a file."""
     for dropped in report.dropped:
-        warn(f"rule {dropped.rule} was dropped and the run redone: {dropped.reason}")
+        warn(
+            f"rule {dropped.rule} was dropped, and the model rewritten without it: {dropped.reason}"
+        )
     if report.unverified_changes:
         unverified(f"the model was changed and not verified: {report.verification.notes[0]}")
 
@@ -78,22 +86,23 @@ def stray_tail(model: str) -> None:
 
 def verification(report: VerifyReport, with_outputs: bool) -> None:
     if report.status == "unverified":
-        say(f"not verified: {report.notes[0]}", "yellow")
+        say(f"The result was not verified, since {report.notes[0]}.", "yellow")
         return
-    scope = f"{counted(report.tensors, 'tensor')}, {counted(report.samples, 'sample')}"
     if found := report.first_difference:
         where = f"{found.tensor!r} has " if found.tensor else ""
-        say(f"different: {where}{found.detail}", "red")
+        say(f"The two models differ: {where}{found.detail}.", "red")
     elif report.status == "approximate":
-        say(f"verified: equal but for the approximations that you enabled ({scope})", "yellow")
+        say("Verified: the results are equal, but for the approximations you enabled.", "yellow")
     else:
         gap = max((output.max_abs or 0 for output in report.outputs), default=0)
-        say(f"verified: equal ({scope}; outputs differ by at most {gap:.2g})", "green")
+        rounding = f", apart from float rounding of up to {gap:.2g}" if gap else ""
+        say(f"Verified: the results are equal{rounding}.", "green")
     if with_outputs:
         table([(repr(output.tensor), _error(output)) for output in report.outputs], indent=2)
     for note in report.notes:
         say(f"  note: {note}")
-    say(f"  checked against {report.checked_against}")
+    scope = f"{counted(report.tensors, 'tensor')} in {counted(report.samples, 'run')}"
+    paragraph(f"  Checked {scope} against {report.checked_against}.", 2)
 
 
 def _error(found: Difference) -> str:
@@ -112,20 +121,29 @@ def target_name(chosen: TargetChoice) -> str:
 
 
 def target(report: CheckReport) -> None:
-    say(f"target: {target_name(report.target)}")
-    say(f"  judged by {report.target.basis}")
+    say(f"Target: {target_name(report.target)}")
+    paragraph(f"  What it accepts is judged by {report.target.basis}.", 2)
 
 
-def summary(report: CheckReport) -> str:
-    left = report.nodes - report.npu_nodes
-    where = f"{left:,} of {counted(report.nodes, 'node')} on the CPU"
-    where = where if left else f"all {counted(report.nodes, 'node')} on the NPU"
-    text = f"{where}, {counted(report.subgraphs, 'subgraph')}"
+def head(subject: str, description: str, assumptions: Sequence[str]) -> None:
+    paragraph(f"{subject} is {description}.", 2)
+    for assumption in assumptions:
+        paragraph(f"  {assumption}", 2)
+
+
+def placement(report: CheckReport) -> str:
+    """Completes "The NPU accepts ..."."""
+    nodes, subgraphs = counted(report.nodes, "node"), counted(report.subgraphs, "subgraph")
+    if not report.npu_nodes:
+        return f"0 of {nodes}"
+    if report.npu_nodes == report.nodes:
+        return f"all {nodes}, in {subgraphs}"
+    text = f"{report.npu_nodes:,} of {nodes}, in {subgraphs}"
     if not report.macs or report.free_inputs:
         return text
     # Rounding must not turn "nearly all" into 100%.
     share = min(report.npu_share, 0.999) if report.npu_macs < report.macs else 1
-    return f"{text}, {share:.1%} of {_amount(report.macs)} multiply-accumulates on the NPU"
+    return f"{text}, with {share:.1%} of the {_amount(report.macs)} multiply-accumulates"
 
 
 def _amount(count: int) -> str:
@@ -146,10 +164,11 @@ def _findings(report: CheckReport, everything: bool) -> None:
     _unknown([node for node in others if node.status == "unknown"], report, everything)
     for rule in dict.fromkeys(node.rule for node in others if node.status == "cut"):
         nodes = [node for node in others if node.rule == rule]
-        say(f"\nhost[{rule}]: {counted(len(nodes), 'node')} after the cut{_known(nodes[0])}", "red")
+        count = counted(len(nodes), "node")
+        say(f"\nhost[{rule}]: The host should run {count} at the end{_known(nodes[0])}.", "yellow")
         say(f"  nodes  {_some([node.name for node in nodes], everything)}")
     for obstacle in report.obstacles:
-        say(f"\nunreadable: {obstacle}", "red")
+        say(f"\nThe SDK cannot read the model: {obstacle}.", "red")
     for risk in report.warnings:
         say()
         paragraph(f"warning[{risk.rule}]: {risk.message}", 2, "yellow")
@@ -176,22 +195,22 @@ def _known(node: CpuNode) -> str:
 
 def _evidence(report: CheckReport) -> None:
     if report.evidence:
-        counts = ", ".join(f"{count:,} {strength}" for strength, count in report.evidence.items())
-        say(f"  evidence for the NPU's nodes: {counts}")
+        counts = ", ".join(f"{kind} for {count:,}" for kind, count in report.evidence.items())
+        say(f"  The evidence that it accepts these nodes is: {counts}.")
 
 
 def _cut(cut: Cut, doubtful: bool) -> None:
     if not cut.end_nodes:
-        say("\ncut: the target has no CPU fallback, and no cut leaves it a part to run", "red")
+        say("\ncut: This chip has no CPU fallback, and can run no part of the model.", "red")
         return
     share = "under 0.1%" if cut.host_share < 0.001 else f"{cut.host_share:.1%}"
-    say("\ncut: the target has no CPU fallback, so its parser needs these nodes", "yellow")
+    say("\ncut: This chip has no CPU fallback, so give its parser these nodes:", "yellow")
     for role, names in (("start nodes", cut.start_nodes), ("end nodes  ", cut.end_nodes)):
         if names:
             say(f"  {role}  {shlex.join(names)}")
-    say(f"  the host runs the rest, with {share} of the multiply-accumulates")
+    say(f"  The host runs the rest, with {share} of the multiply-accumulates.")
     if doubtful:
-        say("  note:  unknown nodes count as refused here; the vendor's parser may take more")
+        say("  note:  unknown nodes count as rejected, but the vendor's parser may accept them")
     for note in cut.notes:
         say(f"  note:  {note}")
     if cut.start_nodes:
@@ -202,15 +221,18 @@ def _cut(cut: Cut, doubtful: bool) -> None:
 
 def _compiler(verdict: CompilerVerdict, everything: bool) -> None:
     if verdict.error:
-        say(f"compiler: it gave up on the model: {verdict.error}", "red")
+        say(f"The vendor's compiler failed on the model: {verdict.error}", "red")
     elif verdict.ok:
-        say("compiler: it takes the whole model", "green")
+        say("The vendor's compiler accepts every node.", "green")
     else:
-        say(f"compiler: it refuses {counted(len(verdict.refused), 'node')}", "red")
+        say(f"The vendor's compiler rejects {counted(len(verdict.refused), 'node')}.", "red")
         say(f"  nodes  {_some(verdict.refused, everything)}")
     if verdict.disputed:
-        say(f"  the target's rules say otherwise of {_some(verdict.disputed, everything)}")
-    say(f"  checked against {verdict.checked_against}")
+        say(
+            f"  It disagrees with qopt on {_some(verdict.disputed, everything)}; trust the "
+            "compiler."
+        )
+    say(f"  Checked against {verdict.checked_against}.")
 
 
 def _cause(nodes: list[CpuNode], everything: bool) -> None:
@@ -218,9 +240,9 @@ def _cause(nodes: list[CpuNode], everything: bool) -> None:
     rule = f"[{first.rule}]" if first.rule else ""
     count = counted(len(nodes), f"{first.op} node")
     if first.status == "unknown":
-        say(f"\nunknown{rule}: {count} of which nothing is known, counted as refused", "yellow")
+        say(f"\nunknown{rule}: No source says if the NPU accepts {count}, so assume not.", "yellow")
     else:
-        say(f"\ncpu{rule}: {count}{_known(first)}", "red")
+        say(f"\ncpu{rule}: The NPU rejects {count}{_known(first)}.", "red")
     say(f"  needs  {first.needs}")
     found = list(dict.fromkeys(node.found for node in nodes if node.found))
     for text in found if everything else found[:_FEW]:
@@ -239,15 +261,15 @@ def _cause(nodes: list[CpuNode], everything: bool) -> None:
 def _unknown(nodes: list[CpuNode], report: CheckReport, everything: bool) -> None:
     if nodes:
         say(
-            f"\nunknown: {counted(len(nodes), 'node')} without a fixed shape, which the NPU needs",
+            f"\nunknown: The NPU needs fixed shapes, and {counted(len(nodes), 'node')} had none.",
             "yellow",
         )
         say(f"  nodes  {_some([node.name for node in nodes], everything)}")
     if nodes and not report.free_inputs:
-        say("  help:  these shapes depend on the data or on an unknown operator; see --cut-tail")
+        say("  help:  the data or an unknown operator decide them; try `rewrite --cut-tail`")
     if report.free_inputs and report.cpu_nodes:
         pins = " ".join(f"--shape {_pin(name, dims)}" for name, dims in report.free_inputs.items())
-        say(f"  help:  {pins}, with your own sizes, would do the rest")
+        say(f"  help:  add {pins}, with your own sizes")
 
 
 def _pin(name: str, dims: list[int | str]) -> str:

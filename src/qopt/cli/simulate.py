@@ -26,11 +26,9 @@ _EXAMPLES = 3
 @click.argument("model", metavar="QDQ")
 @options.required_data
 @click.option("--output", "-o", metavar="OUT.npz", help="Write the model's outputs here.")
-@click.option(
-    "--arithmetic", metavar="P", help="onnx, tflite or tidl; by default that of the model's target."
-)
-@click.option("--sdk", metavar="VERSION", help="For tidl: the SDK, or the firmware in full.")
-@click.option("--soc", metavar="NAME", help="For tidl: the chip.")
+@options.arithmetic
+@click.option("--sdk", metavar="VERSION", help="The SDK or firmware, if the arithmetic needs it.")
+@click.option("--soc", metavar="NAME", help="The chip, if the arithmetic needs it.")
 @options.shape
 @click.option(
     "--tensor", "tensors", multiple=True, metavar="NAME", help="Also write and measure this tensor."
@@ -41,12 +39,17 @@ _EXAMPLES = 3
     "--trace-format",
     default="qopt",
     metavar="F",
-    help="qopt (the default), or tidl for TI's files.",
+    help="The file layout of --trace: qopt or tidl.  [default: qopt]",
 )
-@click.option("--threads", default=1, metavar="N", help="The results are the same for any number.")
+@click.option(
+    "--threads",
+    default=1,
+    metavar="N",
+    help="The number of threads; it changes no integer.  [default: 1]",
+)
 @options.as_json
 def simulate(as_json: bool, **arguments: Any) -> None:
-    """Run a quantized model in a runtime's or a chip's integers.
+    """Run a quantized model in the integer arithmetic of a chip or a runtime.
 
     \b
     Example:
@@ -70,17 +73,22 @@ def simulate(as_json: bool, **arguments: Any) -> None:
 
 def _summary(report: SimulateReport) -> None:
     chip = f" (SDK {report.sdk}, {report.soc})" if report.soc else ""
-    say(f"ran {counted(report.inputs, 'input')} in {report.arithmetic} arithmetic{chip}")
+    say(f"Ran {counted(report.inputs, 'input')} in {report.arithmetic} arithmetic{chip}.")
     floats = [layer for layer in report.layers if layer.form in _NOT_INTEGER]
     remarks = any(note not in _PATHS for layer in report.layers for note in layer.notes)
-    say(f"  {'unless noted below, ' if remarks else ''}bit-exact with {report.exact_with}")
+    say(f"  {'Unless noted below, it' if remarks else 'It'} is bit-exact with {report.exact_with}.")
     paths = Counter(note for layer in report.layers for note in layer.notes if note in _PATHS)
-    split = "".join(f"; {paths[path]} on {path}" for path in _PATHS if paths)
-    whole = counted(len(report.layers), "layer")
-    say(f"  {len(report.layers) - len(floats):,} of {whole} in integers{split}")
-    _grouped("in float", floats, "yellow")
+    count = counted(len(report.layers), "layer")
+    say(f"  {len(report.layers) - len(floats):,} of {count} ran in integers.")
+    if paths:
+        shifting, multiplying = (paths[path] for path in _PATHS)
+        say(
+            f"  {shifting:,} rescale by a shift (path A), and {multiplying:,} by a multiplier "
+            "(path B)."
+        )
+    _grouped("These layers ran in float", floats, "yellow")
     integers = [layer for layer in report.layers if layer.form not in _NOT_INTEGER]
-    _grouped("in integers, with a remark", integers, None)
+    _grouped("These layers ran in integers, with a remark", integers, None)
 
 
 def _grouped(title: str, layers: list[SimulatedLayer], colour: str | None) -> None:
@@ -111,6 +119,10 @@ def _measurements(report: SimulateReport) -> None:
             rows.append((*names, *coding, *_losses(measured[layer.name])))
     say()
     table(rows)
+    say(
+        "  `saturated` counts the values that were clipped, and `headroom` the accumulator's free "
+        "bits."
+    )
     say()
 
 

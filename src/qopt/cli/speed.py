@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from qopt.cli.terminal import say, table
+from qopt.cli.terminal import paragraph, say, table
 
 if TYPE_CHECKING:
     from qopt.reports import LayerSpeed, SpeedEstimate
@@ -17,19 +17,19 @@ def show_speed(speed: SpeedEstimate) -> None:
     if speed.milliseconds:
         fastest, slowest = (f"{float(f'{1000 / end:.3g}'):,g}" for end in speed.milliseconds)
         say(
-            f"  The NPU should take {_range(speed.milliseconds)} for a frame "
+            f"The NPU should take {_range(speed.milliseconds)} for a frame "
             f"({slowest} to {fastest} frames per second)."
         )
-        say(f"  That is an estimate, fitted to {speed.basis}.")
+        paragraph(f"  That is an estimate, fitted to {speed.basis}.", 2)
     else:
-        say(f"  qopt gives no time for a frame, since {speed.why_no_time}.")
+        say(f"qopt gives no time for a frame, since {speed.why_no_time}.")
     if has_16_bits:
         at_8_bits = speed.milliseconds_at_8_bits
         say(
             f"  With its 16-bit layers it should take {speed.relative_cost:.2f} times as long as "
             "in 8 bits" + (f" ({_range(at_8_bits)})." if at_8_bits else ".")
         )
-    say("  The slowest layers, with their share of all layers' time:")
+    say("  These layers should take the largest shares of the time:")
     slow = sorted(speed.layers, key=lambda layer: -layer.share)[:_SLOWEST]
     table([_row(layer) for layer in slow if layer.share], indent=4)
 

@@ -6,7 +6,7 @@ Names come from models, so they are never read as markup, and control characters
 import json
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -57,6 +57,11 @@ def say_error(cause: str, fix: str | None = None) -> None:
         say(f"  help: {fix}", err=True)
 
 
+def say_notes(notes: Iterable[str]) -> None:
+    for note in notes:
+        paragraph(f"note: {note}", 6)
+
+
 def say_json(content: dict[str, Any]) -> None:
     click.echo(json.dumps(content, indent=2))
 
@@ -70,18 +75,22 @@ def paragraph(text: str, indent: int, colour: str | None = None) -> None:
     say(text, colour)
 
 
-def table(rows: Sequence[Sequence["RenderableType"]], indent: int = 0, right: bool = False) -> None:
+def table(rows: Sequence[Sequence[str]], indent: int = 0, right: bool = False) -> None:
     """With `right`, the columns after the first are aligned as numbers are."""
-    from rich.padding import Padding
     from rich.table import Table
 
     grid = Table.grid(padding=(0, 2))
-    for row in rows:
-        grid.add_row(*(_text(cell, keep="") if isinstance(cell, str) else cell for cell in row))
+    # In rich's Padding, a table with an empty column is measured too small, and names are cut.
+    for first, *others in rows:
+        grid.add_row(*(_text(cell, keep="") for cell in (" " * indent + first, *others)))
     for column in grid.columns[1:] if right else ():
         column.justify = "right"
     if rows:
-        _print(Padding.indent(grid, indent))
+        _print(grid)
+
+
+def heading(text: str) -> None:
+    say(f"\n{text}", "bold")
 
 
 def counted(count: int, noun: str) -> str:

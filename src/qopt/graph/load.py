@@ -32,7 +32,7 @@ Shapes = Mapping[str, Sequence[int]]
 # Before this version every initializer had to be listed as an input, and none could be fed.
 _IR_WITH_CONSTANTS = 4
 _LITERAL_TYPES = {"float": np.float32, "int": np.int64, "string": object}
-_FIX_MODEL = "export the model again, or mend the script that edited it"
+_FIX_MODEL = "export the model again, or fix the script that edited it"
 
 
 def load(source: Source, shapes: Shapes | None = None) -> Graph:

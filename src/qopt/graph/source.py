@@ -94,7 +94,7 @@ def open_model(given: ModelLike, runnable: bool = False) -> Source:
         )
     if not source.model.graph.output or not source.model.opset_import:
         lacking = "opset" if source.model.graph.output else "graph with outputs"
-        raise QoptError(f"{name} is not a whole ONNX model: it has no {lacking}", _EXPORT_AGAIN)
+        raise QoptError(f"{name} is not a complete ONNX model: it has no {lacking}", _EXPORT_AGAIN)
     return source
 
 

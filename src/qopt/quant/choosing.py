@@ -77,7 +77,9 @@ class Chooser:
             with_fit, without = (self._measure(judge, asked, fits) for fits in (True, False))
             if _rank(without, goals) > _rank(with_fit, goals):
                 self._basis.fitted = {}
-                self._notes.append("the fitted weights did no better, so the nearest were kept")
+                self._notes.append(
+                    "fitting the weights to the data did not help, so they were only rounded"
+                )
             elif not self._fit_counts:
                 self._notes.append(
                     "the vendor's tool rounds the weights itself, so the figures leave out what "
@@ -99,7 +101,7 @@ class Chooser:
         if trials and fits:
             self._fit(trials)
         quality = self._measure(trials.held_back or trials.search, asked) if trials else None
-        notes = ["the widths and weights are those that were given, and were not searched for"]
+        notes = ["the search was skipped, since the recipe or --chosen-* gave its result"]
         return Choice(self._plan(asked), asked, quality, notes=notes)
 
     def _is_worth_fitting(self, trials: Trials) -> bool:

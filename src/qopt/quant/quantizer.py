@@ -54,7 +54,7 @@ EFFORTS = {
     "fast": Effort(),
     "best": Effort(refits=True),
 }
-_SEARCH_AGAIN = "without chosen-16bit and chosen-weights, qopt searches for the widths again"
+_SEARCH_AGAIN = "without chosen-16bit and chosen-weights, qopt searches for the 16-bit layers again"
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ def data_warnings(
     if (count := inputs.size()) < FEWEST_INPUTS:
         yield DataWarning(
             kind="few",
-            message=f"ranges from so few inputs ({count}) will clip others: give 100 or more",
+            message=f"ranges from so few inputs ({count}) may clip other inputs; give 100 or more",
         )
     fed = [v for v in placement.graph.inputs if v in statistics and v not in inputs.ranges]
     for value in fed:

@@ -127,9 +127,9 @@ class Widths:
         """Of what was asked for in vain."""
         bits = self.bits(asked)
         if narrow := [s.name for s, kind in asked.items() if kind == INT16 and bits[s] == 8]:
-            yield f"the chip has no 16-bit form of what reads {some_names(narrow)}: 8 bits there"
+            yield f"the chip reads {some_names(narrow)} only in 8 bits, so 16 bits were not used"
         if wide := [s.name for s, kind in asked.items() if kind == INT8 and bits[s] > 8]:
-            yield f"the chip cannot change width at {some_names(wide)}: 16 bits there"
+            yield f"the chip cannot go to 8 bits at {some_names(wide)}, so 16 bits were used"
 
     def _named(self, name: str) -> list[ScaleGroup]:
         placement = self.placement

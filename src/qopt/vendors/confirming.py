@@ -1,4 +1,4 @@
-"""Set what a vendor's tool or device gave beside what qopt foresaw, and name each difference."""
+"""Set what a vendor's tool or device gave beside what qopt predicted, and name each difference."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -158,13 +158,13 @@ class _Comparison:
             return
         on_npu = sum(seen.on_npu[node.name] for node in nodes)
         self.agreements.append(
-            f"The vendor's tool placed the nodes as foreseen: {on_npu:,} on the NPU and "
+            f"The vendor's tool placed the nodes as predicted: {on_npu:,} on the NPU and "
             f"{len(nodes) - on_npu:,} off it."
         )
         if seen.subgraphs not in (None, foreseen.subgraphs):
             self._disagree(
                 "subgraphs",
-                f"The number of subgraphs is {seen.subgraphs}, and qopt foresaw "
+                f"The number of subgraphs is {seen.subgraphs}, and qopt predicted "
                 f"{foreseen.subgraphs}.",
                 "Each subgraph costs a round trip to the CPU. The tool's log says where it cut.",
                 severity=WARNING,
@@ -190,16 +190,17 @@ class _Comparison:
             others = [output.name for output in compared if output.departs and output is not worst]
             self._disagree(
                 "outputs",
-                f"Output {worst.name!r} departs: {_against_float(worst)}."
-                + f" So {'do' if others[1:] else 'does'} {some_names(others)}." * bool(others),
-                "Look at the first layer that departs."
+                f"Output {worst.name!r} is noisier than expected: {_against_float(worst)}."
+                + f" So {'are' if others[1:] else 'is'} {some_names(others)}." * bool(others),
+                "Look at the first layer that departs, below."
                 if self.seen.layers or self.seen.trace_files
                 else f"Run {RECORD} with --layers to find the layer at which that begins.",
                 self._producers(worst.name),
             )
         else:
             self.agreements.append(
-                f"No output departs. For the worst, {worst.name!r}, {_against_float(worst)}."
+                f"No output is noisier than expected. For the worst, {worst.name!r}, "
+                f"{_against_float(worst)}."
             )
         return compared
 
@@ -250,7 +251,7 @@ class _Comparison:
         worse = kept.value < _LEAST_SHARE_KEPT if kept else score.value > foreseen.value + 1
         surely = kept.high < 100 or kept.value < _NO_CHANCE if kept else score.low > foreseen.high
         told = (
-            f"The {score.metric} with the float model is {score.value:.1f}%, and qopt foresaw "
+            f"The {score.metric} with the float model is {score.value:.1f}%, and qopt predicted "
             f"{foreseen.value:.1f}%."
         )
         if worse and surely:
@@ -292,7 +293,9 @@ class _Comparison:
         layers = compare_layers(self.folder, self.results, seen)
         first = next((layer for layer in layers if layer.departs), None)
         if layers and first is None:
-            self.agreements.append(f"None of the {len(layers):,} saved layers departs.")
+            self.agreements.append(
+                f"None of the {len(layers):,} saved layers is noisier than expected."
+            )
         elif first is not None:
             before = layers[: layers.index(first)]
             matters = any(
@@ -342,7 +345,7 @@ class _Comparison:
             seen.notes.append(f"{told}, with the nodes on the CPU, which qopt does not estimate.")
         else:
             low, high = foreseen.milliseconds
-            told = f"{told}, and qopt foresaw {low:.3g} to {high:.3g} ms."
+            told = f"{told}, and qopt predicted {low:.3g} to {high:.3g} ms."
             if low <= found <= high:
                 self.agreements.append(told)
             else:
@@ -355,4 +358,4 @@ def _against_float(tensor: ComparedTensor) -> str:
     found = f"its SQNR against the float model is {tensor.sqnr_db:.1f} dB"
     if tensor.foreseen_db is None:
         return found
-    return f"{found}, and qopt foresaw {tensor.foreseen_db:.1f} dB"
+    return f"{found}, and qopt predicted {tensor.foreseen_db:.1f} dB"

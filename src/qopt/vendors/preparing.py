@@ -60,7 +60,7 @@ def prepare(
         precisions = _widths_for(weights, quantized)
         graph, quantized = weights, QuantizedGraph(weights)
         notes.append(
-            "the vendor's tool gets the float weights and rounds them afresh, so "
+            "the vendor's tool gets the float weights and rounds them itself, so "
             "--effort best gains nothing"
         )
     default, asked = _asked_precisions(quantized, precision, notes)

@@ -87,7 +87,7 @@ class Operators(CauseFinder):
                 continue
             if max(map(abs, self._runner.span(x))) < WASTEFUL / 2 * max(map(abs, useful)):
                 continue
-            message = f"The wide input of the {op} {self._name(y)!r} starves its output."
+            message = f"The {op} {self._name(y)!r} gets too few levels from its input's range."
             evidence = [
                 f"its input {self._name(x)!r} runs from {self._seen(x)} in steps of "
                 f"{self._runner.held[x].scale:.3g}, and only {span(*useful)} matters",

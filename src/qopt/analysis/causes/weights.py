@@ -59,7 +59,7 @@ class Weights(CauseFinder):
                 f"{times(ratio)} the median one."
             )
             return Cause("outlier_channels", tensor, False, message, [], self._optimize(name))
-        message = f"Rounding the weights of {name!r} costs much."
+        message = f"Rounding the weights of {name!r} adds much noise."
         evidence = [f"the weights keep {kept:.1f} dB, and their result {sqnr:.1f} dB"]
         fix = fixes.requantize("Round the weights to suit the data.", effort="best")
         return Cause("coarse_weights", tensor, False, message, evidence, fix)

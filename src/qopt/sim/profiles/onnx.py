@@ -42,7 +42,7 @@ class Onnx(Profile):
             return None
         wide = any(constant.codes.itemsize == 2 for constant in self.network.constants_of(layer))
         if wide or any(params.bits == 16 for params in self.stated(layer)):
-            return "onnxruntime runs 16 bits in float; this is its 8-bit formula, widened"
+            return "onnxruntime runs 16 bits in float; this is its 8-bit formula on larger sums"
         if layer.kind == "ConvTranspose":
             return "onnxruntime runs it in float; this is the formula of its convolution"
         return None

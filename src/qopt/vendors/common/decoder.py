@@ -86,7 +86,7 @@ def proves(handover: Handover, decoder: str, formulas: Callable[[Tensors], Decod
     else:
         handover.notes.append(
             f"the model does not decode its boxes, so {decoder} was only compared with the usual "
-            f"formulas for {head.description}; if yours differ, export with --no-nms"
+            f"formulas for its layout; if yours differ, export with --no-nms"
         )
     return True
 

@@ -120,7 +120,7 @@ class Handover:
             self.progress("writing calibration input", self.inputs_written, chosen.count)
         if self.inputs_written != self.dataset.count:
             how = "spread evenly over the data" if total else "the first ones"
-            self.notes.append(f"{self.inputs_written:,} inputs are enough here: {how}")
+            self.notes.append(f"the vendor's tool needs only {self.inputs_written:,} inputs: {how}")
 
     def rename(self, old: str, new: str) -> None:
         """Give a tensor the name that the vendor's runtime looks for, in the tails too."""

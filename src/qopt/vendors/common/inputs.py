@@ -134,8 +134,9 @@ def unscaled_notes(pictures: Mapping[Value, Picture]) -> Iterator[str]:
         is_bare = not (picture.normalizes or picture.folded)
         if is_bare and picture.is_8_bit_colour and value.dtype in FLOATS:
             yield (
-                f"{value.name!r} gets pixels of 0 to 255 as they are; if the model wants them "
-                "scaled, start again with --mean and --std (such as --std 255)"
+                f"{value.name!r} gets pixels of 0 to 255 as they are; that is right only if the "
+                "model was trained so, and otherwise start again with --mean and --std (such as "
+                "--std 255)"
             )
 
 

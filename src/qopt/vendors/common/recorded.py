@@ -59,7 +59,7 @@ class RecordedFolder(ExportedFolder):
         manifest = read_manifest(path)
         if "foreseen" not in manifest:
             raise QoptError(
-                f"{path} has no {RECORD} and no record of what qopt foresaw, since an earlier "
+                f"{path} has no {RECORD} and no record of what qopt predicted, since an earlier "
                 "qopt wrote it, or its vendor has no such script",
                 f"export the model again to a new folder, compile that, and run its {RECORD}",
             )

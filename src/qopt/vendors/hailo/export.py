@@ -266,7 +266,7 @@ def _plan(
 def _form(is_cut: bool, decoder: Decoder | None, plan: Plan) -> str:
     parts = [decoder.title] if decoder else []
     if count := len({*plan.wide, *plan.wide_ends}):
-        parts.append(f"{count:,} nodes in 16 bits")
+        parts.append(f"{count:,} nodes set to 16 bits")
     return (
         "a float model"
         + ", cut for the chip" * is_cut
@@ -280,7 +280,7 @@ def _what_reaches_the_chip(handover: Handover, plan: Plan) -> str:
     kept += ["the 16-bit layers (through `qopt finish`)"] * bool(plan.wide)
     return (
         f"Hailo's tool quantizes again: of qopt's choices, {' and '.join(kept) or 'none'} reach "
-        "the chip. It finds its own ranges and rounding, so qopt's accuracy is only an estimate"
+        "the chip. It finds its own ranges and rounding, so the score on the chip may differ"
     )
 
 

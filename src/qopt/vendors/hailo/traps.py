@@ -45,7 +45,7 @@ def check_script(
     if count is not None and (not isinstance(count, int) or count < 1):
         raise QoptError(f"--images cannot be {count!r}", "give their number, folder or .npy file")
     findings += [
-        ScriptFinding("syntax", m.line, ERROR, m.message, "mend that command") for m in mistakes
+        ScriptFinding("syntax", m.line, ERROR, m.message, "fix that command") for m in mistakes
     ]
     findings += command_traps(commands)
     findings += training_traps(commands, count, graph)

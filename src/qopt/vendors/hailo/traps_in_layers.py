@@ -183,7 +183,7 @@ def _nms_problem(path: Path, layers: dict[str, Layer] | None) -> tuple[str, str]
     except QoptError as error:
         return error.message, "the path counts from the script's folder"
     except (ValueError, AttributeError, TypeError, RecursionError) as error:
-        return f"{path} is no NMS configuration: {error}", "mend its JSON"
+        return f"{path} is no NMS configuration: {error}", "fix its JSON"
     known = {name.rpartition("/")[2] for name in layers or ()}
     for name in (name for name in bare if layers is not None and name not in known):
         return (

@@ -53,7 +53,8 @@ def write(handover: Handover, draft: Draft) -> Written:
     detection = detector.hand_over(handover)
     if handover.host:
         handover.notes.append(
-            f"{len(handover.host):,} nodes that integers would ruin are on the deny list, so that "
+            f"{len(handover.host):,} nodes that would lose their accuracy in integers are on the "
+            "deny list, so that "
             "the Arm cores run them in float"
         )
     _deny_unreadable_types(handover)
@@ -124,9 +125,15 @@ def write(handover: Handover, draft: Draft) -> Written:
     }
     draft.json("options.json", settings)
     draft.text(SCRIPT, (resources.files(__package__) / "script.py").read_text("utf-8"))
-    form = "an 8-bit QDQ model" if as_qdq else f"a float model for {bits} bits"
+    form = (
+        "an 8-bit QDQ model"
+        if as_qdq
+        else f"a float model, which TIDL will quantize to {bits} bits"
+    )
     if is_mixed:
-        form += f", with {len({*features, *parameters}):,} of its layers listed for 16"
+        form += (
+            f", except for {len({*features, *parameters}):,} layers set to 16 bits in options.json"
+        )
     if detection:
         form += "; TIDL's detection layer decodes its boxes"
     ranges = {value.name: _range(handover, value) for value in handover.params}
