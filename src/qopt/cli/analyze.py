@@ -111,9 +111,10 @@ def analyze(everything: bool, html: str | None, as_json: bool, **arguments: Any)
 @pages.option
 @options.as_json
 def traces(everything: bool, html: str | None, as_json: bool, **arguments: Any) -> None:
-    """Compare two folders of per-layer dumps, and name the first layer that differs.
+    """Name the first layer at which two runs differ.
 
-    A is the run that you trust. It exits with 1 if a layer of B departs from A, or a run stopped.
+    A and B are folders of per-layer dumps, and A is the run that you trust. It exits with 1 if a
+    layer of B departs from A, or a run stopped.
 
     \b
     Example:

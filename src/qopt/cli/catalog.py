@@ -105,7 +105,7 @@ def test(path: str | None, as_json: bool) -> None:
 @click.command(cls=Command)
 @options.as_json
 def targets(as_json: bool) -> None:
-    """List the targets, with their SDK versions, chips and own options.
+    """List the targets, with their SDKs, chips and own options.
 
     \b
     Example:

@@ -24,9 +24,10 @@ if TYPE_CHECKING:
 )
 @options.as_json
 def confirm(as_json: bool, **arguments: Any) -> None:
-    """Compare the results of the vendor's tool or the board with qopt's predictions.
+    """Compare the results on your board with qopt's predictions.
 
-    RESULTS is the file that record.py in the exported DIR wrote. It exits with 1 if they disagree.
+    RESULTS is the file that record.py in the exported DIR wrote, on the board or with the vendor's
+    tools. It exits with 1 if they disagree.
 
     \b
     Example:

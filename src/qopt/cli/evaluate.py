@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 @pages.option
 @options.as_json
 def evaluate(models: tuple[str, ...], html: str | None, as_json: bool, **arguments: Any) -> None:
-    """Score models and exported folders by their task's metric, such as mAP.
+    """Score models and exported folders by mAP, top-1 and the like.
 
     Each OTHER is compared with MODEL, which is usually the float model. Without --labels, MODEL's
     answers stand in for them, and the score is called agreement.

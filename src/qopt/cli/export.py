@@ -44,10 +44,10 @@ _COLOURS = {"error": "red", "warning": "yellow"}
 @options.switch_off("verify", "Accept a folder that cannot be compared with MODEL.")
 @options.as_json
 def export(as_json: bool, **arguments: Any) -> None:
-    """Write the folder for the vendor's compiler, from a float or a QDQ model.
+    """Write the folder for the vendor's compiler.
 
-    MODEL is not rewritten. It exits with 1 if the folder's models differ from MODEL, or could not
-    be compared with it.
+    MODEL is a float or a QDQ model, and is not rewritten. It exits with 1 if the folder's models
+    differ from MODEL, or could not be compared with it.
 
     \b
     Example:

@@ -136,9 +136,10 @@ def rewrite(
     as_json: bool,
     **arguments: Any,
 ) -> None:
-    """Replace the nodes that the NPU rejects, verify the result, and write OUT.
+    """Replace the nodes that the NPU rejects with equivalent ones.
 
-    It exits with 1 if it changed the model and could not verify the result.
+    It compares the result with IN, and writes it to OUT. It exits with 1 if it changed the model
+    and could not verify the result.
 
     \b
     Example:

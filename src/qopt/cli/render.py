@@ -195,8 +195,8 @@ def _known(node: CpuNode) -> str:
 
 def _evidence(report: CheckReport) -> None:
     if report.evidence:
-        counts = ", ".join(f"{kind} for {count:,}" for kind, count in report.evidence.items())
-        say(f"  The evidence that it accepts these nodes is: {counts}.")
+        counts = ", ".join(f"{count:,} {kind}" for kind, count in report.evidence.items())
+        say(f"  By the strength of the evidence, these nodes are: {counts}.")
 
 
 def _cut(cut: Cut, doubtful: bool) -> None:

@@ -49,7 +49,7 @@ _EXAMPLES = 3
 )
 @options.as_json
 def simulate(as_json: bool, **arguments: Any) -> None:
-    """Run a quantized model in the integer arithmetic of a chip or a runtime.
+    """Run a quantized model in a chip's integer arithmetic.
 
     \b
     Example:
