@@ -74,5 +74,7 @@ class CauseFinder:
 
     def _bias(self, tensor: Tensor, evidence: list[str]) -> Cause:
         message = f"The bias of {self._name(tensor)!r} is too large beside its weights."
-        fix = fixes.requantize("Quantize with qopt, which coarsens weights until their bias fits.")
+        fix = fixes.requantize(
+            "Quantize again with qopt's own methods, which also keep each bias in range."
+        )
         return Cause("bias_overflow", tensor, True, message, evidence, fix)
