@@ -24,13 +24,17 @@ EXACT_ON_AVX2 = "session.x64quantprecision"
 TYPES = {"uint8": quantization.QuantType.QUInt8, "int8": quantization.QuantType.QInt8}
 
 
-def arguments(description: str, models: str) -> argparse.Namespace:
+def argument_parser(description: str, models: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, epilog=__doc__)
     parser.add_argument("corpus", type=Path)
     parser.add_argument("images", type=Path)
     parser.add_argument("--models", nargs="+", default=models.split())
     parser.add_argument("--cache", type=Path, default=Path("build/quantized"))
-    return parser.parse_args()
+    return parser
+
+
+def arguments(description: str, models: str) -> argparse.Namespace:
+    return argument_parser(description, models).parse_args()
 
 
 def feeds(given: argparse.Namespace, name: str, start: int, count: int) -> Iterator[dict]:

@@ -1,18 +1,22 @@
-"""Time `Simulator.run` in each arithmetic beside onnxruntime's int8 session, on the same file.
+"""Time `Simulator.run` in each arithmetic beside onnxruntime's integer session, on the same file.
 
-The file has uint8 activations, with which onnxruntime fuses every layer and is fastest. Its default
-session is the rival, though its products saturate on a CPU without VNNI; "exact" is the session
-whose results qopt's equal. A shared CPU changes speed, so ratios are taken within each round.
+A model is the name of one in the corpus, or a QDQ file whose name begins with that and a dot.
+One from the corpus gets uint8 activations, with which onnxruntime fuses every layer and is fastest.
+
+The rival is the session whose results are right. Without VNNI that is not the default one, whose
+products saturate. A shared CPU changes speed, so ratios are taken within each round.
 """
 
 import time
+from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 from simulator_models import (
     CALIBRATION_IMAGES,
     EXACT_ON_AVX2,
-    arguments,
+    argument_parser,
     feeds,
     quantized,
     session,
@@ -21,18 +25,18 @@ from simulator_models import (
 import qopt
 from qopt import kernels
 
-ROUNDS = 11
+MODELS = "resnet18 efficientnet_lite0 shufflenet_v2 yolox_nano yolov5n yolo11n"
 PROFILES = {
-    "onnx": {},
+    "onnx": {"arithmetic": "onnx"},
     "tflite": {"arithmetic": "tflite"},
     "tidl": {"arithmetic": "tidl"},
     "tidl A": {"arithmetic": "tidl", "soc": "TDA4VM"},
 }
 
 
-def milliseconds(calls: dict, threads: int) -> dict[str, np.ndarray]:
+def milliseconds(calls: dict[str, Callable], threads: int, rounds: int) -> dict[str, np.ndarray]:
     times: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for name, call in calls.items():
             call()
             start = time.perf_counter()
@@ -43,27 +47,33 @@ def milliseconds(calls: dict, threads: int) -> dict[str, np.ndarray]:
     return {name: np.array(found) for name, found in times.items()}
 
 
+def race(path: Path, item: dict, threads: int, rounds: int) -> str:
+    calls = {
+        "onnxruntime": partial(session(path, threads, EXACT_ON_AVX2).run, None, item),
+        "default": partial(session(path, threads).run, None, item),
+    }
+    for label, options in PROFILES.items():
+        calls[label] = partial(qopt.Simulator(path, threads=threads, **options).run, item)
+    ms = milliseconds(calls, threads, rounds)
+    gains = {label: np.median(ms["onnxruntime"] / ms[label]) for label in ms}
+    return ", ".join(f"{label} {np.median(ms[label]):.1f} ({gains[label]:.2f}x)" for label in ms)
+
+
 def main() -> None:
-    given = arguments(__doc__, "resnet18 efficientnet_lite0 yolo11n")
-    print(f"back end {kernels.current_backend()}; median ms")
-    for name in given.models:
-        path, (item,) = quantized(given, name, "uint8"), feeds(given, name, CALIBRATION_IMAGES, 1)
-        for threads in (1, 2):
-            calls = {
-                label: partial(session(path, threads, *entries).run, None, item)
-                for label, entries in (("exact", [EXACT_ON_AVX2]), ("onnxruntime", []))
-            }
-            for label, options in PROFILES.items():
-                calls[label] = partial(qopt.Simulator(path, threads=threads, **options).run, item)
-            ms = milliseconds(calls, threads)
-            gain = np.median(ms["onnxruntime"] / ms["onnx"])
-            slowest = max(np.median(ms[p] / ms["onnx"]) for p in PROFILES if p != "onnx")
-            print(
-                f"{name}, {threads} thread(s):",
-                ", ".join(f"{label} {np.median(found):.1f}" for label, found in ms.items()),
-                f"| speed-up {gain:.2f}, slowest over onnx {slowest:.2f}",
-                flush=True,
-            )
+    parser = argument_parser(__doc__, MODELS)
+    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--rounds", type=int, default=9)
+    given = parser.parse_args()
+    print(f"back end {kernels.current_backend()}; median ms, and speed over onnxruntime")
+    for model in given.models:
+        name = Path(model).name.partition(".")[0]
+        path = quantized(given, name, "uint8") if model == name else Path(model)
+        (item,) = feeds(given, name, CALIBRATION_IMAGES, 1)
+        if session(path, 1).get_inputs()[0].type == "tensor(float16)":
+            item = {tensor: array.astype(np.float16) for tensor, array in item.items()}
+        for threads in given.threads:
+            found = race(path, item, threads, given.rounds)
+            print(f"{path.stem}, {threads} thread(s): {found}", flush=True)
 
 
 if __name__ == "__main__":

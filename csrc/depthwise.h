@@ -8,6 +8,9 @@
  * Where a window leaves part of its last word unused, a `tile` of neighbouring outputs shares the
  * same words, so that fewer are staged. Each place in the tile has panels of its own, with the
  * weights moved along.
+ *
+ * A small image is staged whole and multiplied at once, since its rows are too short to pay for
+ * starting on each.
  */
 
 #define WORDS_BYTES (4 * PANEL) /* one position of a staged row */
@@ -119,6 +122,12 @@ static struct row_layout lay_out_row(const struct qopt_call *call, size_t row_wo
     return row;
 }
 
+/* The padded input rows that so many output rows read. */
+INLINE size_t rows_under(const struct qopt_window *w, size_t rows)
+{
+    return (rows - 1) * w->stride[0] + window_extent(w, 0);
+}
+
 static int depthwise(const struct qopt_call *call, size_t part, size_t parts)
 {
     const struct qopt_plan *plan = call->plan;
@@ -129,10 +138,13 @@ static int depthwise(const struct qopt_call *call, size_t part, size_t parts)
     const size_t row_words = divide_up(w->kernel[1], product->depth);
     const size_t word_reach = product->depth * w->dilation[1];
     struct row_layout row = lay_out_row(call, row_words);
-    const size_t row_bytes = row.positions * WORDS_BYTES, ring_rows = window_extent(w, 0);
+    const size_t row_bytes = row.positions * WORDS_BYTES;
+    const size_t most_rows = product->whole_images ? y->height : 1; /* of the output, at once */
 
-    const size_t bytes[] = {(product->steps + 1) * sizeof(size_t), y->width * sizeof(char *),
-                            sums_bytes(product, y->width), PANEL * x->size, ring_rows * row_bytes};
+    const size_t bytes[] = {(product->steps + 1) * sizeof(size_t),
+                            most_rows * y->width * sizeof(char *),
+                            sums_bytes(product, most_rows * y->width), PANEL * x->size,
+                            rows_under(w, most_rows) * row_bytes};
     void *memory[5];
     if (reserve(5, bytes, memory))
         return 1;
@@ -143,8 +155,10 @@ static int depthwise(const struct qopt_call *call, size_t part, size_t parts)
                                       ((code *)memory[3])[c] = (code)plan->zero_point[0]);
     row.padding = memory[3];
     const size_t tile = product->tile, tiles = divide_up(y->width, tile);
-    for (size_t i = 0; i < tiles; i++)
-        starts[i] = ring + i * (tile * w->stride[1] / row.step) * WORDS_BYTES;
+    for (size_t r = 0; r < most_rows; r++)
+        for (size_t i = 0; i < tiles; i++)
+            starts[r * tiles + i] = ring + r * w->stride[0] * row_bytes +
+                                    i * (tile * w->stride[1] / row.step) * WORDS_BYTES;
     struct product p = {.starts = starts,
                         .offsets = offsets,
                         .steps = product->steps,
@@ -153,18 +167,19 @@ static int depthwise(const struct qopt_call *call, size_t part, size_t parts)
     const size_t word_bytes = word_reach / row.step * WORDS_BYTES;
 
     /* Every panel passes over the same band of the input, which the L2 cache keeps. */
-    const size_t band =
-        larger(DEPTHWISE_BAND_BYTES / (x->width * x->channels * x->size * w->stride[0]), 8);
+    const size_t step_bytes = x->width * x->channels * x->size * w->stride[0];
+    const size_t band = larger(DEPTHWISE_BAND_BYTES / step_bytes, larger(most_rows, 8));
     const struct range mine = share(y->batch * y->height, 1, part, parts);
     for (size_t first = mine.begin, end; first < mine.end; first = end) {
         const size_t image = first / y->height, base = image * y->height;
         end = smaller(smaller(mine.end, first + band), base + y->height);
+        const size_t at_once = smaller(most_rows, end - first), ring_rows = rows_under(w, at_once);
         for (size_t panel = 0; panel * PANEL < y->channels; panel++) {
             const size_t channel = smaller(panel * PANEL, y->channels - PANEL);
             const int32_t *weights =
                 (const int32_t *)call->other.data + panel * tile * panel_words(product);
             size_t staged = 0, slot = 0; /* the next padded row, and its place in the ring */
-            for (size_t out_row = first; out_row < end; out_row++) {
+            for (size_t out_row = first; out_row < end; out_row += at_once) {
                 const size_t top = (out_row - base) * w->stride[0];
                 for (staged = larger(staged, top); staged < top + ring_rows; staged++) {
                     const size_t in_row = staged - w->padding[0];
@@ -182,7 +197,7 @@ static int depthwise(const struct qopt_call *call, size_t part, size_t parts)
                         offsets[step++] = tap_slot * row_bytes + word * word_bytes;
                 }
                 for (size_t place = 0; place < smaller(tile, y->width); place++) {
-                    p.rows = tiles - ((tiles - 1) * tile + place >= y->width);
+                    p.rows = at_once * tiles - ((tiles - 1) * tile + place >= y->width);
                     struct block to =
                         block_of(call, memory[2], out_row * y->width + place, p.rows, channel);
                     to.y_stride *= tile;

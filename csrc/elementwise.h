@@ -17,8 +17,8 @@ struct operands {
 INLINE void widen_operands(const struct qopt_call *call, const struct span *s, struct operands *v)
 {
     const struct qopt_plan *plan = call->plan;
-    widen(at(&call->x, s), plan->type[0], plan->zero_point[0], s->count, v->a);
-    widen(at(&call->other, s), plan->type[1], plan->zero_point[1], s->count, v->b);
+    widen(s->x, plan->type[0], plan->zero_point[0], s->count, v->a);
+    widen(s->other, plan->type[1], plan->zero_point[1], s->count, v->b);
 }
 
 /* Leaves a span's sums in v->a. Whole panels of bytes are read `directly`, and all else from v. */
@@ -33,7 +33,7 @@ INLINE void combine(const struct qopt_call *call, const struct span *s, enum ope
     struct lane_multiplier ma = load_multiplier(&plan.term[0], a_rule, 0);
     struct lane_multiplier mb = load_multiplier(&plan.term[1], b_rule, 0);
     ma.large = mb.large = 0;
-    const char *first = at(&call->x, s), *second = at(&call->other, s);
+    const char *first = s->x, *second = s->other;
     const size_t count = round_up(s->count, PANEL);
     for (size_t i = 0; i < count; i += LANES) {
         vi32 a =
@@ -58,14 +58,15 @@ INLINE int elementwise(const struct qopt_call *call, enum operation operation, s
                        size_t parts)
 {
     struct operands v;
-    for (struct span s = spans(call, 1, SPAN, part, parts); next_span(&s);) {
+    struct span s;
+    for (start_spans(&s, call, 1, SPAN, part, parts); next_span(&s);) {
         if (call->x.size == 1 && call->other.size == 1 && s.count % PANEL == 0) {
             combine(call, &s, operation, 1, &v);
         } else {
             widen_operands(call, &s, &v);
             combine(call, &s, operation, 0, &v);
         }
-        store_span(&call->plan->output, 0, v.a, s.count, 0, at(&call->y, &s), call->y.size);
+        store_span(&call->plan->output, 0, v.a, s.count, 0, s.y, call->y.size);
     }
     return 0;
 }
@@ -76,7 +77,8 @@ static int elementwise_wide(const struct qopt_call *call, int multiplies, size_t
     const struct qopt_multiplier *term = plan->term;
     struct operands v;
     int64_t sums[SPAN];
-    for (struct span s = spans(call, 1, SPAN, part, parts); next_span(&s);) {
+    struct span s;
+    for (start_spans(&s, call, 1, SPAN, part, parts); next_span(&s);) {
         widen_operands(call, &s, &v);
         for (size_t i = 0; i < round_up(s.count, PANEL); i++) {
             const int64_t a = v.a[i], b = v.b[i];
@@ -86,7 +88,7 @@ static int elementwise_wide(const struct qopt_call *call, int multiplies, size_t
                             : scale_one(&term[0], term[0].rule, 0, a * plan->factor[0], 0) +
                                   scale_one(&term[1], term[1].rule, 0, b * plan->factor[1], 0));
         }
-        store_span(&plan->output, 1, sums, s.count, 0, at(&call->y, &s), call->y.size);
+        store_span(&plan->output, 1, sums, s.count, 0, s.y, call->y.size);
     }
     return 0;
 }

@@ -142,12 +142,10 @@ INLINE void multiply_folded_by(const struct piece *x, size_t rows, size_t steps,
 NOINLINE void multiply_folded(const struct piece *x, size_t rows, size_t steps,
                               const int32_t *panel, size_t columns, int32_t *sums)
 {
-    if (FOLDED_VECTORS > 4 && columns > 2 * PANEL)
-        multiply_folded_by(x, rows, steps, panel, FOLDED_VECTORS, sums);
-    else if (columns > PANEL)
-        multiply_folded_by(x, rows, steps, panel, 4, sums);
-    else
-        multiply_folded_by(x, rows, steps, panel, 2, sums);
+    const size_t wanted = smaller(divide_up(columns, LANES), FOLDED_VECTORS);
+    UNROLLED for (size_t vectors = 1; vectors <= FOLDED_VECTORS; vectors++)
+        if (vectors == wanted)
+            multiply_folded_by(x, rows, steps, panel, vectors, sums);
 }
 
 /* Copies each window's codes into one run of `line_bytes`, and points `starts` at those. */

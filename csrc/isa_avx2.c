@@ -63,12 +63,14 @@ INLINE void dot_pairs_broadcast(vi32 sum[2], const void *word, const vi32 w[2])
 INLINE void dot_folded(vi32 *sum, const int32_t *magnitudes, const int32_t *signs, const vi32 *w,
                        size_t vectors)
 {
-    if (vectors == 6)
-        DOT_FOLDED(sum, *magnitudes, *signs, w, 6);
-    else if (vectors == 4)
-        DOT_FOLDED(sum, *magnitudes, *signs, w, 4);
-    else
-        DOT_FOLDED(sum, *magnitudes, *signs, w, 2);
+    switch (vectors) {
+    case 1: DOT_FOLDED(sum, *magnitudes, *signs, w, 1); break;
+    case 2: DOT_FOLDED(sum, *magnitudes, *signs, w, 2); break;
+    case 3: DOT_FOLDED(sum, *magnitudes, *signs, w, 3); break;
+    case 4: DOT_FOLDED(sum, *magnitudes, *signs, w, 4); break;
+    case 5: DOT_FOLDED(sum, *magnitudes, *signs, w, 5); break;
+    default: DOT_FOLDED(sum, *magnitudes, *signs, w, 6);
+    }
 }
 
 INLINE vi8 magnitudes(vi8 v) { return (vi8)_mm256_abs_epi8((__m256i)v); }

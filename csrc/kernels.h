@@ -1,4 +1,5 @@
 /* Every kernel, compiled for the instruction set that includes this file. */
+#include "copy.h"
 #include "spans.h"
 #include "table.h"
 #include "requantize.h"
@@ -29,7 +30,8 @@ static const struct qopt_named_kernel kernels[] = {
     NAMED(depthwise), NAMED(dequantize),   NAMED(float_add),
     NAMED(look_up),   NAMED(max_pool),     NAMED(float_average_pool),
     NAMED(multiply),  NAMED(quantize),     NAMED(requantize),
-    NAMED(softmax),   NAMED(winograd),     {NULL, NULL},
+    NAMED(softmax),   NAMED(winograd),     NAMED(copy),
+    {NULL, NULL},
 };
 
 #define DEFINE_ISA(name) const struct qopt_isa qopt_##name = {#name, LANES, QUADS, kernels}

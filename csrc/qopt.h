@@ -36,6 +36,7 @@ enum qopt_rule {
     QOPT_FLOAT64,
     QOPT_HALF_UP,
     QOPT_DOUBLE,
+    QOPT_SHORT_HALF_UP, /* QOPT_HALF_UP, where int32 holds the product of accumulators up to limit */
 };
 
 /* For int32 lanes, multiplier / 2^shift is restated so that the high half of
@@ -50,8 +51,9 @@ struct qopt_multiplier {
     enum qopt_rule rule;
     size_t step; /* 1: an element per lane. 0: the indexed element serves all lanes. */
     int large; /* some channel shifts left, or has a float multiplier of 1 or more */
+    int fits_float64; /* float64 holds an integer rule's product wherever it does not saturate */
     const float *float32;
-    const double *float64;
+    const double *float64; /* the ratio, under any rule */
     const int32_t *multiplier, *shift;
     const int32_t *mantissa, *limit, *left, *right;
 };
@@ -82,6 +84,16 @@ struct qopt_product {
     size_t chunk;
     size_t planes; /* 2: all steps for the weights' low bytes, then for the high */
     size_t tile;   /* outputs along each side of a Winograd tile, or in a depthwise one */
+    int whole_images; /* depthwise: no ring. The tile divides the output's width */
+};
+
+/* A copy goes line by line, and a line is so many runs of adjacent bytes. With more than one
+ * plane, a run of y is a byte from each plane of x, where the line's bytes are adjacent. */
+struct qopt_line {
+    size_t runs, run_bytes;
+    ptrdiff_t x_stride, y_stride;
+    size_t planes;
+    ptrdiff_t plane_stride;
 };
 
 /* What is fixed for an operator. Each kernel reads the fields that it needs. */
@@ -91,6 +103,7 @@ struct qopt_plan {
     struct qopt_requantization output;
     struct qopt_window window;
     struct qopt_product product;
+    struct qopt_line line;
     size_t counted[4];              /* average pools: the padding that counts, on each side */
     int32_t factor[2];              /* add */
     struct qopt_multiplier term[2]; /* add */
@@ -98,6 +111,8 @@ struct qopt_plan {
     int wide;                       /* add, multiply, average pool: int32 might overflow */
     float real[3];                  /* the float kernels' constants */
     int per_channel;                /* quantize, dequantize; average pool: per count */
+    int ties_away;                  /* quantize */
+    int divides;                    /* dequantize */
 };
 
 /* Rows of `channels` contiguous elements, `stride` bytes apart. An operand of

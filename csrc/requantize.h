@@ -1,5 +1,5 @@
 /* From accumulators to stored codes. Every kernel ends here, so each rounding rule exists
- * twice in all: on vectors for int32 accumulators, and on scalars for int64. */
+ * on vectors for int32 accumulators and on scalars for int64, and no kernel has its own. */
 
 #define STORE_ROWS 64 /* rows that pass through the stack together */
 
@@ -45,6 +45,7 @@ INLINE void prefetch_block(const struct block *b, size_t panel_bytes)
         RULE_CASE(QOPT_FLOAT64, statement)          \
         RULE_CASE(QOPT_HALF_UP, statement)          \
         RULE_CASE(QOPT_DOUBLE, statement)           \
+        RULE_CASE(QOPT_SHORT_HALF_UP, statement)    \
     default:                                        \
         RULE_CASE(QOPT_SATURATE, statement)         \
     }
@@ -83,6 +84,7 @@ INLINE int64_t scale_one(const struct qopt_multiplier *m, enum qopt_rule rule, s
     case QOPT_FLOAT64:
         return real_to_integer(round((double)a * m->float64[i]));
     case QOPT_HALF_UP:
+    case QOPT_SHORT_HALF_UP:
         return product_half_up(a, m->multiplier[i], m->shift[i]);
     case QOPT_DOUBLE: {
         int32_t second = m->shift[i] > 31 ? m->shift[i] - 31 : 0;
@@ -118,19 +120,21 @@ INLINE struct lane_multiplier load_multiplier(const struct qopt_multiplier *m, e
         lanes.left = FIELD(left);
         lanes.right = FIELD(right);
     }
+    if (rule == QOPT_SHORT_HALF_UP) {
+        lanes.mantissa = FIELD(multiplier);
+        lanes.limit = FIELD(limit);
+        lanes.right = FIELD(shift);
+    }
     return lanes;
 #undef FIELD
 }
 
 INLINE vi32 scale_in_float64(const struct lane_multiplier *m, vi32 a)
 {
-    typedef double vf64 __attribute__((vector_size(VECTOR_BYTES)));
-    typedef int64_t vi64 __attribute__((vector_size(VECTOR_BYTES)));
-    typedef int32_t half_vector __attribute__((vector_size(VECTOR_BYTES / 2)));
     /* The largest double below a half: adding a half would round that very value up. */
     const vi64 nearly_half = (vi64)((vf64){0} + 0x1.fffffffffffffp-2),
                far = (vi64)((vf64){0} + 0x1p30);
-    half_vector halves[2];
+    half_vi32 halves[2];
     memcpy(halves, &a, sizeof a);
     UNROLLED for (size_t h = 0; h < 2; h++) {
         const vf64 factor =
@@ -138,8 +142,7 @@ INLINE vi32 scale_in_float64(const struct lane_multiplier *m, vi32 a)
         const vi64 real = (vi64)(__builtin_convertvector(halves[h], vf64) * factor);
         const vi64 sign = real & INT64_MIN, beyond = (vf64)(real ^ sign) > (vf64)far;
         const vi64 bounded = (real & ~beyond) | ((far | sign) & beyond);
-        halves[h] =
-            __builtin_convertvector((vf64)bounded + (vf64)(nearly_half | sign), half_vector);
+        halves[h] = __builtin_convertvector((vf64)bounded + (vf64)(nearly_half | sign), half_vi32);
     }
     return load(halves);
 }
@@ -160,6 +163,9 @@ INLINE vi32 scale(const struct lane_multiplier *m, enum qopt_rule rule, vi32 a, 
         return scale_in_float64(m, a);
     case QOPT_HALF_UP:
         return ((high_product(a, m->mantissa, 0) >> (m->right - 1)) + 1) >> 1;
+    case QOPT_SHORT_HALF_UP:
+        return (clamp(a, -m->limit, m->limit) * m->mantissa + (splat(1) << m->right >> 1)) >>
+               m->right;
     case QOPT_DOUBLE: {
         /* A negative tie goes down. `a` has the sign of any product that is not 0. */
         const vi32 rounds = m->right > 0; /* -1 or 0 */
@@ -315,25 +321,69 @@ INLINE void store_wide_by(const struct qopt_requantization *rq, enum qopt_rule r
         }
 }
 
-static void store_wide(const struct qopt_requantization *rq, const struct block *b)
+/* Float64 holds the sums of all but absurd layers exactly, and has vectors where int64 has none.
+ * Scales whole panels of them into `scaled`, or returns 0 if one is beyond 2^51. */
+INLINE int scale_wide_in_float64(const struct qopt_multiplier *m, enum qopt_rule rule,
+                                 const struct block *b, int32_t *scaled)
 {
-    WITH_RULE(rq->multiplier.rule, store_wide_by(rq, rule, *b))
+    enum { HALF = LANES / 2, REACH = 1 << 17 }; /* as far as saturates any output */
+    const vf64 magic = (vf64){0} + 0x1.8p52;    /* its last bits count units */
+    vf64 ratio[4];
+    UNROLLED for (size_t j = 0; j < 4; j++)
+        ratio[j] = m->step ? (vf64)load(m->float64 + b->channel + j * HALF)
+                           : (vf64){0} + m->float64[b->channel];
+    const struct lane_multiplier lanes[2] = {
+        load_multiplier(m, rule, b->channel), load_multiplier(m, rule, b->channel + LANES * m->step)};
+    vi64 strayed = {0};
+    const int64_t *sums = b->sums;
+    for (size_t r = b->rows; r; r--, sums += b->pitch, scaled += PANEL)
+        UNROLLED for (size_t j = 0; j < 2; j++) {
+            vf64 real[2];
+            UNROLLED for (size_t h = 0; h < 2; h++) {
+                const vi64 bits = (vi64)load(sums + j * LANES + h * HALF) + (vi64)magic;
+                strayed |= bits ^ (vi64)magic;
+                real[h] = (vf64)bits - magic;
+            }
+            if (rule == QOPT_FLOAT32) {
+                store(scaled + j * LANES, round_even(narrow_floats(real) * lanes[j].real));
+                continue;
+            }
+            /* Moved to above 0, where truncating rounds down. */
+            UNROLLED for (size_t h = 0; h < 2; h++) {
+                const vf64 moved = real[h] * ratio[2 * j + h] + (REACH + 0.5);
+                const vi64 above = moved > 2 * REACH, inside = (moved > 0) & ~above;
+                const vi64 bounded = ((vi64)moved & inside) | ((vi64)((vf64){0} + 2 * REACH) & above);
+                const half_vi32 whole = __builtin_convertvector((vf64)bounded, half_vi32) - REACH;
+                memcpy(scaled + j * LANES + h * HALF, &whole, sizeof whole);
+            }
+        }
+    int64_t any = 0;
+    UNROLLED for (size_t i = 0; i < HALF; i++)
+        any |= strayed[i];
+    return any >> 52 == 0;
 }
 
-INLINE void copy_rows(char *to, size_t to_stride, const char *from, size_t from_stride, size_t rows,
-                      size_t bytes)
+/* Writes whole panels. */
+static void store_wide(const struct qopt_requantization *rq, const struct block *block)
 {
-    /* Constant lengths for the common cases keep libc out of the loop. */
-#define COPY_ROWS(length)             \
-    for (size_t r = 0; r < rows; r++) \
-        memcpy(to + r * to_stride, from + r * from_stride, length)
-    if (bytes == PANEL)
-        COPY_ROWS(PANEL);
-    else if (bytes == LANES)
-        COPY_ROWS(LANES);
-    else
-        COPY_ROWS(bytes);
-#undef COPY_ROWS
+    const struct qopt_multiplier *m = &rq->multiplier;
+    struct qopt_requantization saturation = *rq;
+    saturation.multiplier.rule = QOPT_SATURATE;
+    _Alignas(64) int32_t scaled[STORE_ROWS * PANEL];
+    for (size_t r = 0; r < block->rows; r += STORE_ROWS) {
+        struct block b = *block;
+        b.sums = (const int64_t *)b.sums + r * b.pitch;
+        b.rows = smaller(b.rows - r, STORE_ROWS);
+        b.y += r * b.y_stride;
+        if (m->rule == QOPT_FLOAT32
+                ? scale_wide_in_float64(m, QOPT_FLOAT32, &b, scaled)
+                : m->fits_float64 && scale_wide_in_float64(m, QOPT_HALF_UP, &b, scaled)) {
+            b.sums = scaled, b.pitch = PANEL;
+            store_panels(&saturation, &b);
+        } else {
+            WITH_RULE(m->rule, store_wide_by(rq, rule, b))
+        }
+    }
 }
 
 /* By way of the stack: for a table, a part of a panel, or accumulators that stay as they are. */
@@ -346,7 +396,7 @@ NOINLINE void store_indirectly(const struct qopt_requantization *rq, int wide,
         copy_rows(b->y, b->y_stride, b->sums, row_bytes, b->rows, b->columns * sum_size);
         return;
     }
-    _Alignas(64) uint16_t codes[STORE_ROWS * PANEL], activated[STORE_ROWS * PANEL];
+    _Alignas(64) uint16_t codes[STORE_ROWS * PANEL + 2 * VECTOR_BYTES], activated[STORE_ROWS * PANEL];
     for (size_t r = 0; r < b->rows; r += STORE_ROWS) {
         size_t rows = smaller(b->rows - r, STORE_ROWS), size = rq->type.size;
         struct block staged = {(const char *)b->sums + r * row_bytes, b->pitch, rows, PANEL,
@@ -356,7 +406,10 @@ NOINLINE void store_indirectly(const struct qopt_requantization *rq, int wide,
         else
             store_panels(rq, &staged);
         if (rq->table.entries) {
-            apply_table(&rq->table, codes, activated, rows * PANEL);
+            /* Whole vectors, since a last odd few would be looked up one by one. */
+            const size_t count = round_up(rows * PANEL, 2 * VECTOR_BYTES);
+            memset((char *)codes + rows * PANEL * size, 0, 2 * VECTOR_BYTES * sizeof *codes);
+            apply_table(&rq->table, codes, activated, count);
             staged.y = (char *)activated;
             size = rq->table.output_size;
         }
@@ -396,11 +449,12 @@ static int requantize(const struct qopt_call *call, size_t part, size_t parts)
     const int wide = x->size == sizeof(int64_t);
     _Alignas(64) int64_t sums[STORE_ROWS * PANEL] = {0};
     if (!rq->multiplier.step) {
-        for (struct span s = spans(call, 1, STORE_ROWS * PANEL, part, parts); next_span(&s);) {
-            const void *from = at(x, &s);
+        struct span s;
+        for (start_spans(&s, call, 1, STORE_ROWS * PANEL, part, parts); next_span(&s);) {
+            const void *from = s.x;
             if (s.count % PANEL)
                 from = memcpy(sums, from, s.count * x->size);
-            store_span(rq, wide, from, s.count, 0, at(y, &s), y->size);
+            store_span(rq, wide, from, s.count, 0, s.y, y->size);
         }
         return 0;
     }

@@ -24,7 +24,8 @@ static void apply_table(const struct qopt_table *table, const void *x, void *y, 
 
 static int look_up(const struct qopt_call *call, size_t part, size_t parts)
 {
-    for (struct span s = spans(call, 1, SIZE_MAX, part, parts); next_span(&s);)
-        apply_table(&call->plan->output.table, at(&call->x, &s), at(&call->y, &s), s.count);
+    struct span s;
+    for (start_spans(&s, call, 1, SIZE_MAX, part, parts); next_span(&s);)
+        apply_table(&call->plan->output.table, s.x, s.y, s.count);
     return 0;
 }

@@ -31,6 +31,9 @@ typedef uint32_t vu32 __attribute__((vector_size(VECTOR_BYTES)));
 typedef float vf32 __attribute__((vector_size(VECTOR_BYTES)));
 typedef int16_t vi16 __attribute__((vector_size(VECTOR_BYTES)));
 typedef int8_t vi8 __attribute__((vector_size(VECTOR_BYTES)));
+typedef int64_t vi64 __attribute__((vector_size(VECTOR_BYTES)));
+typedef double vf64 __attribute__((vector_size(VECTOR_BYTES)));
+typedef int32_t half_vi32 __attribute__((vector_size(VECTOR_BYTES / 2)));
 
 /* sum + the dot product of each lane's two int16. Wraps; never saturates. */
 INLINE vi32 dot_pairs(vi32 sum, vi32 x, vi32 w);
@@ -85,6 +88,14 @@ INLINE void store(void *to, vi32 v) { memcpy(to, &v, sizeof v); }
 INLINE vi32 splat(int32_t value) { return (vi32){0} + value; }
 INLINE vf32 splat_float(float value) { return value - (vf32){0}; }
 INLINE vf32 to_float(vi32 v) { return __builtin_convertvector(v, vf32); }
+
+INLINE vf32 narrow_floats(const vf64 v[2])
+{
+    typedef double both __attribute__((vector_size(2 * VECTOR_BYTES)));
+    both joined;
+    memcpy(&joined, v, sizeof joined);
+    return __builtin_convertvector(joined, vf32);
+}
 
 INLINE void store_halves(void *first, void *second, vi8 v)
 {

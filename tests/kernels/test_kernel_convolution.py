@@ -43,7 +43,7 @@ def each_method(used):
 
     def only_the_chosen(*layer):
         offered[:] = _methods.method_costs(*layer)
-        used.add(offered[index])
+        used.add(offered[index][:2] if not offered[index].whole_images else offered[index])
         return {offered[index]: 0}
 
     offered, index = [None], 0
@@ -204,6 +204,21 @@ def test_accumulator_widens_just_when_it_must(backend, bias, expected):
     assert_same(layer(np.array([[255]], np.uint8)), np.array([[bias + 255]], expected))
 
 
+@pytest.mark.parametrize(("dtype", "groups"), [(np.uint8, 1), (np.int8, 32), (np.int16, 1)])
+def test_sums_wrap_where_asked(backend, rng, dtype, groups):
+    x = codes(rng, (1, 6, 6, 32), dtype)
+    weights = symmetric(codes(rng, (32, 3, 3, 32 // groups), np.int8))
+    bias = rng.choice([-(2**31), 2**31 - 1, 2**40 + 5], 32)
+    sums = exact_model.convolve(x, weights, bias, groups=groups, zero_point=3)
+    wrapped = (sums + 2**31) % 2**32 - 2**31
+    output = Requantize(Multiplier.shift_only(24), np.int16)
+    for _ in each_method(set()):
+        settings = {"dtype": dtype, "groups": groups, "zero_point": 3, "wraps": True}
+        assert_same(Convolution(weights, bias, **settings)(x), wrapped.astype(np.int32))
+        got = Convolution(weights, bias, output=output, **settings)(x)
+        assert_same(got, ((wrapped + 2**23) >> 24).astype(np.int16))
+
+
 def test_8bit_sums_beyond_int32(backend, rng):
     x, weights = (
         np.full((1, 1, 2, 70_000), 255, np.uint8),
@@ -252,7 +267,7 @@ def test_the_checks_above_reach_every_method(backend, rng):
     expected |= dict.fromkeys(("avx2", "avx512bw"), winograd | {("folded", 0)})
     assert check(rng, x, weights) == expected.get(backend, winograd)
     x, weights = codes(rng, (1, 6, 6, 32), np.uint8), codes(rng, (32, 3, 3, 1), np.int8)
-    staged = {("depthwise", 1), ("depthwise", 2)}
+    staged = {("depthwise", tile, *whole) for tile in (1, 2) for whole in ([], [True])}
     both = staged | {("interleaved", 0)}
     expected = {"numba": set(), "avx2": both, "avx512bw": both}
     assert check(rng, x, weights, groups=32) == expected.get(backend, staged)

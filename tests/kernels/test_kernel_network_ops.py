@@ -216,6 +216,37 @@ def test_quantize_and_dequantize(backend, rng, dtype):
         assert_same(run_in_slices(kernels.Quantize(q), ties), expected)
 
 
+@pytest.mark.parametrize("dtype", CODES)
+def test_ties_away_and_dividing(backend, rng, dtype):
+    q = Quantization(dtype, scales(rng, 0.1), zero_point(rng, dtype))
+    x = codes(rng, (70, 19), dtype)
+    reals = (x - q.zero_point).astype(np.float32)
+    assert_same(run_in_slices(kernels.Dequantize(q, divides=True), x), reals / q.scale)
+    ties = (reals + np.float32(0.5)) * q.scale
+    ties = np.stack([ties, np.nextafter(ties, 0), np.nextafter(ties, 2 * ties)])
+    steps = exact_model.each(lambda v: exact_model.away(Fraction(v)), ties / q.scale)
+    expected = exact_model.saturate(steps + q.zero_point, dtype)
+    assert_same(run_in_slices(kernels.Quantize(q, ties_away=True), ties), expected)
+
+
+def test_ties_away_at_the_corners(backend):
+    below = np.nextafter(np.float32(0.5), np.float32(0))
+    x = np.array([0.5, -0.5, below, -below, 2.5, -2.5, np.inf, -np.inf, np.nan], np.float32)
+    got = kernels.Quantize(Quantization(np.int8, 1), ties_away=True)(x)
+    assert got.tolist() == [1, -1, 0, 0, 3, -3, 127, -128, -128]
+
+
+@pytest.mark.parametrize("channels", [1, 2, 3, 16, 85, 255, 256, 257])
+def test_short_rows_are_joined_across_spans_and_threads(backend, rng, channels):
+    a, b = codes(rng, (30_000 // channels, channels), np.int8), codes(rng, channels, np.uint16)
+    multiply = kernels.Multiply(dtypes=(np.int8, np.uint16))
+    assert_same(run_in_slices(multiply, a, b, threads=3), a.astype(np.int32) * b)
+    entries = codes(rng, 256, np.int8)
+    whole = np.concatenate([a, a], axis=1)
+    Table(entries, np.int8)(whole[:, channels:], out=whole[:, channels:], threads=3)
+    assert_same(whole, np.concatenate([a, entries[a.astype(int) + 128]], axis=1))
+
+
 def test_quantize_saturates_infinities_and_gives_nan_the_lowest_code(backend):
     x = np.array([np.inf, -np.inf, np.nan, 3e38, -3e38, 1e-45, -0.0], np.float32)
     got = kernels.Quantize(Quantization(np.int8, 0.5, -3))(x)

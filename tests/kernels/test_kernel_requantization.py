@@ -72,6 +72,31 @@ def test_every_shift_is_exact(backend, rng, rule, value):
         assert_same(Requantize(multiplier, np.int16)(sums), expected)
 
 
+@pytest.mark.parametrize("accumulator", [np.int32, np.int64])
+@pytest.mark.parametrize("dtype", CODES)
+def test_half_up_on_both_sides_of_its_shortcuts(backend, rng, dtype, accumulator):
+    """A layer's product is taken in int32 or in float64 while all its shifts are small enough."""
+    info = np.iinfo(dtype)
+    for shift in range(39):
+        values, zero = rng.integers(1, 2 ** pick(rng, [1, 8, 15]), 19), zero_point(rng, dtype)
+        multiplier = Multiplier("half_up", values, shift)
+        sums = accumulators(rng, multiplier.ratio, accumulator, dtype, rows=6)
+        ends = np.array([[info.min - zero], [info.max - zero]]) / multiplier.ratio
+        sums = np.concatenate([sums, ends.clip(-(2**31), 2**31 - 1).astype(accumulator)])
+        if accumulator == np.int64:
+            sums = sums.clip(-(2**51), 2**51 - 1 + shift % 4 // 3)  # now and then just beyond
+        expected = exact_model.requantize(sums, "half_up", values, shift, dtype, zero)
+        assert_same(Requantize(multiplier, dtype, zero)(sums), expected)
+
+
+def test_wide_sums_are_rounded_to_float32_once(backend, rng):
+    ties = (rng.integers(2**23, 2**24, (40, 33)) * 2 + 1) << 20
+    sums = (ties + rng.integers(-1, 2, ties.shape)) * rng.choice([-1, 1], ties.shape)
+    ratios, shifts = scales(rng, 2.0**-31, 33), np.zeros(33, int)
+    expected = exact_model.requantize(sums, "float32", ratios, shifts, np.int16)
+    assert_same(Requantize(Multiplier("float32", ratios), np.int16)(sums), expected)
+
+
 @pytest.mark.parametrize("length", [*EDGES, 2047, 2048, 2049, 50_001])
 def test_one_multiplier_serves_any_length(backend, rng, length):
     sums = rng.integers(-5000, 5000, length, np.int32)

@@ -1,5 +1,6 @@
 """`qopt.Simulator`: what moves, what falls back to float, what it shows, and what it refuses."""
 
+import itertools
 import math
 from concurrent.futures import ThreadPoolExecutor
 
@@ -133,6 +134,28 @@ def test_results_outlive_the_next_run_and_threads_take_turns():
         results = list(pool.map(qopt.Simulator(q.model).run, inputs))
     for actual, wanted in zip(results, expected, strict=True):
         assert_same(actual, wanted)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [np.asfortranarray, lambda x: x.astype(np.float64), lambda x: np.broadcast_to(x, x.shape)],
+    ids=["strided", "another type", "read-only"],
+)
+def test_inputs_are_read_in_place_and_outputs_share_nothing(given):
+    q = quantize(
+        "(float[1,3,24,24] x) => (float y, float same, float z) "
+        "{ a = MaxPool<kernel_shape = [2, 2]>(x)  y = Sigmoid(a)  same = Identity(y)  "
+        "z = Identity(x) }",
+        bare=["same", "z"],
+    )
+    simulator, x = qopt.Simulator(q.model), q.feeds["x"]
+    for feed in (x, -x, x[..., ::-1].copy()):  # the kernels check the first run only
+        kept = given(feed.copy())
+        results = simulator.run({"x": kept})
+        assert_same(results, float_run(q.model, {"x": feed}))
+        np.testing.assert_array_equal(kept, feed)
+        arrays = [kept, *results.values()]
+        assert not any(np.shares_memory(a, b) for a, b in itertools.combinations(arrays, 2))
 
 
 def test_any_batch_and_size_through_quantized_shape_arithmetic():

@@ -6,7 +6,16 @@ import numpy as np
 
 from qopt.kernels import _native
 from qopt.kernels._arrays import INT32, INT64, Array, DType, Shape, limits
-from qopt.kernels._descriptions import CheckedTerm, Kernel, Lookup, Operand, Product, Store, Weights
+from qopt.kernels._descriptions import (
+    CheckedTerm,
+    Kernel,
+    Lines,
+    Lookup,
+    Operand,
+    Product,
+    Store,
+    Weights,
+)
 from qopt.kernels._methods import (
     InstructionSet,
     method_costs,
@@ -46,7 +55,8 @@ class CBackend:
         for index, operand in enumerate(operands):
             kernel.set_operand(index, *operand)
         if output is not None:
-            packed = pack_multiplier(output.multiplier, _native.MAX_PANEL)
+            reach = max(abs(bound - output.zero_point) for bound in output.bounds)
+            packed = pack_multiplier(output.multiplier, _native.MAX_PANEL, reach)
             packed = packed._replace(per_channel=packed.per_channel and per_lane)
             kernel.set_requantization(packed, output.dtype, output.zero_point, *output.bounds)
             if output.table is not None:
@@ -59,6 +69,12 @@ class CBackend:
     def look_up(self, table: Lookup) -> Kernel:
         kernel = self._kernel("look_up")
         _set_table(kernel, table)
+        return kernel
+
+    def copy(self, lines: Lines) -> Kernel:
+        kernel, fields = self._kernel("copy"), lines._asdict()
+        kernel.set_constant(fields.pop("starts"))
+        kernel.set_line(**fields)
         return kernel
 
     def _product(self, name: str, product: Product, fields: dict[str, int]) -> _native.Kernel:
@@ -161,16 +177,22 @@ class CBackend:
         kernel.set_scalars(real=(levels, 0, 0))
         return kernel
 
-    def quantize(self, output: Store, scale: Array, zero_point: Array) -> Kernel:
-        return self._with_scales(self._kernel("quantize", output=output), scale, zero_point)
-
-    def dequantize(self, dtype: DType, scale: Array, zero_point: Array) -> Kernel:
-        return self._with_scales(self._kernel("dequantize", [(dtype, 0)]), scale, zero_point)
-
-    @staticmethod
-    def _with_scales(kernel: _native.Kernel, scale: Array, zero_point: Array) -> Kernel:
-        rows = np.stack([scale, zero_point.astype(np.float32)])
-        per_channel = rows.shape[1] > 1
-        kernel.set_constant(np.pad(rows, [(0, 0), (0, _native.MAX_SPAN)], "edge"))
-        kernel.set_scalars(per_channel=per_channel)
+    def quantize(self, output: Store, scale: Array, zero_point: Array, ties_away: bool) -> Kernel:
+        kernel = self._kernel("quantize", output=output)
+        kernel.set_constant(_scale_rows(scale, zero_point))
+        kernel.set_scalars(per_channel=len(scale) > 1, ties_away=ties_away)
         return kernel
+
+    def dequantize(self, dtype: DType, scale: Array, zero_point: Array, divides: bool) -> Kernel:
+        kernel = self._kernel("dequantize", [(dtype, 0)])
+        kernel.set_constant(_scale_rows(scale, zero_point))
+        kernel.set_scalars(per_channel=len(scale) > 1, divides=divides)
+        return kernel
+
+
+def _scale_rows(scale: Array, zero_point: Array) -> Array:
+    """The last channel's values repeat for the length of a span."""
+    rows = np.empty((2, len(scale) + _native.MAX_SPAN), np.float32)
+    rows[:, : len(scale)] = scale, zero_point
+    rows[:, len(scale) :] = rows[:, len(scale) - 1, None]
+    return rows

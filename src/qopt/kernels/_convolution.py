@@ -1,6 +1,7 @@
 """Convolutions and matrix products: sum((x - zero_point) * (w - weight_zero_point)) + bias.
 
-The accumulator is int32 if no input could overflow it, and int64 otherwise.
+The accumulator is int32 if no input could overflow it, and int64 otherwise. With `wraps`, it is
+int32 in any case, and wraps as a chip's does.
 """
 
 import numpy as np
@@ -32,10 +33,12 @@ from qopt.kernels._requantization import Requantize, store_of, stored_type
 from qopt.kernels._window import Sizes, Window
 
 
-def _accumulator(bound: int, least_weight: int, greatest_weight: int) -> DType:
+def _accumulator(bound: int, least_weight: int, greatest_weight: int, wraps: bool) -> DType:
     """A weight that its zero point has moved beyond int16 is multiplied in halves, in int64."""
     fits = least_weight >= -(2**15) and greatest_weight < 2**15
-    return accumulator_type(bound if fits else max(bound, 2**31))
+    if wraps and not fits:
+        raise KernelError("with wraps, the weights less their zero point must fit int16")
+    return INT32 if wraps else accumulator_type(bound if fits else max(bound, 2**31))
 
 
 def _checked_weights(weights: Array, axes: tuple[str, ...]) -> None:
@@ -64,6 +67,7 @@ class Convolution(Unary):
         dilation: Sizes = 1,
         padding: Sizes = 0,
         groups: int = 1,
+        wraps: bool = False,
         output: Requantize | None = None,
     ) -> None:
         _checked_weights(weights, ("outputs", "height", "width", "channels / groups"))
@@ -83,7 +87,7 @@ class Convolution(Unary):
         self._weights = Weights(values, np.broadcast_to(biases, outputs))
         least, greatest = sum_bounds(values, low - zero_point, high - zero_point)
         bound = max(-int((least + biases).min()), int((greatest + biases).max()))
-        self.accumulator_dtype = _accumulator(bound, int(values.min()), int(values.max()))
+        self.accumulator_dtype = _accumulator(bound, int(values.min()), int(values.max()), wraps)
         window = Window.checked(weights.shape[1:3], stride, dilation, padding)
         store = store_of(output)
         self._product = Product(dtype, zero_point, self.accumulator_dtype, store, window, groups)
@@ -112,6 +116,7 @@ class MatMul(Convolution):
         dtype: DTypeLike,
         zero_point: int = 0,
         weight_zero_point: ArrayLike = 0,
+        wraps: bool = False,
         output: Requantize | None = None,
     ) -> None:
         _checked_weights(weights, ("depth", "outputs"))
@@ -121,6 +126,7 @@ class MatMul(Convolution):
             dtype=dtype,
             zero_point=zero_point,
             weight_zero_point=weight_zero_point,
+            wraps=wraps,
             output=output,
         )
 
@@ -143,13 +149,15 @@ class VariableMatMul(Binary):
         *,
         dtypes: tuple[DTypeLike, DTypeLike],
         zero_points: tuple[int, int] = (0, 0),
+        wraps: bool = False,
         output: Requantize | None = None,
     ) -> None:
         self._depth = integer(depth, 1, 2**28, "the depth")
         (a, a_zero), (b, b_zero) = operand_pair(dtypes, zero_points)
         self._b_zero = b_zero
         bound = self._depth * reach(a, a_zero) * reach(b, b_zero)
-        self.accumulator_dtype = _accumulator(bound, *(end - b_zero for end in limits(b)))
+        least, greatest = (end - b_zero for end in limits(b))
+        self.accumulator_dtype = _accumulator(bound, least, greatest, wraps)
         store = store_of(output)
         self._product = Product(a, a_zero, self.accumulator_dtype, store)
         columns = len(store.multiplier) if store else 1

@@ -20,6 +20,18 @@ class Lookup(NamedTuple):
     lowest: int  # the code of the first entry
 
 
+class Lines(NamedTuple):
+    """A copy, as lines of evenly spaced runs of adjacent bytes; see struct qopt_line."""
+
+    starts: Array  # int64: for each line, its offset in the input and in the output, in bytes
+    runs: int
+    run_bytes: int
+    x_stride: int
+    y_stride: int
+    planes: int = 1
+    plane_stride: int = 0
+
+
 class Store(NamedTuple):
     """How accumulators become codes."""
 

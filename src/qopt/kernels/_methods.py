@@ -37,6 +37,7 @@ class InstructionSet(NamedTuple):
 class Method(NamedTuple):
     kernel: str
     tile: int = 0
+    whole_images: bool = False
 
 
 class Packed(NamedTuple):
@@ -79,6 +80,7 @@ _ROW_COST = 70
 _INTERLEAVE_COST = 2
 # Of starting a row again for a further place in its tile, by depth. Fitted on Zen 5.
 _PLACE_COST = {2: 46, 4: 23}
+_WHOLE_IMAGE_BYTES = 36 * 1024  # staged for one panel: about what the L1 cache keeps
 
 
 def method_costs(
@@ -105,7 +107,7 @@ def method_costs(
     can_fold = isa.quads == "folded" and groups == 1 and window.dilation[1] == 1
     if can_fold and int(np.abs(weights.values).max()) <= 127:  # int8 has no 128
         codes = _round_up(runs * terms, 16)
-        cost = _cost(1, codes, columns, _round_up(pixels, 2), copies=2)
+        cost = _cost(1, codes, _round_up(outputs, isa.lanes), _round_up(pixels, 2), copies=2)
         costs[Method("folded")] = _FOLDED_SHARE * cost + _FOLD_COST[isa.lanes] * pixels * codes
     for (stride, tile), winograd in _WINOGRAD.items():
         fits = window[:3] == ((3, 3), (stride, stride), (1, 1)) and groups == 1
@@ -122,17 +124,23 @@ def _depthwise_costs(
 ) -> dict[Method, float]:
     """In multiplications of a staged word of taps, for one output."""
     costs: dict[Method, float] = {}
-    _, _, width, channels = shape
+    _, height, width, channels = shape
     (down, across), reach = window.kernel, _round_up(window.kernel[1], depth)
     for tile in (1, 2, 4) if channels >= isa.panel else ():
         pitch = tile * window.stride[1]
         if tile == 1 or (window.dilation[1] == 1 and pitch - window.stride[1] + across <= reach):
             step = math.gcd(pitch, depth) if reach > depth else pitch
             staged = window.stride[0] * window.stride[1] / step
-            starting = (_ROW_COST + (tile - 1) * _PLACE_COST[depth]) / width
-            costs[Method("depthwise", tile)] = (
-                down * reach / depth + _STAGE_COST * staged + starting
+            products, starting = down * reach / depth, _ROW_COST + (tile - 1) * _PLACE_COST[depth]
+            costs[Method("depthwise", tile)] = products + _STAGE_COST * staged + starting / width
+            # With the border, which counts in a small image.
+            image = staged * math.prod(
+                size + ((taps - 1) * dilation + 1) / stride - 1
+                for size, taps, stride, dilation in zip((height, width), *window[:3], strict=True)
             )
+            if width % tile == 0 and 4 * isa.panel * image <= _WHOLE_IMAGE_BYTES:
+                whole = (_STAGE_COST * image + starting) / (height * width)
+                costs[Method("depthwise", tile, whole_images=True)] = products + whole
     if isa.quads == "folded" and narrow:
         costs[Method("interleaved")] = _INTERLEAVE_COST * (-(-window.taps // 2) + 1)
     return costs
@@ -192,6 +200,7 @@ def product_fields(
         "planes": planes,
         "chunk": (2**31 - 1) // step_bound // 4 * 4,
         "tile": 0,
+        "whole_images": False,
     }
 
 
@@ -229,6 +238,7 @@ def pack_weights(isa: InstructionSet, method: Method, product: Product, weights:
         "outputs": len(values) // groups,
         "steps": runs.shape[2] * -(-runs.shape[3] // fields["depth"]),
         "tile": method.tile,
+        "whole_images": method.whole_images,
     }
     return Packed(fields, pack_runs(isa, fields, runs, bias.reshape(len(runs), -1)).reshape(-1))
 

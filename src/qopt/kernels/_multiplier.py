@@ -44,10 +44,10 @@ _REAL_TYPES = {
 
 
 def round_away(values: Any) -> Any:
-    """Ties away from zero. Adding a half and flooring would round the value just below it up."""
-    whole = np.trunc(values)
-    with np.errstate(invalid="ignore"):
-        return whole + np.copysign(np.abs(values - whole) >= 0.5, values)
+    """Ties away from zero. Adding a whole half would round the value just below a half up."""
+    is_single = getattr(values, "dtype", None) == np.float32
+    half = np.float32(0.5) if is_single else np.float64(0.5)
+    return np.trunc(values + np.copysign(np.nextafter(half, -half), values))
 
 
 class Multiplier(SetOnce):
@@ -150,8 +150,8 @@ class Multiplier(SetOnce):
         values = np.arange(1, 256)
         shifts = round_away(np.log2(values) - np.log2(ratios))
         shifts = np.clip(shifts, 0, integer(max_shift, 0, MAX_SHIFT, "max_shift")).astype(INT64)
-        excess = np.ldexp(values.astype(np.float64), -shifts) - ratios
-        errors = np.where(at_least & (excess < 0), np.inf, np.abs(excess))
+        excess = values * np.ldexp(1.0, -np.arange(MAX_SHIFT + 1))[shifts] - ratios
+        errors = np.where(excess < 0, np.inf, excess) if at_least else np.abs(excess)
         if np.isinf(errors.min(axis=1)).any():
             raise KernelError(f"no 8-bit multiplier reaches the ratio {ratios.max()}")
         best = errors.argmin(axis=1)

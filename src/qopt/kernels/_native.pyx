@@ -10,7 +10,7 @@ cdef extern from "qopt.h":
 
     enum qopt_rule:
         QOPT_RAW, QOPT_SATURATE, QOPT_FLOAT32, QOPT_FLOAT32_OFFSET, QOPT_FLOAT64
-        QOPT_HALF_UP, QOPT_DOUBLE
+        QOPT_HALF_UP, QOPT_DOUBLE, QOPT_SHORT_HALF_UP
 
     enum qopt_quads:
         QOPT_NO_QUADS, QOPT_UNSIGNED_QUADS, QOPT_SIGNED_QUADS, QOPT_FOLDED_QUADS
@@ -26,7 +26,7 @@ cdef extern from "qopt.h":
     struct qopt_multiplier:
         qopt_rule rule
         size_t step
-        int large
+        int large, fits_float64
         const float *float32
         const double *float64
         const int32_t *multiplier
@@ -51,7 +51,11 @@ cdef extern from "qopt.h":
     struct qopt_product:
         size_t groups, inputs, outputs, depth, steps, staged_size, chunk, planes, tile
         int32_t origin, padding
-        int wide
+        int wide, whole_images
+
+    struct qopt_line:
+        size_t runs, run_bytes, planes
+        ptrdiff_t x_stride, y_stride, plane_stride
 
     struct qopt_plan:
         qopt_type type[2]
@@ -59,13 +63,14 @@ cdef extern from "qopt.h":
         qopt_requantization output
         qopt_window window
         qopt_product product
+        qopt_line line
         size_t counted[4]
         int32_t factor[2]
         qopt_multiplier term[2]
         int64_t bias
         int wide
         float real[3]
-        int per_channel
+        int per_channel, ties_away, divides
 
     struct qopt_tensor:
         char *data
@@ -106,6 +111,7 @@ cdef dict RULES = {
     "float64": QOPT_FLOAT64,
     "half_up": QOPT_HALF_UP,
     "double": QOPT_DOUBLE,
+    "short_half_up": QOPT_SHORT_HALF_UP,
 }
 
 
@@ -183,6 +189,7 @@ cdef class Kernel:
         m.rule = RULES[packed.rule]
         m.step = packed.per_channel
         m.large = packed.large
+        m.fits_float64 = packed.fits_float64
         m.float32 = <float *>self.keep(packed.float32)
         m.float64 = <double *>self.keep(packed.float64)
         m.multiplier = <int32_t *>self.keep(packed.integers)
@@ -224,15 +231,22 @@ cdef class Kernel:
     def set_product(self, **fields):
         self.plan.product = fields
 
+    def set_line(self, **fields):
+        self.plan.line = fields
+
     def set_term(self, size_t index, factor, multiplier):
         self.plan.factor[index] = factor
         self.fill(&self.plan.term[index], multiplier)
 
-    def set_scalars(self, *, bias=0, wide=False, real=(0, 0, 0), per_channel=False):
+    def set_scalars(
+        self, *, bias=0, wide=False, real=(0, 0, 0), per_channel=False, ties_away=False, divides=False
+    ):
         self.plan.bias = bias
         self.plan.wide = wide
         self.plan.real = real
         self.plan.per_channel = per_channel
+        self.plan.ties_away = ties_away
+        self.plan.divides = divides
 
     def __call__(self, x, other, y, threads):
         cdef qopt_call call

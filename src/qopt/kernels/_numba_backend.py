@@ -6,8 +6,17 @@ import numpy as np
 
 from qopt.kernels import _loops
 from qopt.kernels._arrays import FLOAT32, INT32, INT64, Array, DType, Shape, last_axis, limits
-from qopt.kernels._descriptions import CheckedTerm, Kernel, Lookup, Operand, Product, Store, Weights
-from qopt.kernels._multiplier import Multiplier, Rounding
+from qopt.kernels._descriptions import (
+    CheckedTerm,
+    Kernel,
+    Lines,
+    Lookup,
+    Operand,
+    Product,
+    Store,
+    Weights,
+)
+from qopt.kernels._multiplier import Multiplier, Rounding, round_away
 from qopt.kernels._window import Window
 
 _RULES: dict[Rounding, Callable[..., int]] = {
@@ -59,7 +68,7 @@ def _convolve(product: Product, x: Array, weights: Array, bias: Array, shape: Sh
     window, sums = product.window, np.zeros(shape, INT64) + bias
     centred = _padded(x.astype(INT32) - product.zero_point, window.padding)
     _loops.convolve(centred, weights.astype(INT32, order="C"), window.stride, window.dilation, sums)
-    return _requantize(sums, product.output)
+    return _requantize(sums.astype(product.accumulator), product.output)
 
 
 def _window_sums(x: Array, window: Window, shape: Shape) -> Array:
@@ -92,6 +101,9 @@ class NumbaBackend:
 
     def look_up(self, table: Lookup) -> Kernel:
         return _kernel(lambda x, _, shape: _look_up(table, x))
+
+    def copy(self, lines: Lines) -> None:
+        """There is no arithmetic to state, so NumPy copies."""
 
     def convolution(self, product: Product, weights: Weights, shape: Shape) -> Kernel:
         def compute(x: Array, _: Array, shape: Shape) -> Array:
@@ -201,9 +213,14 @@ class NumbaBackend:
 
         return _kernel(compute)
 
-    def quantize(self, output: Store, scale: Array, zero_point: Array) -> Kernel:
-        bounds = output.bounds
-        return _kernel(lambda x, _, shape: np.clip(_round_even(x / scale) + zero_point, *bounds))
+    def quantize(self, output: Store, scale: Array, zero_point: Array, ties_away: bool) -> Kernel:
+        def compute(x: Array, _: Array, shape: Shape) -> Array:
+            steps = _round_even(round_away(x / scale) if ties_away else x / scale)
+            codes: Array = np.clip(steps + zero_point, *output.bounds)
+            return codes
 
-    def dequantize(self, dtype: DType, scale: Array, zero_point: Array) -> Kernel:
-        return _kernel(lambda x, _, shape: (x - zero_point).astype(FLOAT32) * scale)
+        return _kernel(compute)
+
+    def dequantize(self, dtype: DType, scale: Array, zero_point: Array, divides: bool) -> Kernel:
+        apply = np.divide if divides else np.multiply
+        return _kernel(lambda x, _, shape: apply((x - zero_point).astype(FLOAT32), scale))

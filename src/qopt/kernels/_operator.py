@@ -1,7 +1,6 @@
 """What all operators share: checks on each call, and a kernel prepared once per input shape."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -94,11 +93,9 @@ class Binary(Operator):
         return self._run(a, b, out, threads)
 
 
-def without_checks(call: partial[Any]) -> Callable[[], Any]:
-    """A call with `out` and `threads` that has succeeded once, to repeat on the same arrays."""
-    op, out = call.func, call.keywords["out"]
+def without_checks(op: Callable[..., Any], *inputs: Array) -> Kernel | None:
+    """An operator's own kernel, for arrays that lie as those of a call that has succeeded."""
     if not isinstance(op, Operator) or type(op).__call__ not in (Unary.__call__, Binary.__call__):
-        return call
-    x, other, *_ = *call.args, None
-    kernel = op._for_shapes(tuple(array.shape for array in call.args))[1]
-    return partial(kernel, x, other, out, call.keywords["threads"]) if out.size else call
+        return None
+    shape, kernel = op._for_shapes(tuple(array.shape for array in inputs))
+    return kernel if all(shape) else None

@@ -8,29 +8,49 @@ from qopt.kernels._arrays import INT32, INT64, Array, DType
 from qopt.kernels._multiplier import Multiplier, Rounding
 
 _CACHE_LINE = 64
+# With 18 bits before the point, float64 has room for this many after it.
+_MOST_SHIFT_IN_FLOAT64 = 35
 
 
 class PackedMultiplier(NamedTuple):
     rule: str
     per_channel: bool
     large: bool
+    fits_float64: bool
     float32: Array
     float64: Array
     integers: Array  # rows: multiplier, shift, mantissa, limit, left, right
 
 
-def pack_multiplier(multiplier: Multiplier, spare: int) -> PackedMultiplier:
-    """Every array gets `spare` more elements, for a last panel to read."""
-    value, shift = np.pad(multiplier.value, (0, spare)), np.pad(multiplier.shift, (0, spare))
-    rule, integers = multiplier.rounding.value, np.zeros((6, len(value)), INT32)
+def pack_multiplier(multiplier: Multiplier, spare: int, reach: int = 2**31) -> PackedMultiplier:
+    """Every array gets `spare` more elements, for a last panel to read.
+
+    A result that is `reach` from 0, on either side, saturates.
+    """
+    value, shift, rounding = multiplier.value, multiplier.shift, multiplier.rounding
+    count, rule = len(multiplier), rounding.value
+    integers = np.zeros((6, count + spare), INT32)
+    float32, float64 = np.zeros(count + spare, np.float32), np.zeros(count + spare)
+    float64[:count] = multiplier.ratio
     if value.dtype.kind == "i":
-        integers[:] = value, shift, *_normalized(value, shift, multiplier.rounding)
-        if (multiplier.ratio == 1).all():
+        integers[:, :count] = value, shift, *_normalized(value, shift, rounding)
+        large = integers[4].any()
+        if (float64[:count] == 1).all():
             rule = "saturate"
-    with np.errstate(over="ignore"):
-        reals = value.astype(np.float32), value.astype(np.float64)
-    large = integers[4].any() if value.dtype.kind == "i" else value.max() >= 1
-    return PackedMultiplier(rule, len(multiplier) > 1, bool(large), *reals, integers)
+        elif rounding == Rounding.HALF_UP and (limit := _short_limit(value, shift, reach)).all():
+            rule, integers[3, :count] = "short_half_up", limit
+    else:
+        with np.errstate(over="ignore"):
+            float32[:count], large = value, value.max() >= 1
+    fits = rounding == Rounding.HALF_UP and int(shift.max()) <= _MOST_SHIFT_IN_FLOAT64
+    return PackedMultiplier(rule, count > 1, bool(large), fits, float32, float64, integers)
+
+
+def _short_limit(value: Array, shift: Array, reach: int) -> Array:
+    """The largest accumulator whose rounded product fits int32, or 0 if it does not saturate."""
+    shift = np.minimum(shift, 31)
+    limit = (2**31 - 1 - (1 << shift >> 1)) // np.maximum(value, 1)
+    return np.where((limit * value) >> shift > reach, limit, 0)
 
 
 def _normalized(value: Array, shift: Array, rounding: Rounding) -> tuple[Array, ...]:

@@ -46,28 +46,33 @@ def per_tensor(quantization: Quantization, what: str) -> tuple[np.float32, int]:
 
 
 class Quantize(Unary):
-    """saturate(even(x / scale) + zero_point) in float32. NaN gives the lowest code."""
+    """saturate(even(x / scale) + zero_point) in float32. NaN gives the lowest code.
 
-    def __init__(self, quantization: Quantization) -> None:
+    With `ties_away`, ties round away from zero, as in LiteRT.
+    """
+
+    def __init__(self, quantization: Quantization, *, ties_away: bool = False) -> None:
         instance(quantization, Quantization, "the quantization")
         super().__init__((FLOAT32,), quantization.dtype)
-        self._quantization = quantization
+        self._quantization, self._ties_away = quantization, bool(ties_away)
 
     def _prepare(self, backend: Backend, *shapes: Shape) -> tuple[Shape, Kernel]:
         scale, zero_point = self._quantization.scale, self._quantization.zero_point
         check_count(len(scale), last_axis(shapes[0]), "the scale")
-        return shapes[0], backend.quantize(saturation(self.output_dtype), scale, zero_point)
+        store = saturation(self.output_dtype)
+        return shapes[0], backend.quantize(store, scale, zero_point, self._ties_away)
 
 
 class Dequantize(Unary):
-    """float32(x - zero_point) * scale."""
+    """float32(x - zero_point) * scale, or with `divides` the quotient, for scales like TIDL's."""
 
-    def __init__(self, quantization: Quantization) -> None:
+    def __init__(self, quantization: Quantization, *, divides: bool = False) -> None:
         instance(quantization, Quantization, "the quantization")
         super().__init__((quantization.dtype,), FLOAT32)
-        self._quantization = quantization
+        self._quantization, self._divides = quantization, bool(divides)
 
     def _prepare(self, backend: Backend, *shapes: Shape) -> tuple[Shape, Kernel]:
         scale, zero_point = self._quantization.scale, self._quantization.zero_point
         check_count(len(scale), last_axis(shapes[0]), "the scale")
-        return shapes[0], backend.dequantize(self._quantization.dtype, scale, zero_point)
+        dtype = self._quantization.dtype
+        return shapes[0], backend.dequantize(dtype, scale, zero_point, self._divides)

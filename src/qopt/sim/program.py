@@ -3,14 +3,15 @@
 Layers are lowered on stand-ins: arrays that are never written, with the shape that ONNX gives
 them and strides that say how they lie in memory. A Transpose, a Slice and most Reshapes are then
 NumPy views and cost nothing. `finish` moves every view into one arena, where buffers whose
-lives do not overlap share their bytes.
+lives do not overlap share their bytes. Only a run's inputs and outputs lie outside it, so that
+neither is copied.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -18,6 +19,7 @@ from numpy.typing import DTypeLike
 from qopt import kernels
 from qopt.graph.core import Array
 from qopt.kernels._arrays import all_codes, has_even_rows, look_up
+from qopt.kernels._copy import Copy
 from qopt.kernels._operator import without_checks
 
 Kernel = Callable[..., Any]  # (*inputs, out=, threads=)
@@ -25,7 +27,6 @@ Order = Sequence[int]  # axes, from the outermost in memory
 
 CHANNELS_LAST = (0, 2, 3, 1)
 _ALIGNMENT = 64
-_SHORT_ROW = 4
 
 
 @dataclass(eq=False)
@@ -53,7 +54,11 @@ def _address(view: Array) -> int:
 
 def _elements(view: Array) -> tuple[Any, ...]:
     """Equal for two views of the same elements in the same order."""
-    axes = [(size, step) for size, step in zip(view.shape, view.strides, strict=True) if size > 1]
+    axes: list[tuple[int, int]] = []
+    for size, step in zip(view.shape, view.strides, strict=True):
+        if size > 1:
+            continued = axes.pop()[0] if axes and axes[-1][1] == size * step else 1
+            axes.append((continued * size, step))
     return _address(view), view.dtype, *axes
 
 
@@ -61,21 +66,6 @@ def reshaped(view: Array, shape: Sequence[int]) -> Array | None:
     """None where that would take a copy."""
     result = view.reshape(shape)
     return result if _root(result) is _root(view) else None
-
-
-def copy_into(out: Array, x: Array) -> None:
-    """NumPy's inner loop runs along the destination's rows, and is slow if they are short."""
-    order = order_of(out)
-    if order and 1 < out.shape[order[-1]] <= _SHORT_ROW and order_of(x) != order:
-        out, x = np.moveaxis(out, order[-1], 0), np.moveaxis(x, order[-1], 0)
-        for index in range(len(out)):
-            out[index] = x[index]
-    else:
-        out[...] = x
-
-
-def _copy(x: Array, *, out: Array, threads: int) -> None:
-    copy_into(out, x)
 
 
 class Assembler:
@@ -117,7 +107,9 @@ class Assembler:
         order = order_of(out)
         x, out = x.transpose(order), out.transpose(order)
         is_code = x.dtype.kind in "iu" and x.itemsize <= 2 and x.dtype == out.dtype
-        self._steps.append(Step(_copy, [x], [out], entries=all_codes(x.dtype) if is_code else None))
+        self._steps.append(
+            Step(Copy(), [x], [out], entries=all_codes(x.dtype) if is_code else None)
+        )
 
     def map(self, kernel: Kernel, x: Array, dtype: DTypeLike, order: Order | None = None) -> Array:
         """Apply an elementwise kernel. The result lies in `order`, by default as `x` does."""
@@ -144,48 +136,116 @@ class Assembler:
         return out
 
     def finish(self, inputs: Sequence[Array], outputs: Sequence[Array], threads: int) -> "Program":
+        """The inputs are whole buffers, in the order of their axes."""
+        ends = list(inputs)
+        for view in outputs:
+            ends.append(self._own_buffer(view, ends))
+        outputs = ends[len(inputs) :]
         steps = _fused(_needed(self._steps, outputs), outputs)
+        outside = {id(_root(view)): index for index, view in enumerate(ends)}
         lives: dict[int, list[int]] = {}
-        uses = [inputs, *(step.inputs + step.outs for step in steps), outputs]
-        for time, views in enumerate(uses):
-            for key in (id(_root(view)) for view in views):
-                if key in self._buffers:
+        for time, step in enumerate(steps):
+            for key in (id(_root(view)) for view in step.inputs + step.outs):
+                if key in self._buffers and key not in outside:
                     lives.setdefault(key, [time, time])[1] = time
         offsets, size = _place({key: self._buffers[key].nbytes for key in lives}, lives)
         arena = np.zeros(size + _ALIGNMENT, np.uint8)
         start = -_address(arena) % _ALIGNMENT
 
-        def moved(view: Array) -> Array:
-            root = _root(view)
-            if id(root) not in offsets:
+        def moved(view: Array) -> Array | _Outside:
+            key = id(root := _root(view))
+            if key not in self._buffers:
                 return view
-            offset = start + offsets[id(root)] + _address(view) - _address(root)
+            offset = _address(view) - _address(root)
+            if key in outside:
+                return _Outside(outside[key], view.shape, view.dtype, offset, view.strides)
+            offset += start + offsets[key]
             return np.ndarray(view.shape, view.dtype, arena.data, offset, view.strides)
 
-        calls = []
-        for step in steps:
-            outs = list(map(moved, step.outs))
-            out = outs[0] if len(outs) == 1 else outs
-            calls.append(partial(step.kernel, *map(moved, step.inputs), out=out, threads=threads))
-        return Program(list(map(moved, inputs)), calls, list(map(moved, outputs)))
+        calls = [
+            _Call(step.kernel, list(map(moved, step.inputs)), list(map(moved, step.outs)), threads)
+            for step in steps
+        ]
+        types = [(view.shape, view.dtype) for view in ends]
+        return Program(types[: len(inputs)], calls, types[len(inputs) :])
+
+    def _own_buffer(self, view: Array, taken: Sequence[Array]) -> Array:
+        """The view, if it is all of a buffer that none of `taken` lies in, or else a copy."""
+        root = _root(view)
+        whole = view.flags.c_contiguous and view.nbytes == root.nbytes and id(root) in self._buffers
+        if whole and not any(root is _root(other) for other in taken):
+            return view
+        out = self.new(view.shape, view.dtype)
+        self.copy(view, out)
+        return out
+
+
+class _Outside(NamedTuple):
+    """A view of one of a run's inputs or outputs, which are other arrays each time."""
+
+    end: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    offset: int
+    strides: tuple[int, ...]
+
+    def of(self, ends: Sequence[Array]) -> Array:
+        return np.ndarray(self.shape, self.dtype, ends[self.end], self.offset, self.strides)
 
 
 @dataclass
-class Program:
-    """Its arrays never move, so the kernels check them on the first run only."""
+class _Call:
+    """Its arrays lie alike in every run, so an operator checks them in the first only."""
 
-    inputs: list[Array]
-    calls: list[partial[Any]]
-    outputs: list[Array]
-    _repeats: list[Callable[[], Any]] | None = None
+    kernel: Kernel
+    inputs: list[Array | _Outside]
+    outs: list[Array | _Outside]
+    threads: int
+    _unchecked: Kernel | None = None
+    _repeat: Callable[[], Any] | None = None  # if all its arrays lie in the arena
+
+    def run(self, ends: Sequence[Array]) -> None:
+        if self._repeat:
+            self._repeat()
+            return
+        inputs = [view.of(ends) if isinstance(view, _Outside) else view for view in self.inputs]
+        outs = [view.of(ends) if isinstance(view, _Outside) else view for view in self.outs]
+        if self._unchecked:
+            other = inputs[1] if len(inputs) > 1 else None
+            call = partial(self._unchecked, inputs[0], other, outs[0], self.threads)
+        else:
+            out = outs[0] if len(outs) == 1 else outs
+            call = partial(self.kernel, *inputs, out=out, threads=self.threads)
+        call()
+        if self._unchecked and not any(isinstance(v, _Outside) for v in self.inputs + self.outs):
+            self._repeat = call
+        self._unchecked = self._unchecked or without_checks(self.kernel, *inputs)
+
+
+class Program(NamedTuple):
+    inputs: list[tuple[tuple[int, ...], np.dtype[Any]]]  # the shape and the type of each
+    calls: list[_Call]
+    outputs: list[tuple[tuple[int, ...], np.dtype[Any]]]
 
     def run(self, arrays: Sequence[Array]) -> list[Array]:
-        for view, array in zip(self.inputs, arrays, strict=True):
-            view[...] = array
-        for call in self._repeats or self.calls:
-            call()
-        self._repeats = self._repeats or list(map(without_checks, self.calls))
-        return [view.copy() for view in self.outputs]
+        ends = [_as_planned(x, *planned) for x, planned in zip(arrays, self.inputs, strict=True)]
+        ends += [np.empty(shape, dtype) for shape, dtype in self.outputs]
+        for call in self.calls:
+            call.run(ends)
+        return ends[len(self.inputs) :]
+
+
+def _as_planned(array: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    if (
+        array.shape == shape
+        and array.dtype == dtype
+        and array.flags.c_contiguous
+        and array.flags.aligned
+    ):
+        return array
+    planned = np.empty(shape, dtype)
+    planned[...] = array
+    return planned
 
 
 def _is_identity(entries: Array, x: Array) -> bool:

@@ -1,7 +1,6 @@
 """Layers that only pick and place elements. They work on codes and on anything else alike."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -12,12 +11,13 @@ from qopt.errors import QoptError
 from qopt.graph.core import Array
 from qopt.graph.runtime import evaluate
 from qopt.graph.traits import RESHAPES
+from qopt.kernels._copy import Copy
 from qopt.qgraph.params import CODE_TYPES
 from qopt.sim.layers.geometry import as_stored, image, image_order, pair, pool_padding
 from qopt.sim.layers.lowering import Codes, Lowering
 from qopt.sim.network import Layer
 from qopt.sim.profiles.base import NoIntegerForm
-from qopt.sim.program import CHANNELS_LAST, Assembler, Order, copy_into, order_of, reshaped
+from qopt.sim.program import CHANNELS_LAST, Assembler, Order, order_of, reshaped
 
 
 def move(lowering: Lowering, layer: Layer) -> str:
@@ -91,9 +91,11 @@ def padded(
     fill: Any,
     order: Order,
 ) -> Array:
+    copy = Copy()
+
     def kernel(x: Array, *, out: Array, threads: int) -> None:
         out.fill(np.ravel(fill)[0])
-        copy_into(out[tuple(places)], x)
+        copy(x, out=out[tuple(places)], threads=threads)
 
     out = steps.new(shape, view.dtype, order)
     steps.emit(kernel, [view], out)
@@ -120,22 +122,19 @@ def _slice(lowering: Lowering, layer: Layer, view: Array) -> Array:
     return view
 
 
-def _take(x: Array, *, out: Array, threads: int, indices: Array, axis: int) -> None:
-    np.take(x, indices, axis, out, mode="clip")
+def _taken(steps: Assembler, view: Array, indices: Array, axis: int) -> Array:
+    if np.array_equal(indices, np.arange(view.shape[axis])):
+        return view
+    shape = [*view.shape[:axis], len(indices), *view.shape[axis + 1 :]]
+    out = steps.new(shape, view.dtype, order_of(view))
+    steps.emit(Copy(indices.astype(np.intp), axis), [view], out)
+    return out
 
 
 def _picked(steps: Assembler, view: Array, indices: Sequence[Array]) -> Array:
     """One list of positions for each axis. The inner axes go first, while there is less to move."""
-    order = order_of(view)
-    for place, axis in reversed(list(enumerate(order))):
-        if not np.array_equal(indices[axis], np.arange(view.shape[axis])):
-            shape = [*view.shape[:axis], len(indices[axis]), *view.shape[axis + 1 :]]
-            out = steps.new(shape, view.dtype, order)
-            source = steps.arranged(view, order, whole=True)
-            steps.emit(
-                partial(_take, indices=indices[axis], axis=place), [source], out.transpose(order)
-            )
-            view = out
+    for axis in reversed(order_of(view)):
+        view = _taken(steps, view, indices[axis], axis)
     return view
 
 
@@ -173,6 +172,9 @@ def _nearest(lowering: Lowering, layer: Layer, view: Array) -> Array:
 
 def _gather(lowering: Lowering, layer: Layer, view: Array) -> Array:
     node, axis, size = layer.nodes[0], layer.operands["axis"], view.shape[layer.operands["axis"]]
+    listed = node.reads[1].const
+    if listed is not None and listed.ndim == 1 and ((-size <= listed) & (listed < size)).all():
+        return _taken(lowering.steps, view, listed % size, axis % view.ndim)
 
     def kernel(x: Array, indices: Array, *, out: Array, threads: int) -> None:
         if (wrong := indices[(indices < -size) | (indices >= size)]).size:

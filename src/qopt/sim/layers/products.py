@@ -176,42 +176,33 @@ def _emit(
 ) -> str:
     """`stored` turns a result that lies in `order` into the view that the kernel writes."""
     steps, tensor, bits = lowering.steps, layer.output, store.accumulator_bits
-    kernel = build(output=store.requantize if isinstance(store, Store) else None)
-    wraps = 8 * kernel.accumulator_dtype.itemsize > bits
+    output = store.requantize if isinstance(store, Store) else None
+    kernel = build(output=output)
+    exact, wraps = build, 8 * kernel.accumulator_dtype.itemsize > bits
+    if wraps:
+        layer.note(f"some inputs could overflow its {bits}-bit accumulator, which then wraps")
+        build = partial(build, wraps=True)
+        kernel = build(output=output)
 
     def summed(operator: Any) -> Array:
         view = steps.new(tensor.shape, operator.accumulator_dtype, order)
         steps.emit(operator, inputs, stored(view))
         return view
 
-    if wraps or tensor in lowering.watched or not isinstance(store, Store):
-        sums = summed(build(output=None) if isinstance(store, Store) else kernel)
+    if wraps or tensor in lowering.watched or output is None:
+        sums = summed(kernel if output is None and not wraps else exact(output=None))
         lowering.exact[tensor] = Exact(sums, partial(_unrounded, store, order[-1]), bits)
-    if wraps:
-        layer.note(f"some inputs could overflow its {bits}-bit accumulator, which then wraps")
-        # The cause is nearly always the bias, and without it the faster 32-bit kernels serve.
-        bias = build.keywords.get("bias")
-        if bias is not None and tensor not in lowering.watched:
-            sums = lowering.cast(summed(build(bias=0, output=None)), np.dtype(np.int32))
-            sums = steps.map(partial(_add_wrapping, bias.astype(np.int32)), sums, np.int32, order)
-        sums = lowering.cast(sums, np.dtype(np.int32))
 
     if not isinstance(store, Store):
         layer.note("no quantizer follows with a single scale, so its integer sums become floats")
+        sums = summed(kernel) if wraps else sums
         reals = steps.map(partial(_scale, store.steps), sums, np.float32, order)
         lowering.define_plain(tensor, lowering.cast(reals, numpy_dtype(tensor.value.dtype)))
         return "sums"
-    if wraps:
-        out = steps.map(store.requantize, sums, store.params.dtype, order)
-    else:
-        out, output = steps.new(tensor.shape, store.params.dtype, order), store.requantize
-        steps.emit(kernel, inputs, stored(out), with_table=lambda t: build(output=then(output, t)))
+    out, requantize = steps.new(tensor.shape, store.params.dtype, order), store.requantize
+    steps.emit(kernel, inputs, stored(out), with_table=lambda t: build(output=then(requantize, t)))
     lowering.define(tensor, out, store.params, bounded=True)
     return "integer"
-
-
-def _add_wrapping(bias: Array, sums: Array, *, out: Array, threads: int) -> None:
-    np.add(sums, bias, out=out)
 
 
 def _scale(steps: Array, sums: Array, *, out: Array, threads: int) -> None:

@@ -5,7 +5,6 @@ Real ratios are formed in float64. DOUBLE, WIDE and FLOAT are the rules of `kern
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -38,8 +37,6 @@ from qopt.sim.profiles.base import (
 from qopt.sim.program import Kernel
 
 _INT8, _INT16 = np.dtype(np.int8), np.dtype(np.int16)
-_BELOW_HALF = np.nextafter(np.float32(0.5), np.float32(0))
-_BLOCK = 1 << 15  # floats that stay in the cache over several passes
 
 
 class Tflite(Profile):
@@ -64,9 +61,7 @@ class Tflite(Profile):
 
     def quantizer(self, y: QuantParams) -> Kernel:
         """y = away(x / sy) + zy"""
-        return partial(
-            _quantize, y, kernels.Quantize(kernels.Quantization(y.dtype, 1, y.zero_point))
-        )
+        return kernels.Quantize(kernel_params(y), ties_away=True)
 
     def product(self, layer: Layer, x: QuantParams, weights: Weights) -> Product:
         """Convolutions: DOUBLE on 32-bit sums, WIDE on 64-bit ones. FULLY_CONNECTED: FLOAT."""
@@ -192,20 +187,6 @@ def _is_symmetric_int8(weights: QuantizedArray) -> bool:
 
 def _integer_rule(bits: int) -> Callable[[ArrayLike], Multiplier]:
     return Multiplier.double if bits == 32 else Multiplier.wide
-
-
-def _quantize(
-    y: QuantParams, store: kernels.Quantize, x: Array, *, out: Array, threads: int
-) -> None:
-    if x.flags.c_contiguous and out.flags.c_contiguous:
-        x, out = x.reshape(-1), out.reshape(-1)
-    rows = max(_BLOCK * len(x) // x.size, 1)
-    with np.errstate(over="ignore"):
-        for start in range(0, len(x), rows):
-            steps = x[start : start + rows] / np.float32(y.scale)
-            # np.copysign takes one element at a time.
-            steps += (steps.view(np.int32) & -(2**31) | _BELOW_HALF.view(np.int32)).view(np.float32)
-            store(np.trunc(steps, out=steps), out=out[start : start + rows])
 
 
 def _scaled(x: QuantParams, y: QuantParams, ratio: float | np.floating) -> Array:

@@ -126,11 +126,7 @@ class Tidl(Profile):
         return held
 
     def dequantizer(self, x: QuantParams) -> Kernel:
-        def divide(codes: Array, *, out: Array, threads: int) -> None:
-            np.subtract(codes, np.float32(x.zero_point), out=out)
-            out /= np.float32(_s(x))
-
-        return divide
+        return kernels.Dequantize(kernels.Quantization(x.dtype, _s(x), x.zero_point), divides=True)
 
     def limits(self, tensor: Tensor, y: QuantParams) -> tuple[int, int]:
         """A range that starts at 0 may be all that a quantizer left of a Relu or a Relu6."""
