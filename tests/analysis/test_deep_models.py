@@ -31,7 +31,7 @@ def test_each_layers_weights_cost_about_what_rounding_only_them_does(deep):
     assert np.std(misses) < 2  # the random signs make each estimate scatter
     assert abs(np.mean(misses)) < 1
     shares = [e.share for t in report.tensors for e in (t.sensitivity, t.weights_sensitivity) if e]
-    assert len(shares) > 3 * BLOCKS
+    assert len(shares) == 3 * BLOCKS
     assert np.sum(shares) == pytest.approx(1)
 
 
