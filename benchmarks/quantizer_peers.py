@@ -3,6 +3,7 @@
 Both are given the float model as `qopt rewrite` simplifies it. NNCF must be installed.
 """
 
+import os
 import tempfile
 from pathlib import Path
 
@@ -51,6 +52,7 @@ def by_onnxruntime(path: Path, images: Path, pixels: dict) -> onnx.ModelProto:
 
 
 def by_nncf(path: Path, images: Path, pixels: dict) -> onnx.ModelProto:
+    os.environ["NNCF_CI"] = "1"  # switches off its telemetry
     import nncf
 
     model, feeds, decoding = prepared(path, images, pixels)
