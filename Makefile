@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 LUXONIS ?= build/luxonis
 INSTALL := -m pip --disable-pip-version-check --quiet install --no-compile
-PYTEST := $(BIN)/pytest -q -n auto --dist worksteal
+PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal
 REBUILT := test-avx512 test-clang test-neon test-sanitizers
 QOPT_CHROMIUM ?= $(firstword $(foreach name,chromium chromium-browser google-chrome,$(shell command -v $(name))))
 # Nothing is compiled when it is installed, so Python must keep what it compiles on first use.
@@ -43,6 +43,7 @@ bench: $(VENV)/.peers
 
 test-all:
 	.ci/run
+	QOPT_TEST_EFFORT=2 $(MAKE) test
 	$(MAKE) test-wheel $(REBUILT)
 
 # The import fails where the tests would skip themselves.

@@ -1,5 +1,6 @@
 """ONNX's own operator cases, with all inputs but the first made constant, must come out equal."""
 
+import os
 import warnings
 from functools import cache
 
@@ -13,6 +14,7 @@ import qopt
 
 CHIPS = [(target.name, None) for target in qopt.list_targets()] + [("tidl", "10.0")]
 RANDOM = ("bernoulli", "training_dropout", "random")
+IS_THOROUGH = int(os.environ.get("QOPT_TEST_EFFORT", "1")) > 1
 
 
 def with_constants(case):
@@ -51,7 +53,11 @@ def runnable_cases():
 @pytest.mark.parametrize(("target", "sdk"), CHIPS)
 def test_operator_cases_come_out_equal(target, sdk):
     failures, changed = {}, 0
-    for name, model, feeds, expected in runnable_cases():
+    for number, (name, model, feeds, expected) in enumerate(runnable_cases()):
+        # A function's expansion repeats a case in many nodes, so the chips take turns at those.
+        is_anothers = "_expanded" in name and CHIPS[number // 2 % len(CHIPS)] != (target, sdk)
+        if is_anothers and not IS_THOROUGH:
+            continue
         try:
             result = qopt.rewrite(model, target, sdk=sdk, verify=False)
             onnx.checker.check_model(result.model)

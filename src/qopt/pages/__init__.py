@@ -6,6 +6,7 @@ names only as text, and the page's policy lets no other script run and nothing l
 
 import base64
 import hashlib
+from functools import cache
 from importlib.resources import files
 from typing import Any
 
@@ -17,6 +18,7 @@ _EXACT_DB = 150
 _OPENED, _MOST_ITEMS = ("quantize", "export", "score", "problems"), 20
 
 
+@cache
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__name__, _FOLDER),

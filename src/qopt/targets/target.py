@@ -107,9 +107,7 @@ def load_target(
     given: str | os.PathLike[str], sdk: str | None = None, soc: str | None = None
 ) -> Target:
     folder, built_in = _folder(given)
-    settings = _settings(folder / SETTINGS_FILE)
-    rules = (_shipped_rules if built_in else _rules)(folder)
-    _check_names(folder / SETTINGS_FILE, settings, rules)
+    settings, rules = _shipped(folder) if built_in else _read(folder)
     chosen_soc = _choose_soc(settings, soc)
     chosen_sdk = _choose_sdk(settings, sdk, chosen_soc, newest=soc is not None)
     of_sdk, of_soc = settings["sdk"].get(chosen_sdk, {}), settings["soc"].get(chosen_soc, {})
@@ -158,16 +156,17 @@ def _folder(given: str | os.PathLike[str]) -> tuple[Path, bool]:
     return folder.resolve(), False
 
 
-def _rules(folder: Path, built_in: bool = False) -> tuple[Rule, ...]:
-    kinds = (*TARGET_KINDS, *REWRITE_KINDS)
-    rules = load_rules(rule_files_in([folder]), kinds, common_names(), built_in).rules
+def _read(folder: Path, built_in: bool = False) -> tuple[dict[str, Any], tuple[Rule, ...]]:
+    settings, kinds = _settings(folder / SETTINGS_FILE), (*TARGET_KINDS, *REWRITE_KINDS)
+    rules = tuple(load_rules(rule_files_in([folder]), kinds, common_names(), built_in).rules)
     check_unique(rules)
-    return tuple(rules)
+    _check_names(folder / SETTINGS_FILE, settings, rules)
+    return settings, rules
 
 
 @cache
-def _shipped_rules(folder: Path) -> tuple[Rule, ...]:
-    return _rules(folder, built_in=True)
+def _shipped(folder: Path) -> tuple[dict[str, Any], tuple[Rule, ...]]:
+    return _read(folder, built_in=True)
 
 
 def _settings(path: Path) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import json
 import pprint
 import textwrap
 from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any
 
 import jinja2
@@ -15,17 +16,22 @@ from qopt.graph.protos import dtype_name
 
 
 def readme(vendor: str, **facts: Any) -> str:
-    return _templates().get_template(f"{vendor}/README.md.jinja").render(facts)
+    return (
+        _templates(tuple(qopt.vendors.__path__))
+        .get_template(f"{vendor}/README.md.jinja")
+        .render(facts)
+    )
 
 
 def program(vendor: str, **facts: Any) -> str:
     names = [f"{folder}/photo.py.jinja" for folder in (vendor, "common")]
-    return _templates().select_template(names).render(facts)
+    return _templates(tuple(qopt.vendors.__path__)).select_template(names).render(facts)
 
 
-def _templates() -> jinja2.Environment:
+@cache
+def _templates(folders: tuple[str, ...]) -> jinja2.Environment:
     templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(list(qopt.vendors.__path__)),
+        loader=jinja2.FileSystemLoader(folders),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
