@@ -70,6 +70,8 @@ def schema_defaults(op: str, opset: int) -> dict[str, Any]:
     for name, attribute in sorted(schema.attributes.items()):
         given = attribute.default_value
         value = onnx.helper.get_attribute_value(given) if given.type else None
+        if given.type == onnx.AttributeProto.STRINGS:
+            value = [text.decode() for text in given.strings]
         defaults[name] = value.decode() if isinstance(value, bytes) else value
     return defaults
 

@@ -164,7 +164,7 @@ def close(x: Any, number: float, tolerance: float = 0.0) -> bool:
     if array.dtype.kind == "f" and not float(number).is_integer():
         # Sources spell such constants with seven digits or so.
         tolerance = builtins.max(tolerance, 1e-6, float(np.finfo(array.dtype).eps))
-    margin = tolerance * abs(number)
+    margin = tolerance * abs(number) if math.isfinite(number) else 0
 
     def is_near(item: Any) -> bool:
         return bool(item == number or abs(item.item() - number) <= margin)
@@ -265,6 +265,14 @@ def holds(wide: str, narrow: str) -> bool:
     a, b = np.dtype(wide), np.dtype(narrow)
     # NumPy calls int64 to float64 safe, though it rounds.
     return bool(np.can_cast(b, a)) and not (b.kind in "iu" and b.itemsize == 8 and a != b)
+
+
+@helper
+def output_index(x: Value) -> int:
+    """Which of its operator's outputs `x` is, counting those that the node leaves out."""
+    if not isinstance(x, Value) or x.producer is None:
+        raise TypeError("output_index takes the result of an operator")
+    return x.producer.outputs.index(x)
 
 
 @helper
