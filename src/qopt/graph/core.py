@@ -122,8 +122,8 @@ class Node:
         """Set fields of a node that is in no graph; `Graph.assign` does so for one that is."""
         for name, value in fields.items():
             setattr(self, name, value)
-        self.reads = [value for value in self.inputs + self.captures if value is not None]
-        self.results = [value for value in self.outputs if value is not None]
+        self.reads = list(filter(None, self.inputs + self.captures))
+        self.results = list(filter(None, self.outputs))
 
     @property
     def label(self) -> str:

@@ -7,19 +7,21 @@ numbers in its weights. Its context is its form with those of the nodes that fee
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from itertools import count
+from operator import attrgetter
 from typing import Any
 
 from qopt.graph.core import CONTEXT, Graph, Node, Value
 from qopt.graph.schemas import signature
 
 _FORM = "form"
+_is_input = attrgetter("is_input")
 
 
 @dataclass(eq=False, slots=True)
 class Form:
     """A graph has one of these for each form and each context, so they compare by identity."""
 
-    outline: Hashable  # the same in any opset, and whether or not it reads the model's inputs
+    outline: int  # the same in any opset, and whether or not it reads the model's inputs
     is_fixed: bool  # whether all of the node's tensors are
     memo: dict[Hashable, Any] = field(default_factory=dict)
 
@@ -27,14 +29,15 @@ class Form:
 def form_of(graph: Graph, node: Node) -> Form:
     form: Form | None = node.memo.get(_FORM)
     if form is None:
-        outline = _outline(node)
-        reads = [value.is_input for value in node.inputs if value]
+        outline = _outline(node, graph.has_pairs)
         captures = [value.is_fixed for value in node.captures] if node.captures else ()
-        key = outline, graph.opset, graph.has_pairs, *reads, *captures
+        key = outline, graph.opset, graph.has_pairs, *map(_is_input, node.reads), *captures
         form = graph.forms.get(key)
         if form is None:
             is_fixed = all(value.is_fixed for value in node.reads + node.results)
-            form = graph.forms[key] = Form(outline, is_fixed)
+            form = graph.forms[key] = Form(
+                graph.forms.setdefault(outline, len(graph.forms)), is_fixed
+            )
         # Behind a Q/DQ pair, a tensor becomes a weight by changes that are nodes away.
         if not graph.has_pairs:
             node.memo[_FORM] = form
@@ -61,7 +64,7 @@ def context_of(graph: Graph, node: Node) -> Form:
     return context
 
 
-def _outline(node: Node) -> Hashable:
+def _outline(node: Node, has_pairs: bool) -> Hashable:
     named, parts = signature(node.kind), list[Hashable]()
     has_settings = named is not None and bool(named.settings)
     first_seen: dict[Value, int] = {}
@@ -71,7 +74,7 @@ def _outline(node: Node) -> Hashable:
             continue
         stored: Hashable
         if value.const is None:
-            stored = "quantized" if value.is_weight else None
+            stored = "quantized" if has_pairs and value.is_weight else None
         else:
             stored = value.const.tobytes() if has_settings and position else "constant"
         parts.append((value.dtype, value.shape, stored, first_seen.setdefault(value, position)))

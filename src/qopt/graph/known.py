@@ -51,9 +51,10 @@ def known_results(
         return _measured(node)
     arrays: list[Any] = []
     for value in node.inputs:
-        arrays.append(known_data(value) if value else None)
-        if value and arrays[-1] is None:
+        array = known_data(value) if value else None
+        if value and array is None:
             return None
+        arrays.append(array)
     small = all(is_fixed(s) and math.prod(s) <= _MOST_ELEMENTS for _, s in types)  # type: ignore[arg-type]
     if not small or not is_foldable(node) or not all(is_plain(dtype) for dtype, _ in types):
         return None

@@ -6,6 +6,7 @@ Whatever `read` gives, `Builder.op` takes back with the same meaning.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -70,15 +71,14 @@ def _read(node: Node, opset: int) -> Operands | None:
     named = signature(node.kind)
     if named is None or schema_of(node.op, opset) is None:
         return None
-    values: dict[str, Any] = dict.fromkeys(named.inputs) | named.defaults
-    for name, value in (schema_defaults(node.op, opset) | attribute_values(node)).items():
+    values = dict(_defaults(node.op, node.kind, opset))
+    for name, value in attribute_values(node).items() if node.attributes else ():
         values[operand_of_attribute(node.op, name)] = value
     names = input_names(node.op, opset)
     for name, given in zip(names, node.inputs, strict=False):
         values[name] = given
-        settled = given is not None and given.const is not None and is_plain(given.dtype)
-        if settled and name in named.settings:
-            numbers = np.asarray(given.const)  # type: ignore[union-attr]
+        numbers = given.const if given and name in named.settings else None
+        if given and numbers is not None and is_plain(given.dtype):
             # The standard wants a scalar or a vector; onnxruntime reads some in any shape.
             values[name] = (numbers.ravel() if numbers.ndim > 1 else numbers).tolist()
     if named.variadic:
@@ -95,6 +95,14 @@ def _read(node: Node, opset: int) -> Operands | None:
     if adapter:
         adapter(operands, node, opset)
     return operands
+
+
+@cache
+def _defaults(op: str, kind: str, opset: int) -> dict[str, Any]:
+    named = signature(kind)
+    assert named is not None
+    stated = {operand_of_attribute(op, n): value for n, value in schema_defaults(op, opset).items()}
+    return dict.fromkeys(named.inputs) | named.defaults | stated
 
 
 def _shape(value: Value | None) -> Any:

@@ -18,8 +18,8 @@ class Origin(NamedTuple):
     @staticmethod
     def merged(rule: str, parts: Iterable[Origin]) -> Origin:
         parts = list(parts)
-        rules = dict.fromkeys(name for part in parts for name in part.rules if name != rule)
-        sources = dict.fromkeys(name for part in parts for name in part.sources)
+        rules = {name: None for part in parts for name in part.rules if name != rule}
+        sources = {name: None for part in parts for name in part.sources}
         return Origin((*rules, rule), tuple(sources)[:_MOST_SOURCES])
 
     @staticmethod

@@ -1,6 +1,6 @@
 """Infer the types of one node's results, and the small values that shapes are made from."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -16,9 +16,10 @@ from qopt.graph.schemas import schema_of
 
 _ML_DOMAIN, _ML_OPSET = "ai.onnx.ml", 3
 SHAPED_BY_FLOATS = ("Resize", "Range", "OneHot")
+_MOST_REMEMBERED = 8192
 
-# An input as inference sees it: name, dtype, shape, other type, and data if that matters.
-_Input = tuple[str, int, Shape | None, bytes | None, bytes | None]
+# An input as inference sees it: dtype, shape, other type, and data if that matters.
+_Input = tuple[int, Shape | None, bytes | None, bytes | None]
 
 
 class Facts(NamedTuple):
@@ -28,49 +29,72 @@ class Facts(NamedTuple):
     known: Array | None
 
 
+_NOTHING = Facts(0, None, None, None)
+_SETTLED: dict[Hashable, list[Facts]] = {}
+
+
 def infer(node: Node, opset: int) -> list[Facts] | str:
     """What follows for each result from the inputs, or why the node is invalid."""
-    nothing = [Facts(0, None, None, None)] * len(node.results)
     if node.domain and node.kind in (QUANTIZE, DEQUANTIZE) and len(node.reads) > 1:
         typed = node.reads[2:] if node.kind == QUANTIZE else node.reads[1:]
         dtype = typed[0].dtype if typed else onnx.TensorProto.UINT8
         return [Facts(dtype, node.reads[0].shape, None, None)]
-    if node.domain not in ("", _ML_DOMAIN) or any(
-        not value.dtype and value.other_type is None for value in node.reads
-    ):
-        return nothing
+    untyped = [value for value in node.reads if not value.dtype and value.other_type is None]
+    if untyped or node.domain not in ("", _ML_DOMAIN):
+        return [_NOTHING] * len(node.results)
     if node.kind == "GroupNormalization" and opset < 21 and node.reads:
         # ONNX has withdrawn this version, which onnxruntime still runs.
         return [Facts(node.reads[0].dtype, node.reads[0].shape, None, None)] * len(node.results)
-    shaped_by_floats = node.kind in SHAPED_BY_FLOATS
-    inputs = [
-        _input(f"<{i}>", v, shaped_by_floats) if v else None for i, v in enumerate(node.inputs)
-    ]
+    facts = _types(node, opset)
+    if facts is None or isinstance(facts, str):
+        return facts or [_NOTHING] * len(node.results)
+    known = known_results(node, [(f.dtype, f.shape) for f in facts], opset)
+    if known is None:
+        return facts
+    return [Facts(f.dtype, k.shape, None, k) for f, k in zip(facts, known, strict=True)]
+
+
+def _types(node: Node, opset: int) -> list[Facts] | str | None:
+    """ONNX's answer with its corrections. The list is shared: do not change it."""
+    floats_matter = node.kind in SHAPED_BY_FLOATS
+    inputs = tuple([_input(value, floats_matter) if value else None for value in node.inputs])
+    key = node.op, node.domain, opset, node.attributes, inputs, *map(bool, node.outputs)
+    correct = _CORRECTIONS.get(node.kind)
+    # A correction reads the operands, and the key has their numbers only if they are plain.
+    repeats = not node.captures and not (correct and any(map(_is_opaque, node.reads[1:])))
+    if repeats and (facts := _SETTLED.get(key)):
+        return facts
     types = (_infer_types if not node.captures else _infer_types.__wrapped__)(
         node.op,
         node.domain,
         _ML_OPSET if node.domain else opset,
         node.attributes,
-        tuple(inputs),
-        tuple(_input(value.name, value, False) for value in node.captures),
-        tuple(value is not None for value in node.outputs),
+        inputs,
+        tuple((value.name, _input(value, False)) for value in node.captures),
+        tuple(map(bool, node.outputs)),
     )
     if types is None or isinstance(types, str):
-        return types or nothing
-    correct = _CORRECTIONS.get(node.kind)
+        return types
     facts = []
     for value, (dtype, dims, other_type) in zip(node.results, types, strict=True):
         dims = correct(node, dims, opset) if correct else dims
         if dims is not None and None in dims:
+            repeats = False
             dims = [
                 Free.anonymous(f"{value.name}:{axis}") if dim is None else dim
                 for axis, dim in enumerate(dims)
             ]
         facts.append(Facts(dtype, None if dims is None else tuple(dims), other_type, None))
-    known = known_results(node, [(f.dtype, f.shape) for f in facts], opset)
-    if known is None:
-        return facts
-    return [Facts(f.dtype, k.shape, None, k) for f, k in zip(facts, known, strict=True)]
+    if repeats:
+        if len(_SETTLED) >= _MOST_REMEMBERED:
+            _SETTLED.clear()
+        _SETTLED[key] = facts
+    return facts
+
+
+def _is_opaque(value: Value) -> bool:
+    data = value.const
+    return data is None or data.ndim > 1 or value.dtype not in INDEX_TYPES or data.size > 64
 
 
 def refine(graph: Graph, node: Node) -> str | None:
@@ -99,34 +123,37 @@ def _sharper(old: Shape | None, new: Shape | None) -> Shape | None:
     return tuple(a if isinstance(b, Free) else b for a, b in zip(old, new, strict=True))
 
 
-def _input(name: str, value: Value, floats_matter: bool) -> _Input:
-    data = known_data(value) if floats_matter or value.dtype in INDEX_TYPES else None
-    usable = data is not None and data.ndim < 2 and data.dtype != object
-    raw = data.tobytes() if usable and data is not None else None
-    return name, value.dtype, value.shape, value.other_type, raw
+def _input(value: Value, floats_matter: bool) -> _Input:
+    raw = None
+    if floats_matter or value.dtype in INDEX_TYPES:
+        data = known_data(value)
+        if data is not None and data.ndim < 2 and data.dtype != object:
+            raw = data.tobytes()
+    return value.dtype, value.shape, value.other_type, raw
 
 
-@lru_cache(maxsize=8192)
+@lru_cache(maxsize=_MOST_REMEMBERED)
 def _infer_types(
     op: str,
     domain: str,
     opset: int,
     attributes: tuple[bytes, ...],
     inputs: tuple[_Input | None, ...],
-    captures: tuple[_Input, ...],
+    captures: tuple[tuple[str, _Input], ...],
     outputs: tuple[bool, ...],
 ) -> list[tuple[int, Any, bytes | None]] | str | None:
     schema = schema_of(op, opset, domain)
     if schema is None:
         return None
     proto = onnx.NodeProto(op_type=op, domain=domain)
-    proto.input.extend(item[0] if item else "" for item in inputs)
+    proto.input.extend(f"<{i}>" if item else "" for i, item in enumerate(inputs))
+    named = [(name, item) for name, item in zip(proto.input, inputs, strict=True) if item]
     proto.output.extend(f"<out{i}>" if present else "" for i, present in enumerate(outputs))
     for data in attributes:
         proto.attribute.add().MergeFromString(data)
     symbols: dict[Free, str] = {}
     types, constants = {}, {}
-    for name, dtype, shape, other_type, raw in (*filter(None, inputs), *captures):
+    for name, (dtype, shape, other_type, raw) in (*named, *captures):
         types[name] = onnx.TypeProto()
         write_type(
             Value(name, dtype, shape, other_type=other_type),

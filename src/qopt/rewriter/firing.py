@@ -7,7 +7,6 @@ import numpy as np
 
 from qopt.graph.build import Builder
 from qopt.graph.core import Graph, Node, Value
-from qopt.graph.cost import elements
 from qopt.graph.dims import Free, Undecided
 from qopt.graph.origin import Origin
 from qopt.graph.spelling import Unbuildable
@@ -39,6 +38,7 @@ def fire(space: Workspace, rule: Rule, match: Match) -> None:
         NEIGHBOUR_READS.count += 1  # in the checks below
         results = _results(rule, root, returned, builder)
         nodes = needed(builder.nodes, results.values())
+        _refuse_circles(graph, rule, root, results, nodes)
         _refuse_bloat(match, nodes)
         leaving = _leaving(graph, rule, match, results, nodes)
         if len(match.nodes) == 1:
@@ -95,7 +95,9 @@ def _refuse_listed_weights(graph: Graph, match: Match) -> None:
 
 def _refuse_bloat(match: Match, nodes: list[Node]) -> None:
     def stored(group: Iterable[Node]) -> int:
-        return sum(map(elements, {v for node in group for v in node.reads if v.const is not None}))
+        return sum(
+            {v: v.const.size for n in group for v in n.reads if v.const is not None}.values()
+        )
 
     size = stored(nodes)
     if size > _MOST_NEW_WEIGHTS and size > _MOST_GROWTH * stored(match.nodes):
@@ -121,27 +123,32 @@ def _results(rule: Rule, root: Node, returned: Any, builder: Builder) -> dict[Va
                 raise RuleError(rule.path, rule.line, f"{rule.name} returned {show(after)}")
             _check_type(before, after)
             results[before] = after
-    if any(builder.graph.is_used(value) for value in root.results[len(given) :]):
+    if any(map(builder.graph.is_used, root.results[len(given) :])):
         raise RuleError(rule.path, rule.line, f"{rule.name} must return a list for {root!r}")
-    if all(before is after for before, after in results.items()):
+    return results
+
+
+def _refuse_circles(
+    graph: Graph, rule: Rule, root: Node, results: dict[Value, Value], nodes: list[Node]
+) -> None:
+    """The root must be able to go, and not come back as it was."""
+    if list(results) == list(results.values()):
         raise Declined(Reason("a result that differs from the match"))
-    for node in needed(builder.nodes, results.values()):
-        if any(value.producer is root for value in node.reads):
+    own = set(root.results)
+    for node in nodes:
+        if not own.isdisjoint(node.reads):
             problem = f"{rule.name} builds its result from the tensor that it replaces"
             raise RuleError(rule.path, rule.line, problem, "build it from the pattern's inputs")
-    if any(after.producer is root for after in results.values()):
+    if not own.isdisjoint(results.values()):
         raise Declined(Reason("a result that does not rest on the node that it replaces"))
-    if root.kind == "Identity" and any(
-        needs_identity(builder.graph, *pair) for pair in results.items()
-    ):
+    if root.kind == "Identity" and any(needs_identity(graph, *pair) for pair in results.items()):
         raise Declined(Reason("a tensor whose name may go"))
-    return results
 
 
 def _check_type(before: Value, after: Value) -> None:
     """Catches every rewrite that a broadcast, a dropped axis or a type would make wrong."""
     fits = not before.dtype or before.dtype == after.dtype
-    if fits and before.shape is not None:
+    if fits and before.shape is not None and before.shape != after.shape:
         if after.shape is None:
             raise Undecided
         fits = len(before.shape) == len(after.shape)
@@ -159,15 +166,17 @@ def _leaving(
     graph: Graph, rule: Rule, match: Match, results: dict[Value, Value], nodes: list[Node]
 ) -> list[Node]:
     """The matched nodes that go. One that others read too may only stay if the rule says so."""
+    if len(match.nodes) == 1:
+        return list(match.nodes)
     staying: set[Node] = set()
 
     def keep(values: list[Value]) -> None:
-        for value in values:
+        for value in values:  # which grow, by what a node that stays reads
             if value.producer in match.nodes and value.producer not in staying:
                 staying.add(value.producer)
-                keep(value.producer.reads)
+                values += value.producer.reads
 
-    keep([*results.values(), *(value for node in nodes for value in node.reads)])
+    keep([*results.values(), *[value for node in nodes for value in node.reads]])
     for node in match.nodes[1:]:
         for value in node.results if node not in staying else ():
             if value.is_output or any(r not in match.nodes for r in graph.readers(value)):

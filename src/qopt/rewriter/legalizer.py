@@ -9,6 +9,7 @@ result never varies.
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 from qopt.graph.core import Change, Node
@@ -92,7 +93,7 @@ class Legalizer:
             found.append(
                 _Candidate(0, "expand_definition", partial(expand_definition, space, node))
             )
-        return sorted(found, key=lambda candidate: (candidate.rank, candidate.name))
+        return sorted(found, key=attrgetter("rank", "name"))
 
     def _steps(self, rule: Rule, root: Node, node: Node) -> list[tuple[int, Callable[[], None]]]:
         """For each match at `root` that includes `node`, its size and what fires the rule on it."""
@@ -117,11 +118,12 @@ class Legalizer:
             return False
         graph, form = self.space.graph, self._outline(node)
         # The same node after the same operators again means that the rules go round in a circle.
-        place = form, tuple(other.kind for other in graph.producers(node))
+        producers = graph.producers(node)
+        place = form, *[other.kind for other in producers]
         if place in above:
             return False
         # Many orders of the same rules lead to one dead end, and each would explore it again.
-        neighbours = graph.producers(node) + graph.consumers(node)
+        neighbours = producers + graph.consumers(node)
         spot = form, tuple(map(self._outline, neighbours)), self._is_new(node) or node
         least = self._dead_ends.get(spot, MOST_DEPTH)
         if len(above) >= least:
@@ -145,8 +147,8 @@ class Legalizer:
         reasons: dict[str, Reason],
     ) -> bool:
         candidates = self._candidates(node)
-        near = tuple(other.kind for other in neighbours)
-        situation = form, near, tuple(candidate[:2] for candidate in candidates)
+        near = tuple([other.kind for other in neighbours])
+        situation = form, near, *[candidate[:2] for candidate in candidates]
         # Models repeat their layers: what won for one is tried alone for the next.
         if situation in self._winners:
             known = candidates[self._winners[situation]]
@@ -171,6 +173,8 @@ class Legalizer:
         for candidate in candidates:
             reason = self._try(candidate, node, above)
             if reason is None:
+                if len(candidates) == 1:
+                    return candidate
                 cost = space.cost_since(mark)
                 if best is None or cost < best[0]:
                     if candidate is candidates[-1]:

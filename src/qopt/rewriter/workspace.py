@@ -72,14 +72,15 @@ class Workspace:
         """One step: the root `matched[0]` goes, with those matched nodes that are `leaving`."""
         root, nodes = matched[0], needed(built, results.values())
         gone = sorted(matched if leaving is None else leaving, key=lambda node: node.order)
-        origin = Origin.merged(rule, (node.origin or Origin((), (node.label,)) for node in gone))
+        origin = Origin.merged(rule, [node.origin or Origin((), (node.label,)) for node in gone])
         heirs = [node for node in gone if node.name]
         for node in reversed(nodes):
             # Vendors' options name nodes, so a Conv that absorbs its neighbour stays that Conv.
-            heir = next((old for old in reversed(heirs) if old.op == node.op), None)
-            if heir:
-                heirs.remove(heir)
-            node.name = heir.name if heir else self.graph.fresh_name(root.label, f"{node.op}_node")
+            if alike := [old for old in heirs if old.op == node.op]:
+                heirs.remove(alike[-1])
+                node.name = alike[-1].name
+            else:
+                node.name = self.graph.fresh_name(root.label, f"{node.op}_node")
         splice(self.graph, root, results, nodes, origin)
         self.log(rule, root.label, gone, nodes)
 

@@ -22,6 +22,7 @@ class Partition:
         self.verdicts = {node: judge.verdict(node) for node in self.nodes}
         for node, rule in host_part(self._graph, self._target).items():
             self.verdicts[node] = Verdict("rejected", rule, Reason("a place before the cut"))
+        self._scalar_makers = {n for n in self.nodes for value in n.results if value.shape == ()}
         self.subgraphs = self._subgraphs()
         while self._demote():
             self.subgraphs = self._subgraphs()
@@ -39,7 +40,7 @@ class Partition:
                 reason = Reason("a subgraph that does more than change shapes")
                 moved |= self._reject(group, reason)
             elif target.keeps_scalars:
-                leaking = [node for node in group if self._leaks_scalar(node, members)]
+                leaking = [n for n in group if n in self._scalar_makers and self._leaks(n, members)]
                 moved |= self._reject(leaking, Reason("no rank-0 tensor to leave its subgraph"))
         return moved
 
@@ -47,7 +48,7 @@ class Partition:
         self.verdicts.update(dict.fromkeys(nodes, Verdict("rejected", None, reason)))
         return bool(nodes)
 
-    def _leaks_scalar(self, node: Node, members: set[Node]) -> bool:
+    def _leaks(self, node: Node, members: set[Node]) -> bool:
         return any(
             value.shape == ()
             and not value.is_weight

@@ -27,8 +27,9 @@ def survey(judge: Judge, tried: Mapping[Node, Mapping[str, Reason]] | None = Non
     graph, target = judge.graph, judge.target
     partition = Partition(judge)
     left = [node for node in partition.nodes if not partition.on_npu(node)]
-    total = sum(map(macs, partition.nodes))
-    on_npu = total - sum(map(macs, left))
+    work = {node: macs(node) for node in partition.nodes}
+    total = sum(work.values())
+    on_npu = total - sum(work[node] for node in left)
     obstacles = []
     if 0 < target.top_opset < graph.opset and not _only_for_pairs(graph):
         obstacles.append(
@@ -68,23 +69,24 @@ def survey(judge: Judge, tried: Mapping[Node, Mapping[str, Reason]] | None = Non
         obstacles=obstacles,
         warnings=[*_whole_model_risks(graph, target, partition), *_node_risks(judge, partition)],
         evidence={strength: count for strength, count in evidence.most_common() if strength},
-        stretches=list(_stretches(partition)),
+        stretches=list(_stretches(partition, work)),
     )
 
 
-def _stretches(partition: Partition) -> Iterator[Stretch]:
+def _stretches(partition: Partition, work: dict[Node, int]) -> Iterator[Stretch]:
     """Without the dequantized weights that only the CPU reads, which are in no subgraph."""
     places = {node: at for at, group in enumerate(partition.subgraphs) for node in group}
     placed = (node for node in partition.nodes if node in places or not partition.on_npu(node))
     numbers: dict[int, int] = {}
     for place, run in groupby(placed, places.get):
         nodes = list(run)
+        ops = [node.op for node in nodes]
         yield Stretch(
             subgraph=None if place is None else numbers.setdefault(place, len(numbers)),
             nodes=len(nodes),
-            macs=sum(map(macs, nodes)),
+            macs=sum([work[node] for node in nodes]),
             first=nodes[0].label,
-            ops=dict(Counter(node.op for node in nodes).most_common()),
+            ops=dict(Counter(ops).most_common()) if len(ops) > 1 else {ops[0]: 1},
         )
 
 
@@ -158,7 +160,7 @@ def _whole_model_risks(graph: Graph, target: Target, partition: Partition) -> It
             f"{target.most_subgraphs} largest, and the rest runs on the CPU too.",
             "Remove the CPU nodes that part them, or cut the model with --end or --cut-tail.",
         )
-    quantized = any(node.kind in (QUANTIZE, DEQUANTIZE) for node in graph)
+    quantized = graph.has_pairs and any(node.kind in (QUANTIZE, DEQUANTIZE) for node in graph)
     most = target.most_quantized_nodes if quantized else target.most_nodes
     largest = max(map(len, partition.subgraphs), default=0)
     if 0 < most < largest:
