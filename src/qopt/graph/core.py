@@ -133,7 +133,8 @@ class Node:
         return f"{self.op} {self.label!r}"
 
 
-class Change(NamedTuple):
+@dataclass(slots=True)
+class Change:
     """A node that came or went (`field` is empty), or one field's old and new value."""
 
     subject: Any
@@ -191,11 +192,7 @@ class Graph:
 
     def _sorted(self) -> list[Node]:
         nodes = sorted(self._nodes, key=attrgetter("order"))
-        if not any(
-            value.producer is not None and value.producer.order >= node.order
-            for node in nodes
-            for value in node.reads
-        ):
+        if not [n for n in nodes for v in n.reads if v.producer and v.producer.order >= n.order]:
             return nodes
         vertices = nx.lexicographical_topological_sort(
             self.topology, key=lambda vertex: vertex.order if isinstance(vertex, Node) else ()
@@ -229,7 +226,10 @@ class Graph:
         return [value.producer for value in node.reads if value.producer is not None]
 
     def consumers(self, node: Node) -> list[Node]:
-        return [reader for value in node.results for reader in self._successors.get(value, ())]
+        readers: list[Node] = []
+        for value in node.results:
+            readers += self._successors.get(value, ())
+        return readers
 
     def is_dead(self, node: Node) -> bool:
         for value in node.results:  # noqa: SIM110 (every visit asks, and a generator is slower)

@@ -4,7 +4,7 @@ Models repeat their layers. A node's form is all of it but its names, its neighb
 numbers in its weights. Its context is its form with those of the nodes that feed it.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from itertools import count
 from operator import attrgetter
@@ -48,15 +48,15 @@ def context_of(graph: Graph, node: Node) -> Form:
     """For a graph without Q/DQ pairs, which a pattern may see through."""
     context: Form | None = node.memo.get(CONTEXT)
     if context is None:
-        form, tensors, feeders = form_of(graph, node), list(node.reads), list[Form | None]()
+        form, tensors = form_of(graph, node), list(node.reads)
+        feeders: list[Form | None] = []
         for value in node.reads:
             if value.producer is None:
                 feeders.append(None)
             else:
                 feeders.append(form_of(graph, value.producer))
                 tensors += value.producer.reads
-        places = dict(zip(tensors, count()))  # which of the tensors are one and the same
-        key = form, *feeders, *map(places.get, tensors)
+        key = form, *feeders, *_repeats(tensors)
         context = graph.forms.get(key)
         if context is None:
             context = graph.forms[key] = Form(form.outline, form.is_fixed)
@@ -64,8 +64,16 @@ def context_of(graph: Graph, node: Node) -> Form:
     return context
 
 
+def _repeats(tensors: list[Value]) -> Iterable[int]:
+    """Tells which of the tensors are one and the same, if any are."""
+    if len(set(tensors)) == len(tensors):
+        return ()
+    return map(dict(zip(tensors, count())).__getitem__, tensors)
+
+
 def _outline(node: Node, has_pairs: bool) -> Hashable:
-    named, parts = signature(node.kind), list[Hashable]()
+    named = signature(node.kind)
+    parts: list[Hashable] = []
     has_settings = named is not None and bool(named.settings)
     first_seen: dict[Value, int] = {}
     for position, value in enumerate(node.inputs):

@@ -1,26 +1,30 @@
-"""Build what a rule has built before, for another match of the same forms, without the rule.
+"""Match and evaluate a rule once for each context, and copy the outcome at every other.
 
 A blueprint is only drawn where the rule and the builder saw nothing but forms. Following it
 then gives the very nodes, constants and names that the rule would give.
 """
 
-from collections.abc import Hashable
+from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from qopt.graph.build import Builder, Built, Named
 from qopt.graph.core import Array, Graph, Node, Value
-from qopt.graph.dims import Free, Shape
-from qopt.graph.forms import form_of
+from qopt.graph.dims import Shape
+from qopt.graph.forms import context_of
 from qopt.graph.protos import FLOATS
 from qopt.graph.runtime import evaluate
 from qopt.graph.shapes import SHAPED_BY_FLOATS
 from qopt.graph.spelling import Unbuildable
 from qopt.graph.traits import RESHAPES
 from qopt.rulelang.frame import Frame
-from qopt.rulelang.matcher import Match
+from qopt.rulelang.matcher import Match, Matcher
 from qopt.rulelang.rule import Rule
 from qopt.rulelang.values import reads_beyond_forms
+
+_MOST_MATCHES = 8  # at one root; a pattern of many commutative operators has no end of them
 
 # A place is an index into the tensors of the match, which the new ones follow as they are made.
 Places = dict[Value, int]
@@ -49,48 +53,74 @@ class _Unlike(Exception):
     """Matches of the same forms may differ in this."""
 
 
+@dataclass(slots=True)
+class _Precedent:
+    """A match that a rule has in every context of one kind."""
+
+    index: int  # among the rule's matches there
+    feeders: list[int]  # which inputs of the root its other nodes compute
+    blueprint: _Blueprint | None = None
+
+
+@dataclass(slots=True)
+class Site:
+    """Where a rule matches. With a precedent, the match itself is only made if it is needed."""
+
+    nodes: tuple[Node, ...]  # the root first
+    match: Match | None = None
+    precedent: _Precedent | None = None
+
+
 class Blueprints:
     def __init__(self, graph: Graph, chip: dict[str, Any]) -> None:
         self._graph, self._chip = graph, chip
-        self._drawn: dict[Hashable, _Blueprint] = {}
+        self._matcher = Matcher(graph)
 
-    def evaluate(self, rule: Rule, match: Match, builder: Builder) -> Any:
-        """What the rule returns for the match. Its new nodes go to the builder, which is empty."""
-        tensors = list(dict.fromkeys([v for n in match.nodes for v in n.reads + n.results]))
-        places = {value: place for place, value in enumerate(tensors)}
-        key = self._key(rule, match, places)
-        if blueprint := self._drawn.get(key):
-            return _follow(blueprint, tensors, builder)
-        reads = reads_beyond_forms()
-        frame = Frame(self._graph, self._chip, builder, matched=match.nodes)
-        returned = rule.evaluate(match, frame)
-        if key is not None and reads == reads_beyond_forms():
+    def sites(self, rule: Rule, root: Node) -> Iterable[Site]:
+        if not rule.fits_a_context(self._graph):
+            return self._matched(rule, root)
+        memo = context_of(self._graph, root).memo
+        if (precedents := memo.get((self, rule))) is not None:
+            return [Site(_nodes_of(known, root), None, known) for known in precedents]
+        reads, matched = reads_beyond_forms(), iter(self._matched(rule, root))
+        sites = list(islice(matched, _MOST_MATCHES))
+        if len(sites) < _MOST_MATCHES and reads == reads_beyond_forms():
+            producers = [value.producer for value in root.reads]
+            for index, site in enumerate(sites):
+                site.precedent = _Precedent(index, list(map(producers.index, site.nodes[1:])))
+            memo[self, rule] = [site.precedent for site in sites]
+        return chain(sites, matched)
+
+    def _matched(self, rule: Rule, root: Node) -> Iterable[Site]:
+        return (Site(match.nodes, match) for match in self._matcher.matches(rule.pattern, root))
+
+    def evaluate(self, rule: Rule, site: Site, builder: Builder) -> Any:
+        """What the rule returns at the site. Its new nodes go to the builder, which is empty."""
+        tensors = list(dict.fromkeys([v for n in site.nodes for v in n.reads + n.results]))
+        # Inference reads the numbers that are known of a tensor, and they are no part of a form.
+        precedent = None if [v for v in tensors if v.known is not None] else site.precedent
+        if precedent and precedent.blueprint:
+            return _follow(precedent.blueprint, tensors, builder)
+        match, reads = self._match(rule, site), reads_beyond_forms()
+        returned = rule.evaluate(match, Frame(self._graph, self._chip, builder, matched=site.nodes))
+        if precedent and reads == reads_beyond_forms():
             with suppress(_Unlike):
-                self._drawn[key] = _draw(builder, returned, places)
+                places = {value: place for place, value in enumerate(tensors)}
+                precedent.blueprint = _draw(builder, returned, places)
         return returned
 
-    def _key(self, rule: Rule, match: Match, places: Places) -> Hashable:
-        graph = self._graph
-        if graph.has_pairs or match.miss or any(value.known is not None for value in places):
-            return None
-        try:
-            bindings = [(name, _frozen(item, places)) for name, item in match.bindings.items()]
-        except _Unlike:
-            return None
-        wiring = [places[value] for node in match.nodes for value in node.reads + node.results]
-        return rule, *[form_of(graph, node) for node in match.nodes], *wiring, *bindings
+    def _match(self, rule: Rule, site: Site) -> Match:
+        if site.match is not None:
+            return site.match
+        assert site.precedent is not None
+        matches = self._matcher.matches(rule.pattern, site.nodes[0])
+        return next(islice(matches, site.precedent.index, None))
 
 
-def _frozen(item: Any, places: Places) -> Hashable:
-    if isinstance(item, Value):
-        return "tensor", _place(item, places)
-    if isinstance(item, list):
-        return tuple([_frozen(part, places) for part in item])
-    if isinstance(item, dict):
-        return tuple([(name, _frozen(part, places)) for name, part in item.items()])
-    if item is None or isinstance(item, int | float | str | Free):
-        return item
-    raise _Unlike
+def _nodes_of(precedent: _Precedent, root: Node) -> tuple[Node, ...]:
+    if not precedent.feeders:
+        return (root,)
+    return root, *filter(None, [root.reads[at].producer for at in precedent.feeders])
 
 
 def _place(value: Any, places: Places) -> int:

@@ -12,9 +12,9 @@ from qopt.graph.origin import Origin
 from qopt.graph.spelling import Unbuildable
 from qopt.graph.splice import needed, needs_identity
 from qopt.graph.traits import MOVES, WEIGHTED
+from qopt.rewriter.blueprints import Site
 from qopt.rewriter.requantize import keep_quantized
 from qopt.rewriter.workspace import Workspace
-from qopt.rulelang.matcher import Match
 from qopt.rulelang.outcomes import FIXED_SHAPE, Declined, Reason, RuleError
 from qopt.rulelang.rule import Rule
 from qopt.rulelang.values import NEIGHBOUR_READS, show
@@ -23,26 +23,26 @@ _MOST_NEW_WEIGHTS = 1 << 23
 _MOST_GROWTH = 16
 
 
-def fire(space: Workspace, rule: Rule, match: Match) -> None:
+def fire(space: Workspace, rule: Rule, site: Site) -> None:
     """Make the rule's step, or raise `Declined` with the graph as it was."""
-    graph, root = space.graph, match.nodes[0]
+    graph, root = space.graph, site.nodes[0]
     builder = Builder(graph, root.results[0].name)
     try:
-        _refuse_empty(match)
+        _refuse_empty(site)
         if graph.defaults and rule.built_in and rule.kind in ("legalize", "prefer"):
-            _refuse_listed_weights(graph, match)
+            _refuse_listed_weights(graph, site)
         # Rules over several nodes mostly work on weights, which costs more than this check.
-        if len(match.nodes) > 1:
-            _refuse_fused(space, match)
-        returned = space.blueprints.evaluate(rule, match, builder)
+        if len(site.nodes) > 1:
+            _refuse_fused(space, site)
+        returned = space.blueprints.evaluate(rule, site, builder)
         NEIGHBOUR_READS.count += 1  # in the checks below
         results = _results(rule, root, returned, builder)
         nodes = needed(builder.nodes, results.values())
         _refuse_circles(graph, rule, root, results, nodes)
-        _refuse_bloat(match, nodes)
-        leaving = _leaving(graph, rule, match, results, nodes)
-        if len(match.nodes) == 1:
-            _refuse_fused(space, match)
+        _refuse_bloat(site, nodes)
+        leaving = _leaving(graph, rule, site, results, nodes)
+        if len(site.nodes) == 1:
+            _refuse_fused(space, site)
         if graph.has_pairs:
             nodes = keep_quantized(builder, leaving, results, nodes)
     except Undecided:
@@ -63,28 +63,28 @@ def fire(space: Workspace, rule: Rule, match: Match) -> None:
         for reader in graph.consumers(root):
             was = reader.origin or Origin((), (reader.label,))
             graph.assign(reader, origin=Origin.merged(rule.name, [was]))
-    space.replace(rule.name, match.nodes, results, nodes, leaving)
+    space.replace(rule.name, site.nodes, results, nodes, leaving)
 
 
-def _refuse_fused(space: Workspace, match: Match) -> None:
-    for node in match.nodes:
+def _refuse_fused(space: Workspace, site: Site) -> None:
+    for node in site.nodes:
         if space.judge.shields(node):
             NEIGHBOUR_READS.count += 1
             raise Declined(Reason("nodes that the target does not fuse", f"{node!r} is fused"))
 
 
-def _refuse_empty(match: Match) -> None:
+def _refuse_empty(site: Site) -> None:
     # To Reshape a 0 means "copy", so shapes that a rule computes from these would be wrong.
-    for node in match.nodes:
+    for node in site.nodes:
         for value in node.reads + node.results:
             if value.const is None and value.shape and 0 in value.shape:
                 raise Declined(Reason("tensors with elements", show(value)))
 
 
-def _refuse_listed_weights(graph: Graph, match: Match) -> None:
+def _refuse_listed_weights(graph: Graph, site: Site) -> None:
     """Rules would take such weights for computed ones, and make a MatMul of a plain Conv."""
     NEIGHBOUR_READS.count += 1
-    for node in match.nodes:
+    for node in site.nodes:
         for value in node.reads[1:] if node.kind in WEIGHTED else ():
             while value.producer and value.producer.kind in MOVES | {"Cast"}:
                 value = value.producer.reads[0]
@@ -93,14 +93,14 @@ def _refuse_listed_weights(graph: Graph, match: Match) -> None:
                 raise Declined(Reason("--enable freeze_defaults", found))
 
 
-def _refuse_bloat(match: Match, nodes: list[Node]) -> None:
+def _refuse_bloat(site: Site, nodes: list[Node]) -> None:
     def stored(group: Iterable[Node]) -> int:
         return sum(
             {v: v.const.size for n in group for v in n.reads if v.const is not None}.values()
         )
 
     size = stored(nodes)
-    if size > _MOST_NEW_WEIGHTS and size > _MOST_GROWTH * stored(match.nodes):
+    if size > _MOST_NEW_WEIGHTS and size > _MOST_GROWTH * stored(site.nodes):
         raise Declined(Reason("constants of a moderate size", f"{size:,} elements"))
 
 
@@ -163,25 +163,25 @@ def _check_type(before: Value, after: Value) -> None:
 
 
 def _leaving(
-    graph: Graph, rule: Rule, match: Match, results: dict[Value, Value], nodes: list[Node]
+    graph: Graph, rule: Rule, site: Site, results: dict[Value, Value], nodes: list[Node]
 ) -> list[Node]:
     """The matched nodes that go. One that others read too may only stay if the rule says so."""
-    if len(match.nodes) == 1:
-        return list(match.nodes)
+    if len(site.nodes) == 1:
+        return list(site.nodes)
     staying: set[Node] = set()
 
     def keep(values: list[Value]) -> None:
         for value in values:  # which grow, by what a node that stays reads
-            if value.producer in match.nodes and value.producer not in staying:
+            if value.producer in site.nodes and value.producer not in staying:
                 staying.add(value.producer)
                 values += value.producer.reads
 
     keep([*results.values(), *[value for node in nodes for value in node.reads]])
-    for node in match.nodes[1:]:
+    for node in site.nodes[1:]:
         for value in node.results if node not in staying else ():
-            if value.is_output or any(r not in match.nodes for r in graph.readers(value)):
+            if value.is_output or any(r not in site.nodes for r in graph.readers(value)):
                 if not rule.shared:
                     needs = "inner results that nothing else reads"
                     raise Declined(Reason(needs, f"{value.name!r} is used elsewhere"))
                 keep([value])
-    return [node for node in match.nodes if node not in staying]
+    return [node for node in site.nodes if node not in staying]

@@ -19,15 +19,11 @@ from qopt.rewriter.firing import fire
 from qopt.rewriter.passes import expand_definition
 from qopt.rewriter.sweep import Sweep
 from qopt.rewriter.workspace import Workspace
-from qopt.rulelang.matcher import Matcher
 from qopt.rulelang.outcomes import Declined, Reason
 from qopt.rulelang.rule import Rule, RuleSet
-from qopt.rulelang.values import reads_beyond_forms
 
 MOST_DEPTH = 16
 MOST_TRIALS = 1500  # for one node, with all that it leads to
-# A form remembers how often a rule of one node matches it. Most candidates are never tried.
-_MATCHES = "matches"
 
 
 class _Candidate(NamedTuple):
@@ -53,7 +49,6 @@ class Legalizer:
         self._tidy = tidy
         self._guard = guard
         self._expands = expands
-        self._matcher = Matcher(space.graph)
         self._trials = 0
         self._winners: dict[Hashable, int] = {}
         self._hopeless: dict[Hashable, dict[str, Reason]] = {}
@@ -80,34 +75,22 @@ class Legalizer:
             )
         return False
 
-    def _outline(self, node: Node) -> Hashable:
+    def _outline(self, node: Node) -> int:
         return form_of(self.space.graph, node).outline
 
     def _candidates(self, node: Node) -> list[_Candidate]:
         space, found = self.space, []
         for rule, root in self._rules.around(space.graph, node):
-            for size, apply in self._steps(rule, root, node):
-                found.append(_Candidate(size, rule.name, apply, rule.is_users_preference))
+            for site in space.blueprints.sites(rule, root):
+                if node in site.nodes:
+                    apply, size = partial(fire, space, rule, site), len(site.nodes)
+                    found.append(_Candidate(size, rule.name, apply, rule.is_users_preference))
         # Where a rule for this operator has declined, its definition would make the same mistake.
         if self._expands and not any(candidate.size == 1 for candidate in found):
             found.append(
                 _Candidate(0, "expand_definition", partial(expand_definition, space, node))
             )
         return sorted(found, key=attrgetter("rank", "name"))
-
-    def _steps(self, rule: Rule, root: Node, node: Node) -> list[tuple[int, Callable[[], None]]]:
-        """For each match at `root` that includes `node`, its size and what fires the rule on it."""
-        space, counts = self.space, form_of(self.space.graph, root).memo
-        if (count := counts.get((rule, _MATCHES))) is not None:
-            return [(1, partial(self._fire, rule, root, index)) for index in range(count)]
-        reads = reads_beyond_forms()
-        matches = [m for m in self._matcher.matches(rule.pattern, root) if node in m.nodes]
-        if not rule.spans_nodes and reads == reads_beyond_forms():
-            counts[rule, _MATCHES] = len(matches)
-        return [(len(match.nodes), partial(fire, space, rule, match)) for match in matches]
-
-    def _fire(self, rule: Rule, root: Node, index: int) -> None:
-        fire(self.space, rule, list(self._matcher.matches(rule.pattern, root))[index])
 
     def _fix(self, node: Node, above: tuple[Hashable, ...], reasons: dict[str, Reason]) -> bool:
         if all(value.const is not None for value in node.reads):

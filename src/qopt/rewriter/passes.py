@@ -161,13 +161,17 @@ def _key(node: Node) -> Hashable:
         if _is_clone(node):
             return None
         inputs = [
-            (value.dtype, value.shape, value.const.flat[:_HASHED_ELEMENTS].tobytes())
+            (value.dtype, value.shape, _first_bytes(value.const))
             if value and value.const is not None
             else value
             for value in node.inputs
         ]
         key = node.memo[_KEY] = node.op, node.attributes, tuple(inputs), *map(bool, node.outputs)
     return key
+
+
+def _first_bytes(array: np.ndarray) -> bytes:
+    return (array if array.size <= _HASHED_ELEMENTS else array.flat[:_HASHED_ELEMENTS]).tobytes()
 
 
 def _same_input(a: Value, b: Value) -> bool:

@@ -8,10 +8,10 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 
 from qopt.graph.core import Node
+from qopt.rewriter.blueprints import Site
 from qopt.rewriter.firing import fire
 from qopt.rewriter.passes import NodePass
 from qopt.rewriter.workspace import Workspace
-from qopt.rulelang.matcher import Match, Matcher
 from qopt.rulelang.outcomes import Declined, Reason
 from qopt.rulelang.rule import Rule, RuleSet
 from qopt.rulelang.values import reads_beyond_forms
@@ -47,7 +47,6 @@ class Sweep:
         self._forced = forced
         self._protected = {rule.name: rule for rule in protected}
         self._tidy = tidy
-        self._matcher = Matcher(space.graph)
         self._generations: dict[Node, tuple[str, ...]] = {}
 
     @property
@@ -80,7 +79,7 @@ class Sweep:
     def affected(self, mark: int) -> list[Node]:
         """The nodes at which a rule might fire because of the steps since `mark`."""
         graph, nodes = self.space.graph, self.space.touched(mark)
-        return nodes + [root for node in nodes for _, root in self.rules.around(graph, node)]
+        return nodes + [root for node in nodes for _, root in self.rules.above(graph, node)]
 
     def _visit(self, node: Node) -> str | None:
         for apply in self._passes:
@@ -89,18 +88,18 @@ class Sweep:
         graph = self.space.graph
         for rule in self.rules.open_at(graph, node):
             reads = reads_beyond_forms()
-            for match in self._matcher.matches(rule.pattern, node):
-                if self._attempt(rule, match):
+            for site in self.space.blueprints.sites(rule, node):
+                if self._attempt(rule, site):
                     return rule.name
             if reads == reads_beyond_forms() and not self._forced:
                 self.rules.dismiss(graph, node, rule)
         return None
 
-    def _is_own_result(self, rule: Rule, match: Match) -> bool:
+    def _is_own_result(self, rule: Rule, site: Site) -> bool:
         """A rule that adds to its match would find that match again in what it built."""
         if rule.kind == "simplify" and rule.built_in:
             return False
-        return all(node.origin and rule.name in node.origin.rules for node in match.nodes)
+        return all(node.origin and rule.name in node.origin.rules for node in site.nodes)
 
     def _note_cycle(self, rule: Rule, root: Node) -> None:
         assert root.origin is not None
@@ -110,25 +109,25 @@ class Sweep:
         elif rule.kind == "simplify":
             self.space.note(f"{rule.name} matches its own result, and was applied only once")
 
-    def _attempt(self, rule: Rule, match: Match) -> bool:
+    def _attempt(self, rule: Rule, site: Site) -> bool:
         space, mark, size = self.space, self.space.mark, len(self.space.graph)
         try:
-            fire(space, rule, match)
+            fire(space, rule, site)
         except Declined as declined:
             if self._forced:
                 self.declines[rule.name] = declined.reason
             return False
-        if len(space.graph) >= size and self._is_own_result(rule, match):
+        if len(space.graph) >= size and self._is_own_result(rule, site):
             space.graph.undo(mark)
-            self._note_cycle(rule, match.nodes[0])
+            self._note_cycle(rule, site.nodes[0])
             return False
         if self._tidy and not self._forced:
             self._tidy.run(space.added(mark))
-        if not self._forced and (self.undoes(match.nodes, mark) or not space.keeps_legality(mark)):
+        if not self._forced and (self.undoes(site.nodes, mark) or not space.keeps_legality(mark)):
             space.graph.undo(mark)
             return False
         # Our own simplifications may rightly pass a node down a long chain; the budget bounds them.
-        earlier = max((self._generations.get(node, ()) for node in match.nodes), key=len)
+        earlier = max((self._generations.get(node, ()) for node in site.nodes), key=len)
         if len(space.graph) >= size and (earlier or self._forced or not rule.built_in):
             if len(earlier) >= MOST_GENERATIONS:
                 raise Runaway(list(dict.fromkeys([rule.name, *earlier[:-9:-1]])))
@@ -141,7 +140,7 @@ class Sweep:
         space = self.space
         for rule in (self._protected[name] for name in sorted(names & self._protected.keys())):
             for node in space.added(mark):
-                for again in self._matcher.matches(rule.pattern, node):
+                for again in space.blueprints.sites(rule, node):
                     before = space.mark
                     try:
                         fire(space, rule, again)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 from qopt.graph.core import Graph, Node
@@ -19,6 +20,7 @@ from qopt.rulelang.values import ANY
 
 REWRITE_KINDS = ("simplify", "legalize", "prefer", "approximate")
 TARGET_KINDS = ("accept", "limit", "warn", "cut")
+_kind_of = attrgetter("kind")
 
 
 @dataclass(eq=False)
@@ -72,6 +74,10 @@ class Rule:
     def spans_nodes(self) -> bool:
         return self.depth > 1
 
+    def fits_a_context(self, graph: Graph) -> bool:
+        """Whether a node's context holds all that the pattern can see from there."""
+        return self.depth <= 2 and not graph.has_pairs
+
     def evaluate(self, match: Match, frame: Frame) -> Any:
         """What the body returns. Raises `Declined` or `Undecided` where it does not apply."""
         if match.miss:
@@ -100,7 +106,7 @@ class RuleSet:
         self._memo_key = name or self
         self._by_root: dict[tuple[str, frozenset[str]], list[Rule]] = {}
         self._by_member: dict[str, dict[Path, list[Rule]]] = {}
-        self._by_readers: dict[tuple[str, frozenset[str]], dict[Path, list[Rule]]] = {}
+        self._by_readers: dict[tuple[str, ...], dict[Path, list[Rule]]] = {}
 
     def rooted_at(self, node: Node) -> list[Rule]:
         reads = map(under_pairs, node.reads) if self._judging else node.reads
@@ -125,7 +131,7 @@ class RuleSet:
         """The rule has declined every match at this root, and has read nothing but their forms."""
         if rule.depth == 1:
             form_of(graph, node).memo.setdefault(self._memo_key, set()).add(rule)
-        if rule.depth <= 2 and not graph.has_pairs:
+        if rule.fits_a_context(graph):
             rules = [other for other in self.open_at(graph, node) if other is not rule]
             context_of(graph, node).memo[self._memo_key] = rules
 
@@ -137,9 +143,15 @@ class RuleSet:
 
     def around(self, graph: Graph, node: Node) -> list[tuple[Rule, Node]]:
         """Each rule, with a root, whose match there could include `node`."""
-        found = {(rule, node): None for rule in self.rooted_at(node)}
+        return [(rule, node) for rule in self.rooted_at(node)] + self.above(graph, node)
+
+    def above(self, graph: Graph, node: Node) -> list[tuple[Rule, Node]]:
+        """The same for roots other than the node itself."""
+        if not (paths := self._paths_through(graph, node)):
+            return []
+        found: dict[tuple[Rule, Node], None] = {}
         reached: dict[Path, list[Node]] = {(): [node]}
-        for path, rules in self._paths_through(graph, node).items():
+        for path, rules in paths.items():
             for root in self._follow(graph, path, reached):
                 starting = self.rooted_at(root)
                 found.update({(rule, root): None for rule in rules if rule in starting})
@@ -154,12 +166,12 @@ class RuleSet:
 
     def _paths_through(self, graph: Graph, node: Node) -> dict[Path, list[Rule]]:
         """The ways up to a root that begin with one of the node's readers."""
-        if not (paths := self._paths_from(node.kind)):
-            return paths
-        kinds = frozenset([reader.kind for reader in self._consumers(graph, node)])
-        if (key := (node.kind, kinds)) not in self._by_readers:
-            self._by_readers[key] = {p: r for p, r in paths.items() if p[0] & kinds or ANY in p[0]}
-        return self._by_readers[key]
+        key = node.kind, *map(_kind_of, self._consumers(graph, node))
+        paths = self._by_readers.get(key)
+        if paths is None:
+            kinds, every = {*key[1:], ANY}, self._paths_from(node.kind)
+            paths = self._by_readers[key] = {p: rules for p, rules in every.items() if p[0] & kinds}
+        return paths
 
     def _paths_from(self, kind: str) -> dict[Path, list[Rule]]:
         if kind not in self._by_member:

@@ -114,7 +114,7 @@ class Judge:
     def _warned_of(self, rule: Rule, node: Node) -> list[Node]:
         """The nodes that the rule warns of, for its matches at this root."""
         graph, reads, key = self.graph, reads_beyond_forms(), (self._memo_key, rule)
-        memo = {} if graph.has_pairs or rule.depth > 2 else context_of(graph, node).memo
+        memo = context_of(graph, node).memo if rule.fits_a_context(graph) else {}
         if key in memo:
             return [node]
         matches = (match for match in self._matcher.matches(rule.pattern, node) if not match.miss)
