@@ -1,4 +1,7 @@
-"""Load rule files. Every mistake that can be seen without a model is reported here."""
+"""Load rule files. Every mistake that can be seen without a model is reported here.
+
+The shipped files load with fewer checks, to save time. A test loads them as a user's are.
+"""
 
 import ast
 import inspect
@@ -76,14 +79,14 @@ def load_rules(
                 continue
             function = visible[tree.name]
             scope.variables.update(function.signature.parameters)
-            function.body, function.calls = statements.body(tree, scope), scope.calls
+            function.body, function.calls = _body(tree, scope, built_in), scope.calls
             functions[function] = file.path, tree.lineno
     _refuse_recursion(functions)
     return loaded
 
 
 def _parse(path: Path, built_in: bool) -> _File:
-    text = read_text(path)
+    text = path.read_text("utf-8") if built_in else read_text(path)
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(text)
@@ -197,8 +200,7 @@ def _rule(
     kind, shared = _kind(tree, scope, kinds)
     pattern = PatternReader(scope).read(tree)
     variables = frozenset(scope.variables)
-    # A run needs few of the shipped rules, and their examples have shown that they compile.
-    body = _compiled_late(tree, scope) if built_in else statements.body(tree, scope)
+    body = _body(tree, scope, built_in)
     if kind in (*REWRITE_KINDS, "cut") and not _returns(tree.body):
         wanted = "the tensors to end at" if kind == "cut" else f"what replaces {pattern.name}"
         scope.fail(tree, f"{tree.name} returns nothing", f"return {wanted}")
@@ -219,7 +221,10 @@ def _rule(
     )
 
 
-def _compiled_late(tree: ast.FunctionDef, scope: Scope) -> Code:
+def _body(tree: ast.FunctionDef, scope: Scope, built_in: bool) -> Code:
+    """A run needs few of the shipped bodies, so each is compiled when it is first called."""
+    if not built_in:
+        return statements.body(tree, scope)
     compiled = cache(lambda: statements.body(tree, scope))
     return lambda env, frame: compiled()(env, frame)
 

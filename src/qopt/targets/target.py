@@ -157,7 +157,7 @@ def _folder(given: str | os.PathLike[str]) -> tuple[Path, bool]:
 
 
 def _read(folder: Path, built_in: bool = False) -> tuple[dict[str, Any], tuple[Rule, ...]]:
-    settings, kinds = _settings(folder / SETTINGS_FILE), (*TARGET_KINDS, *REWRITE_KINDS)
+    settings, kinds = _settings(folder / SETTINGS_FILE, built_in), (*TARGET_KINDS, *REWRITE_KINDS)
     rules = tuple(load_rules(rule_files_in([folder]), kinds, common_names(), built_in).rules)
     check_unique(rules)
     _check_names(folder / SETTINGS_FILE, settings, rules)
@@ -169,9 +169,9 @@ def _shipped(folder: Path) -> tuple[dict[str, Any], tuple[Rule, ...]]:
     return _read(folder, built_in=True)
 
 
-def _settings(path: Path) -> dict[str, Any]:
+def _settings(path: Path, built_in: bool) -> dict[str, Any]:
     try:
-        settings = tomllib.loads(read_text(path))
+        settings = tomllib.loads(path.read_text("utf-8") if built_in else read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise QoptError(f"{path}: {error}", "fix that line") from None
     if type(settings.get("format")) is int and settings["format"] != FORMAT:
