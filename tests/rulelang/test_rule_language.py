@@ -8,6 +8,9 @@ import pytest
 from oracle import fired, model, ops, rewritten
 
 import qopt
+from qopt.rulelang.library import shipped_folder, shipped_rules
+from qopt.rulelang.parser import load_rules, rule_files_in
+from qopt.rulelang.rule import REWRITE_KINDS, TARGET_KINDS
 
 RELU = "(float[2,4] x) => (y) { y = Relu(x) }"
 DESIGN_EXAMPLE = '''
@@ -241,3 +244,15 @@ def test_pattern_can_name_one_of_several_results(write):
     text = "(float[4] x) => (y) {{ a, b = Split<num_outputs=2>(x) c = Concat<axis=0>({}) y = Relu(c) }}"
     assert ops(rewritten(model(text.format("a, b")), rules=path).model) == ["Relu"]
     assert "rejoined" not in fired(rewritten(model(text.format("b, a")), rules=path))
+
+
+def test_shipped_files_pass_the_checks_that_a_users_files_get():
+    """They are loaded without those, and each body is only compiled when a model needs it."""
+    folder = shipped_folder()
+    common = load_rules([folder / "common.rules"], (), {}, built_in=False).shared
+    kinds = (*REWRITE_KINDS, *TARGET_KINDS)
+    names = []
+    for place in (folder, *sorted(path.parent for path in folder.glob("targets/*/target.toml"))):
+        files = [path for path in rule_files_in([place]) if path.name != "common.rules"]
+        names += [rule.name for rule in load_rules(files, kinds, common, built_in=False).rules]
+    assert names[: len(shipped_rules())] == [rule.name for rule in shipped_rules()]

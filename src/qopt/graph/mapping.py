@@ -7,7 +7,7 @@ import numpy as np
 
 from qopt.graph.core import Array
 
-_LEAST_RELEASED = 1 << 20  # bytes
+_LEAST_RELEASED = 1 << 16  # bytes
 
 
 class _Mapping(mmap.mmap):
