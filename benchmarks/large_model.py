@@ -41,5 +41,6 @@ if __name__ == "__main__":
     result.save(path.with_name("out.onnx"))
     seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     print(f"whole: {result.report.ok}, verification: {result.report.verification.status}")
-    print(f"{seconds:.0f} s, {peak / 2**20:.1f} GB at the peak")
+    share = peak * 1024 / path.with_name("weights.bin").stat().st_size
+    print(f"{seconds:.0f} s, {peak / 2**20:.1f} GB at the peak ({share:.2f} x the file)")
     print(f"as written: {qopt.verify(path, path.with_name('out.onnx')).status}")
