@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -86,6 +87,24 @@ def test_the_mean_is_over_each_rows_fastest_peer():
     report = Report("cpu", "portable", {}, rows)
     assert report.geometric_mean(8) == pytest.approx(4)
     assert report.geometric_mean(16) is None
+
+
+def test_a_peer_counts_by_its_fastest_right_result(monkeypatch):
+    def peer(*results):
+        ways = [Runner(lambda: None, result) for result in results]
+        return SimpleNamespace(VERSION="1", runners=lambda case, threads: ways)
+
+    right = Case(SMALL[1]).expected
+    peers = {"p": peer(lambda: ~right, lambda: right), "q": peer(lambda: ~right)}
+    seconds = [1e-6, 0.5e-6, 4e-6, 2e-6]  # qopt's, and then those of the three ways
+    monkeypatch.setattr(run, "_load_peers", lambda names: peers)
+    monkeypatch.setattr(run.Race, "_burst", lambda race, index, _: race._calls[index]())
+    monkeypatch.setattr(run.Race, "best", property(lambda _: seconds, lambda *_: None), False)
+    (row,) = run_bench(layers=SMALL[1:2], threads=[1], sweeps=1).results
+    assert row.ratio == pytest.approx(4)
+    assert row.rate / row.fastest == pytest.approx(0.5)
+    assert row.wrong["p"] == 0
+    assert row.wrong["q"] > 0.9
 
 
 def test_json_is_one_object_on_stdout():

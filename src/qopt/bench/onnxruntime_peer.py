@@ -61,13 +61,17 @@ def bound_call(session: Any, inputs: dict[str, Array], out: Array) -> Callable[[
 
 
 def runners(case: Case, threads: int) -> Iterator[Runner]:
-    """uint8 and int8 activations take different kernels, and which is faster depends on the CPU."""
+    """Each mix of types takes other kernels. Which is fastest, and right, depends on the CPU."""
     if case.layer.bits == 8:
         yield _runner(case, threads, case.x, 0)
         yield _runner(case, threads, to_signed(case.x), -128)
+        if case.layer.kind != "table":
+            yield _runner(case, threads, case.x, 0, unsigned_weights=True)
 
 
-def _runner(case: Case, threads: int, x: Array, offset: int) -> Runner:
+def _runner(
+    case: Case, threads: int, x: Array, offset: int, *, unsigned_weights: bool = False
+) -> Runner:
     layer = case.layer
     source: dict[str, Array] = {
         "x": x,
@@ -79,15 +83,15 @@ def _runner(case: Case, threads: int, x: Array, offset: int) -> Runner:
     if layer.kind == "table":
         op, inputs = "QLinearSigmoid", source | target
     else:
-        scales: dict[str, Array] = {
-            "sw": case.weight_scales,
-            "zw": np.zeros(layer.outputs, np.int8),
-        }
+        codes, zeros = case.weights, np.zeros(layer.outputs, np.int8)
+        if unsigned_weights:  # as its option session.x64quantprecision makes them
+            codes, zeros = to_unsigned(codes), to_unsigned(zeros)
+        scales: dict[str, Array] = {"sw": case.weight_scales, "zw": zeros}
         bias = {"bias": case.bias.astype(np.int32)}
         if layer.kind == "matmul":
-            op, inputs = "QGemm", source | {"w": case.weights[:, 0, 0].T} | scales | bias | target
+            op, inputs = "QGemm", source | {"w": codes[:, 0, 0].T} | scales | bias | target
         else:
-            weights = {"w": case.weights.transpose(0, 3, 1, 2)}
+            weights = {"w": codes.transpose(0, 3, 1, 2)}
             op, inputs = "QLinearConv", source | weights | scales | target | bias
             attributes = {
                 "channels_last": 1,

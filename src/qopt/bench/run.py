@@ -14,7 +14,7 @@ import numpy as np
 from qopt import kernels
 from qopt.bench.layers import LAYERS, Case, Layer
 from qopt.bench.race import Race
-from qopt.bench.runner import Runner, qopt_runner
+from qopt.bench.runner import qopt_runner
 from qopt.errors import QoptError
 
 _SWEEPS = 20
@@ -27,14 +27,16 @@ class Row:
     threads: int
     unit: str
     rate: float
-    peers: dict[str, float]
+    peers: dict[str, float]  # each in its fastest way that is right, if it has one
     # For each peer, the share of its outputs more than one step from the exact result.
     wrong: dict[str, float]
+    fastest: float | None = None  # of all the peers' ways, right or wrong
 
     @property
     def ratio(self) -> float | None:
-        """qopt's speed over the fastest peer's."""
-        return self.rate / max(self.peers.values()) if self.peers else None
+        """qopt's speed over that of the fastest peer whose result is right."""
+        right = [rate for name, rate in self.peers.items() if not self.wrong.get(name)]
+        return self.rate / max(right) if right else None
 
 
 @dataclass(frozen=True)
@@ -107,22 +109,22 @@ class _Contest:
 
     def row(self) -> Row:
         layer, expected = self._case.layer, self._case.expected
-        fastest: dict[str, tuple[float, Runner]] = {}
-        for (name, runner), taken in zip(self._entrants, self.race.best, strict=True):
-            if name not in fastest or taken < fastest[name][0]:
-                fastest[name] = taken, runner
-        rates = {name: layer.work / taken / 1e9 for name, (taken, _) in fastest.items()}
-        if not np.array_equal(fastest.pop("qopt")[1].result(), expected):
+        (_, own), *others = self._entrants
+        if not np.array_equal(own.result(), expected):
             raise QoptError(
                 f"the {kernels.current_backend()} kernels computed {layer.name} wrongly",
                 "this is a bug in qopt; QOPT_BACKEND=numba avoids the C kernels",
             )
-        wrong = {
-            name: float(np.mean(np.abs(runner.result().astype(np.int32) - expected) > 1))
-            for name, (_, runner) in fastest.items()
-        }
+        rate, *rates = (layer.work / taken / 1e9 for taken in self.race.best)
+        peers: dict[str, float] = {}
+        wrong: dict[str, float] = {}
+        for (name, runner), found in zip(others, rates, strict=True):
+            share = float(np.mean(np.abs(runner.result().astype(np.int32) - expected) > 1))
+            if name not in peers or (not share, found) > (not wrong[name], peers[name]):
+                peers[name], wrong[name] = found, share
         unit = "Gelem/s" if layer.kind == "table" else "GMAC/s"
-        return Row(layer.name, layer.bits, self._threads, unit, rates.pop("qopt"), rates, wrong)
+        fastest = max(rates, default=None)
+        return Row(layer.name, layer.bits, self._threads, unit, rate, peers, wrong, fastest)
 
 
 def _cpu_name() -> str:

@@ -18,12 +18,12 @@ class Runner(NamedTuple):
 
 
 def qopt_runner(case: Case, threads: int) -> Runner:
-    operator = _operator(case)
+    operator = operator_for(case)
     x, out = case.x, np.empty(operator.output_shape(case.x.shape), operator.output_dtype)
     return Runner(lambda: operator(x, out=out, threads=threads), lambda: out)
 
 
-def _operator(case: Case) -> kernels.Convolution | kernels.Table:
+def operator_for(case: Case) -> kernels.Convolution | kernels.Table:
     layer = case.layer
     if layer.kind == "table":
         return kernels.Table.from_function(

@@ -1,5 +1,6 @@
 """`qopt bench`."""
 
+import statistics
 from typing import TYPE_CHECKING
 
 import click
@@ -55,7 +56,7 @@ def _summary(report: "Report") -> None:
     versions = ", ".join(f"{peer} {version}" for peer, version in report.peer_versions.items())
     say(f"{report.cpu}, back end {report.backend}; {versions}\n")
     table(cells, right=True)
-    say("\nBest GMAC/s, or Gelem/s for the table. The ratio is qopt over the fastest peer.")
+    say("\nBest GMAC/s, or Gelem/s for the table. The ratio is qopt over the fastest right peer.")
     say("qopt's outputs all equal an exact NumPy model.")
     if any(share for row in report.results for share in row.wrong.values()):
         say("* Some of this peer's outputs are more than one step from the exact result.")
@@ -63,3 +64,8 @@ def _summary(report: "Report") -> None:
         if mean := report.geometric_mean(bits):
             lowest = min(report.ratios(bits))
             say(f"{bits} bits: geometric mean ratio {mean:.2f}, lowest {lowest:.2f}")
+    rows = [row for row in report.results if row.bits == 8]
+    ratios = [row.rate / row.fastest for row in rows if row.fastest]
+    if ratios != report.ratios(8):
+        mean, lowest = statistics.geometric_mean(ratios), min(ratios)
+        say(f"8 bits, if wrong results count too: geometric mean {mean:.2f}, lowest {lowest:.2f}")
