@@ -1,13 +1,19 @@
 /* The part of the vector layer that needs only AVX-512 BW and VL, with or without VNNI. */
 
-INLINE vi32 high_product(vi32 a, vi32 b, int nudge)
+/* 32 bits of each lane's product, from bit 31 or bit 32 on. */
+INLINE vi32 product_from(int bit, vi32 a, vi32 b, int nudge)
 {
     __m512i half = _mm512_set1_epi64(nudge << 30);
     __m512i even = _mm512_mul_epi32((__m512i)a, (__m512i)b) + half;
     __m512i odd = _mm512_mul_epi32(_mm512_srli_epi64((__m512i)a, 32),
                                    _mm512_srli_epi64((__m512i)b, 32)) + half;
-    return (vi32)_mm512_mask_blend_epi32(0xAAAA, _mm512_srli_epi64(even, 31), odd + odd);
+    if (bit == 31)
+        odd += odd;
+    return (vi32)_mm512_mask_blend_epi32(0xAAAA, _mm512_srli_epi64(even, bit), odd);
 }
+
+INLINE vi32 high_product(vi32 a, vi32 b, int nudge) { return product_from(31, a, b, nudge); }
+INLINE vi32 high_word(vi32 a, vi32 b, int nudge) { return product_from(32, a, b, nudge); }
 
 INLINE vi32 round_even(vf32 v)
 {

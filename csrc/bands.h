@@ -9,6 +9,8 @@
 struct bands {
     const struct qopt_call *call;
     int pointwise; /* such a layer has no use for rows, so its image counts as one column */
+    size_t readable; /* the pixels of a pointwise layer that the kernel can read where they lie */
+    int in_place;    /* whether the current block is such, and so is not staged */
     size_t out_width, width, pixel_bytes, row_bytes;
     size_t block, band; /* the most output pixels in a block, and output rows in a band */
     size_t staged_bytes;
@@ -53,7 +55,11 @@ INLINE void stage_band(struct bands *b, char *staged)
     b->row = staged;
     if (b->pointwise) {
         b->band_end = b->first + even_block(end - b->first, b->block);
-        stage_pixels(call->plan, &call->x, b->first, b->band_end - b->first, staged);
+        b->in_place = b->band_end <= b->readable;
+        if (b->in_place)
+            b->row = call->x.data + b->first * call->x.stride;
+        else
+            stage_pixels(call->plan, &call->x, b->first, b->band_end - b->first, staged);
         return;
     }
     const size_t top = (b->first - base) / b->out_width;
@@ -74,7 +80,8 @@ static int next_block(struct bands *b, char *staged, const char **restrict start
         stage_band(b, staged);
     b->rows = even_block(b->band_end - b->first, b->block);
 
-    const size_t *stride = b->call->plan->window.stride, step = stride[1] * b->pixel_bytes;
+    const size_t *stride = b->call->plan->window.stride;
+    const size_t step = b->in_place ? b->call->x.stride : stride[1] * b->pixel_bytes;
     for (size_t left = b->rows, run; left; left -= run) {
         run = b->pointwise ? left : smaller(left, b->out_width - b->column);
         const char *start = b->row + b->column * step;

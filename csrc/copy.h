@@ -1,11 +1,11 @@
 /* Copying rows that are too short to be worth a call of memcpy each. */
 
 /* Each row as two pieces of a constant length, which overlap as far as they must. */
-#define COPY_ENDS(piece)                                                                \
+#define COPY_ENDS(piece)                                                                 \
     _Pragma("GCC unroll 4") for (; rows; rows--, to += to_stride, from += from_stride) { \
-        memcpy(to, from, piece);                                                        \
-        if (bytes > (piece))                                                            \
-            memcpy(to + bytes - (piece), from + bytes - (piece), piece);                \
+        memcpy(to, from, piece);                                                         \
+        if (bytes > (piece))                                                             \
+            memcpy(to + bytes - (piece), from + bytes - (piece), piece);                 \
     }
 
 NOINLINE void copy_rows(char *restrict to, ptrdiff_t to_stride, const char *restrict from,
@@ -32,13 +32,13 @@ NOINLINE void copy_rows(char *restrict to, ptrdiff_t to_stride, const char *rest
 
 /* `count` is at least 16. The last piece overlaps the one before it. */
 INLINE void weave_planes(char *restrict to, const char *restrict from, ptrdiff_t plane_stride,
-                         size_t planes, size_t count)
+                         ptrdiff_t planes, ptrdiff_t count)
 {
-    for (size_t done = 0; done < count; done += 16) {
-        const size_t first = smaller(done, count - 16);
-        _Pragma("GCC unroll 1") for (size_t i = 0; i < 16; i++)
-            UNROLLED for (size_t j = 0; j < planes; j++)
-                to[(first + i) * planes + j] = from[(ptrdiff_t)j * plane_stride + (ptrdiff_t)(first + i)];
+    for (ptrdiff_t done = 0; done < count; done += 16) {
+        const ptrdiff_t first = smaller(done, count - 16);
+        _Pragma("GCC unroll 1") for (ptrdiff_t i = 0; i < 16; i++)
+            UNROLLED for (ptrdiff_t j = 0; j < planes; j++)
+                to[(first + i) * planes + j] = from[j * plane_stride + first + i];
     }
 }
 

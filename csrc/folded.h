@@ -27,16 +27,16 @@
  * words earlier. It divides a tile's words for one piece, 4 * FOLDED_ROWS. */
 #define VARIANTS_AHEAD 4
 
-/* 16 codes of one row. Pieces lie in the order of their use: by chunk, tile, piece and row. */
+/* 16 codes of each of a tile's rows. Pieces lie in the order of their use: by chunk and tile. */
 struct piece {
-    int32_t magnitudes[4], signs[4];
-    uint32_t variants[4]; /* byte offsets */
+    int32_t magnitudes[FOLDED_ROWS][4], signs[FOLDED_ROWS][4];
+    uint32_t variants[FOLDED_ROWS][4]; /* byte offsets */
 };
 
-/* With a spare tile's row of pieces, which is read ahead but not used. */
+/* With a spare piece, which is read ahead but not used. */
 INLINE size_t folded_bytes(size_t rows, size_t steps)
 {
-    return (steps / 4 * round_up(rows, FOLDED_ROWS) + FOLDED_ROWS) * sizeof(struct piece);
+    return (steps / 4 * divide_up(rows, FOLDED_ROWS) + 1) * sizeof(struct piece);
 }
 
 INLINE size_t chunk_pieces(size_t steps)
@@ -44,51 +44,37 @@ INLINE size_t chunk_pieces(size_t steps)
     return divide_up(steps / 4, divide_up(steps / 4, CHUNK_PIECES));
 }
 
-#define VECTOR_PIECES (VECTOR_BYTES / 16)
-
-INLINE void store_piece(void *to, vi8 v, size_t which)
+/* Folds rows of codes, which `flip` makes int8. The last row fills up the last tile. Both
+ * instruction sets take 256 bits at a time, which is just one piece. */
+static void fold_rows(const char *const *starts, size_t rows, size_t steps, char flip,
+                      struct piece *to)
 {
-    typedef int8_t sixteen __attribute__((vector_size(16)));
-    union {
-        vi8 whole;
-        sixteen piece[VECTOR_PIECES];
-    } parts = {v};
-    const sixteen piece = parts.piece[which];
-    memcpy(to, &piece, sizeof piece);
-}
-
-/* Folds rows of staged int8, reading whole vectors. The last row fills up the last tile. */
-static void fold_rows(const char *const *starts, size_t rows, size_t steps, struct piece *to)
-{
-    const vi16 variant_bits = (vi16)splat(VARIANT_BYTES << 17 | VARIANT_BYTES);
+    const __m256i flips = _mm256_set1_epi8(flip), one = _mm256_set1_epi16(1);
+    const __m256i negated_offsets = _mm256_unpacklo_epi16(_mm256_set1_epi16(-VARIANT_BYTES),
+                                                          _mm256_set1_epi16(-2 * VARIANT_BYTES));
     const size_t longest = chunk_pieces(steps);
     for (size_t first = 0; first < steps / 4; first += longest) {
-        const size_t pieces = smaller(longest, steps / 4 - first);
-        for (size_t row = 0; row < rows; row += FOLDED_ROWS, to += pieces * FOLDED_ROWS)
-            for (size_t k = 0; k < pieces; k += VECTOR_PIECES)
-                UNROLLED for (size_t i = 0; i < FOLDED_ROWS; i++) {
-                    const vi16 pairs =
-                        (vi16)load(starts[smaller(row + i, rows - 1)] + 16 * (first + k));
-                    const vi16 leading = pairs * 256;
-                    const vu32 differing = (vu32)((pairs ^ leading) >> 15 & variant_bits);
-                    const vi8 sizes = magnitudes((vi8)pairs), signs = (vi8)(leading >> 15 | 1),
-                              variants = (vi8)((differing + (differing << 16)) >> 16);
-                    UNROLLED for (size_t j = 0; j < VECTOR_PIECES; j++)
-                        if (k + j < pieces) {
-                            struct piece *piece = to + (k + j) * FOLDED_ROWS + i;
-                            store_piece(piece->magnitudes, sizes, j);
-                            store_piece(piece->signs, signs, j);
-                            store_piece(piece->variants, variants, j);
-                        }
-                }
+        const size_t end = smaller(first + longest, steps / 4);
+        for (size_t row = 0; row < rows; row += FOLDED_ROWS) {
+            const char *upper = starts[row], *lower = starts[smaller(row + 1, rows - 1)];
+            for (size_t k = 16 * first; k < 16 * end; k += 16, to++) {
+                const __m256i pairs =
+                    flips ^ _mm256_loadu2_m128i((void *)(lower + k), (void *)(upper + k));
+                const __m256i leading = _mm256_slli_epi16(pairs, 8);
+                const __m256i differing = _mm256_srai_epi16(pairs ^ leading, 15); /* -1 or 0 */
+                _mm256_store_si256((void *)to->magnitudes, _mm256_abs_epi8(pairs));
+                _mm256_store_si256((void *)to->signs, _mm256_srai_epi16(leading, 15) | one);
+                _mm256_store_si256((void *)to->variants,
+                                   _mm256_madd_epi16(differing, negated_offsets));
+            }
+        }
     }
 }
 
 /* The variant of the n-th word from `pieces` on, in the order of use. */
 INLINE size_t nth_variant(const struct piece *pieces, size_t n)
 {
-    const size_t piece = n / (4 * FOLDED_ROWS) * FOLDED_ROWS + n % FOLDED_ROWS;
-    return early(pieces[piece].variants[n / FOLDED_ROWS % 4]);
+    return early(pieces[n / (4 * FOLDED_ROWS)].variants[n % FOLDED_ROWS][n / FOLDED_ROWS % 4]);
 }
 
 /* Multiplies folded rows by a packed panel's first `vectors`, into whole tiles of rows of
@@ -127,10 +113,10 @@ INLINE void multiply_folded_by(const struct piece *x, size_t rows, size_t steps,
                     variant[later % VARIANTS_AHEAD] = nth_variant(x, later);
                     const char *w =
                         weights + variant[n % VARIANTS_AHEAD] + step * FOLDED_STEP_BYTES;
-                    dot_folded(sum[i], &x[i].magnitudes[step], &x[i].signs[step], (const vi32 *)w,
-                               vectors);
+                    dot_folded(sum[i], &x->magnitudes[i][step], &x->signs[i][step],
+                               (const vi32 *)w, vectors);
                 }
-                x += FOLDED_ROWS;
+                x++;
             } while ((weights += 4 * FOLDED_STEP_BYTES) < end);
             UNROLLED for (size_t i = 0; i < FOLDED_ROWS; i++)
                 UNROLLED for (size_t j = 0; j < vectors; j++)
@@ -174,6 +160,11 @@ static int folded(const struct qopt_call *call, size_t part, size_t parts)
         portion(call, call->y.rows, FOLDED_ROWS, divide_up(channels, FOLDED_PANEL), part, parts);
     struct bands b = plan_bands(call, mine.pixels, folded_bytes(FOLDED_ROWS, steps) / FOLDED_ROWS);
     const int gathers = plan->window.kernel[0] > 1;
+    /* Folding can do the work of staging. What it reads past a pixel's codes meets weights of 0,
+     * but must lie within the input. */
+    const size_t beyond = 4 * steps - call->x.channels;
+    if (b.pointwise && call->x.rows > beyond)
+        b.readable = call->x.rows - beyond;
 
     const size_t bytes[] = {b.staged_bytes, b.block * sizeof(char *), folded_bytes(b.block, steps),
                             b.block * FOLDED_PANEL * sizeof(int32_t),
@@ -187,7 +178,7 @@ static int folded(const struct qopt_call *call, size_t part, size_t parts)
     while (next_block(&b, memory[0], starts)) {
         if (gathers)
             gather_windows(&b, starts, b.rows, memory[4], 4 * steps);
-        fold_rows(starts, b.rows, steps, memory[2]);
+        fold_rows(starts, b.rows, steps, b.in_place ? (char)plan->product.origin : 0, memory[2]);
         for (size_t panel = mine.panels.begin; panel < mine.panels.end; panel++) {
             const size_t channel = panel * FOLDED_PANEL;
             struct block to = block_of(call, sums, b.first, b.rows, channel);

@@ -73,8 +73,6 @@ INLINE void dot_folded(vi32 *sum, const int32_t *magnitudes, const int32_t *sign
     }
 }
 
-INLINE vi8 magnitudes(vi8 v) { return (vi8)_mm256_abs_epi8((__m256i)v); }
-
 INLINE void interleave(const char *const *pixel, vi32 words[2])
 {
     const __m256i a = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)pixel[0]));
@@ -90,14 +88,20 @@ INLINE vi32 dot_quads(vi32 sum, vi32 x, vi32 w)
     __builtin_trap();
 }
 
-INLINE vi32 high_product(vi32 a, vi32 b, int nudge)
+/* 32 bits of each lane's product, from bit 31 or bit 32 on. */
+INLINE vi32 product_from(int bit, vi32 a, vi32 b, int nudge)
 {
     __m256i half = _mm256_set1_epi64x(nudge << 30);
     __m256i even = _mm256_mul_epi32((__m256i)a, (__m256i)b) + half;
     __m256i odd = _mm256_mul_epi32(_mm256_srli_epi64((__m256i)a, 32),
                                    _mm256_srli_epi64((__m256i)b, 32)) + half;
-    return (vi32)_mm256_blend_epi32(_mm256_srli_epi64(even, 31), odd + odd, 0xAA);
+    if (bit == 31)
+        odd += odd;
+    return (vi32)_mm256_blend_epi32(_mm256_srli_epi64(even, bit), odd, 0xAA);
 }
+
+INLINE vi32 high_product(vi32 a, vi32 b, int nudge) { return product_from(31, a, b, nudge); }
+INLINE vi32 high_word(vi32 a, vi32 b, int nudge) { return product_from(32, a, b, nudge); }
 
 INLINE vi32 round_even(vf32 v)
 {

@@ -43,8 +43,6 @@ INLINE void dot_folded(vi32 *sum, const int32_t *magnitudes, const int32_t *sign
         sum[j] = dot_pairs(sum[j], s, (vi32)_mm512_maddubs_epi16((__m512i)x, (__m512i)load(w + j)));
 }
 
-INLINE vi8 magnitudes(vi8 v) { return (vi8)_mm512_abs_epi8((__m512i)v); }
-
 /* Each 128 bits take two fours of channels from both pixels, one four for each result. */
 INLINE void interleave(const char *const *pixel, vi32 words[2])
 {

@@ -32,6 +32,8 @@ INLINE vi32 high_product(vi32 a, vi32 b, int nudge)
     return (vi32)(nudge ? vqrdmulhq_s32(left, right) : vqdmulhq_s32(left, right));
 }
 
+INLINE vi32 high_word(vi32 a, vi32 b, int nudge) { return high_product(a, b, nudge) >> 1; }
+
 INLINE vi32 round_even(vf32 v)
 {
     /* The conversion saturates, but would turn NaN into 0. */

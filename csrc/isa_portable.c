@@ -24,6 +24,8 @@ INLINE vi32 high_product(vi32 a, vi32 b, int nudge)
     return a;
 }
 
+INLINE vi32 high_word(vi32 a, vi32 b, int nudge) { return high_product(a, b, nudge) >> 1; }
+
 INLINE vi32 choose(vi32 mask, vi32 yes, vi32 no) { return (mask & yes) | (~mask & no); }
 
 INLINE vi32 round_even(vf32 v)

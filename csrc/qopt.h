@@ -36,7 +36,10 @@ enum qopt_rule {
     QOPT_FLOAT64,
     QOPT_HALF_UP,
     QOPT_DOUBLE,
-    QOPT_SHORT_HALF_UP, /* QOPT_HALF_UP, where int32 holds the product of accumulators up to limit */
+    /* The same results in fewer instructions, for the layers that allow it: */
+    QOPT_SHORT_HALF_UP,    /* int32 holds the product of accumulators up to `limit` */
+    QOPT_SMALL_HALF_UP,    /* `right` is at least 2 */
+    QOPT_RECTIFIED_DOUBLE, /* likewise, and negative results saturate, as under a Relu */
 };
 
 /* For int32 lanes, multiplier / 2^shift is restated so that the high half of
@@ -51,7 +54,7 @@ struct qopt_multiplier {
     enum qopt_rule rule;
     size_t step; /* 1: an element per lane. 0: the indexed element serves all lanes. */
     int large; /* some channel shifts left, or has a float multiplier of 1 or more */
-    int fits_float64; /* float64 holds an integer rule's product wherever it does not saturate */
+    int fits_float64; /* float64 holds QOPT_HALF_UP's product wherever it does not saturate */
     const float *float32;
     const double *float64; /* the ratio, under any rule */
     const int32_t *multiplier, *shift;

@@ -46,6 +46,8 @@ INLINE void prefetch_block(const struct block *b, size_t panel_bytes)
         RULE_CASE(QOPT_HALF_UP, statement)          \
         RULE_CASE(QOPT_DOUBLE, statement)           \
         RULE_CASE(QOPT_SHORT_HALF_UP, statement)    \
+        RULE_CASE(QOPT_SMALL_HALF_UP, statement)    \
+        RULE_CASE(QOPT_RECTIFIED_DOUBLE, statement) \
     default:                                        \
         RULE_CASE(QOPT_SATURATE, statement)         \
     }
@@ -85,8 +87,10 @@ INLINE int64_t scale_one(const struct qopt_multiplier *m, enum qopt_rule rule, s
         return real_to_integer(round((double)a * m->float64[i]));
     case QOPT_HALF_UP:
     case QOPT_SHORT_HALF_UP:
+    case QOPT_SMALL_HALF_UP:
         return product_half_up(a, m->multiplier[i], m->shift[i]);
-    case QOPT_DOUBLE: {
+    case QOPT_DOUBLE:
+    case QOPT_RECTIFIED_DOUBLE: {
         int32_t second = m->shift[i] > 31 ? m->shift[i] - 31 : 0;
         int64_t high = product_half_up(a, m->multiplier[i], m->shift[i] - second);
         return second ? (((high - (high < 0)) >> (second - 1)) + 1) >> 1 : high;
@@ -125,6 +129,10 @@ INLINE struct lane_multiplier load_multiplier(const struct qopt_multiplier *m, e
         lanes.limit = FIELD(limit);
         lanes.right = FIELD(shift);
     }
+    if (rule == QOPT_SMALL_HALF_UP || rule == QOPT_RECTIFIED_DOUBLE) {
+        lanes.mantissa = FIELD(mantissa);
+        lanes.right = FIELD(right) - 1;
+    }
     return lanes;
 #undef FIELD
 }
@@ -147,7 +155,13 @@ INLINE vi32 scale_in_float64(const struct lane_multiplier *m, vi32 a)
     return load(halves);
 }
 
-/* scale_one on int32 lanes. Exact wherever a 16-bit output does not saturate. */
+/* v must leave room for the half. */
+INLINE vi32 shift_half_up(vi32 v, vi32 shift)
+{
+    return (v + (vi32)((vu32)(splat(1) << shift) >> 1)) >> shift;
+}
+
+/* scale_one on int32 lanes. Exact wherever the output does not saturate. */
 INLINE vi32 scale(const struct lane_multiplier *m, enum qopt_rule rule, vi32 a, int32_t zero)
 {
     if ((rule == QOPT_HALF_UP || rule == QOPT_DOUBLE) && m->large)
@@ -164,8 +178,10 @@ INLINE vi32 scale(const struct lane_multiplier *m, enum qopt_rule rule, vi32 a, 
     case QOPT_HALF_UP:
         return ((high_product(a, m->mantissa, 0) >> (m->right - 1)) + 1) >> 1;
     case QOPT_SHORT_HALF_UP:
-        return (clamp(a, -m->limit, m->limit) * m->mantissa + (splat(1) << m->right >> 1)) >>
-               m->right;
+        return shift_half_up(clamp(a, -m->limit, m->limit) * m->mantissa, m->right);
+    case QOPT_SMALL_HALF_UP:
+    case QOPT_RECTIFIED_DOUBLE:
+        return shift_half_up(high_word(a, m->mantissa, rule == QOPT_RECTIFIED_DOUBLE), m->right);
     case QOPT_DOUBLE: {
         /* A negative tie goes down. `a` has the sign of any product that is not 0. */
         const vi32 rounds = m->right > 0; /* -1 or 0 */
@@ -328,12 +344,14 @@ INLINE int scale_wide_in_float64(const struct qopt_multiplier *m, enum qopt_rule
 {
     enum { HALF = LANES / 2, REACH = 1 << 17 }; /* as far as saturates any output */
     const vf64 magic = (vf64){0} + 0x1.8p52;    /* its last bits count units */
+    const vf64 top = (vf64){0} + 2 * REACH;
     vf64 ratio[4];
     UNROLLED for (size_t j = 0; j < 4; j++)
         ratio[j] = m->step ? (vf64)load(m->float64 + b->channel + j * HALF)
                            : (vf64){0} + m->float64[b->channel];
     const struct lane_multiplier lanes[2] = {
-        load_multiplier(m, rule, b->channel), load_multiplier(m, rule, b->channel + LANES * m->step)};
+        load_multiplier(m, rule, b->channel),
+        load_multiplier(m, rule, b->channel + LANES * m->step)};
     vi64 strayed = {0};
     const int64_t *sums = b->sums;
     for (size_t r = b->rows; r; r--, sums += b->pitch, scaled += PANEL)
@@ -351,8 +369,8 @@ INLINE int scale_wide_in_float64(const struct qopt_multiplier *m, enum qopt_rule
             /* Moved to above 0, where truncating rounds down. */
             UNROLLED for (size_t h = 0; h < 2; h++) {
                 const vf64 moved = real[h] * ratio[2 * j + h] + (REACH + 0.5);
-                const vi64 above = moved > 2 * REACH, inside = (moved > 0) & ~above;
-                const vi64 bounded = ((vi64)moved & inside) | ((vi64)((vf64){0} + 2 * REACH) & above);
+                const vi64 above = moved > top, inside = (moved > 0) & ~above;
+                const vi64 bounded = ((vi64)moved & inside) | ((vi64)top & above);
                 const half_vi32 whole = __builtin_convertvector((vf64)bounded, half_vi32) - REACH;
                 memcpy(scaled + j * LANES + h * HALF, &whole, sizeof whole);
             }
@@ -396,7 +414,8 @@ NOINLINE void store_indirectly(const struct qopt_requantization *rq, int wide,
         copy_rows(b->y, b->y_stride, b->sums, row_bytes, b->rows, b->columns * sum_size);
         return;
     }
-    _Alignas(64) uint16_t codes[STORE_ROWS * PANEL + 2 * VECTOR_BYTES], activated[STORE_ROWS * PANEL];
+    _Alignas(64) uint16_t codes[STORE_ROWS * PANEL + 2 * VECTOR_BYTES];
+    _Alignas(64) uint16_t activated[STORE_ROWS * PANEL];
     for (size_t r = 0; r < b->rows; r += STORE_ROWS) {
         size_t rows = smaller(b->rows - r, STORE_ROWS), size = rq->type.size;
         struct block staged = {(const char *)b->sums + r * row_bytes, b->pitch, rows, PANEL,

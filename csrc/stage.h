@@ -96,7 +96,8 @@ INLINE struct portion portion(const struct qopt_call *call, size_t pixels, size_
     const size_t weights = call->other.channels * call->other.size;
     const size_t activations =
         4 * call->x.rows * call->x.channels + call->y.rows * call->y.channels;
-    const int even = panels % parts == 0 || panels > 8 * parts;
+    const int even = panels % parts == 0 || panels > 8 * parts ||
+                     (panels > 2 * parts && pixels < 32 * parts); /* too few to pay for a fetch */
     if ((weights > 2 * activations && even) || pixels < parts * unit)
         return (struct portion){{0, pixels}, share(panels, 1, part, parts)};
     return (struct portion){share(pixels, unit, part, parts), {0, panels}};

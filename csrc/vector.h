@@ -44,6 +44,9 @@ INLINE vi32 dot_quads(vi32 sum, vi32 x, vi32 w);
 /* (a * b + (nudge ? 2^30 : 0)) >> 31, for b >= 0. */
 INLINE vi32 high_product(vi32 a, vi32 b, int nudge);
 
+/* Half of that, rounded down: the product's high word. */
+INLINE vi32 high_word(vi32 a, vi32 b, int nudge);
+
 /* Ties to even. Beyond +-2^22, any value that far out on the same side. NaN is far below. */
 INLINE vi32 round_even(vf32 v);
 
@@ -68,7 +71,6 @@ INLINE void interleave(const char *const *pixel, vi32 words[2]);
 /* Optional, for folded.h: one word of magnitudes and signs times so many vectors of weights. */
 INLINE void dot_folded(vi32 *sum, const int32_t *magnitudes, const int32_t *signs, const vi32 *w,
                        size_t vectors);
-INLINE vi8 magnitudes(vi8 v);
 #endif
 
 /* clamp(v + zero, low, high) for four vectors, in order. The three scalars fit int8. */

@@ -1,3 +1,4 @@
+import itertools
 from fractions import Fraction
 
 import exact_model
@@ -87,6 +88,21 @@ def test_half_up_on_both_sides_of_its_shortcuts(backend, rng, dtype, accumulator
             sums = sums.clip(-(2**51), 2**51 - 1 + shift % 4 // 3)  # now and then just beyond
         expected = exact_model.requantize(sums, "half_up", values, shift, dtype, zero)
         assert_same(Requantize(multiplier, dtype, zero)(sums), expected)
+
+
+@pytest.mark.parametrize("rule", ["half_up", "double"])
+@pytest.mark.parametrize("dtype", CODES)
+def test_small_ratios_with_and_without_a_relu(backend, rng, rule, dtype):
+    """Ratios below a quarter take a shorter way, but LiteRT's only if no result is negative."""
+    for least_shift, lowest in itertools.product([32, 33], [-1, 0, 2]):
+        values, shifts = rng.integers(2**30, 2**31, 33), np.arange(33) % 32 + least_shift
+        values[::3] = 2**30
+        multiplier = Multiplier(rule, values, shifts)
+        sums = accumulators(rng, multiplier.ratio, np.int32, dtype, rows=12)
+        sums = np.concatenate([sums, np.repeat(np.arange(-9, 9, dtype=np.int32)[:, None], 33, 1)])
+        bounds = 5 + lowest, np.iinfo(dtype).max
+        expected = exact_model.requantize(sums, rule, values, shifts, dtype, 5).clip(*bounds)
+        assert_same(Requantize(multiplier, dtype, 5, bounds=bounds)(sums), expected)
 
 
 def test_wide_sums_are_rounded_to_float32_once(backend, rng):

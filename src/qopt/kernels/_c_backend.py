@@ -55,8 +55,8 @@ class CBackend:
         for index, operand in enumerate(operands):
             kernel.set_operand(index, *operand)
         if output is not None:
-            reach = max(abs(bound - output.zero_point) for bound in output.bounds)
-            packed = pack_multiplier(output.multiplier, _native.MAX_PANEL, reach)
+            low, high = (bound - output.zero_point for bound in output.bounds)
+            packed = pack_multiplier(output.multiplier, _native.MAX_PANEL, (low, high))
             packed = packed._replace(per_channel=packed.per_channel and per_lane)
             kernel.set_requantization(packed, output.dtype, output.zero_point, *output.bounds)
             if output.table is not None:

@@ -67,6 +67,8 @@ _VARIANT_SIGNS = np.array([[1, 1, 1, 1], [1, -1, 1, 1], [1, 1, 1, -1], [1, -1, 1
 # In multiply-accumulates: of transforming one value, and of fetching one weight.
 _TRANSFORM_COST = 7
 _FETCH_COST = 2
+# A network with layers of more packed bytes than this fetches them from main memory.
+_FAR_BYTES, _FAR_FETCH_COST = 8 << 20, 10
 # Of a folded product beside a widened one, and of folding one code, by lanes. Folding waits for
 # memory, so wider vectors do not help it; that cost was fitted on Skylake.
 _FOLDED_SHARE = 0.8
@@ -159,7 +161,9 @@ def _round_up(size: int, multiple: int) -> int:
 
 def _cost(products: int, inputs: int, outputs: int, rows: int, copies: int = 1) -> float:
     """Of matrix products whose weights take `copies` int16 each."""
-    return products * inputs * outputs * (rows + copies * _FETCH_COST)
+    weights = products * inputs * outputs
+    fetch = _FAR_FETCH_COST if 2 * copies * weights > _FAR_BYTES else _FETCH_COST
+    return weights * (rows + copies * fetch)
 
 
 def _is_exact(winograd: _Winograd, weights: Weights) -> bool:

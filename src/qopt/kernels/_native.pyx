@@ -10,7 +10,7 @@ cdef extern from "qopt.h":
 
     enum qopt_rule:
         QOPT_RAW, QOPT_SATURATE, QOPT_FLOAT32, QOPT_FLOAT32_OFFSET, QOPT_FLOAT64
-        QOPT_HALF_UP, QOPT_DOUBLE, QOPT_SHORT_HALF_UP
+        QOPT_HALF_UP, QOPT_DOUBLE, QOPT_SHORT_HALF_UP, QOPT_SMALL_HALF_UP, QOPT_RECTIFIED_DOUBLE
 
     enum qopt_quads:
         QOPT_NO_QUADS, QOPT_UNSIGNED_QUADS, QOPT_SIGNED_QUADS, QOPT_FOLDED_QUADS
@@ -112,6 +112,8 @@ cdef dict RULES = {
     "half_up": QOPT_HALF_UP,
     "double": QOPT_DOUBLE,
     "short_half_up": QOPT_SHORT_HALF_UP,
+    "small_half_up": QOPT_SMALL_HALF_UP,
+    "rectified_double": QOPT_RECTIFIED_DOUBLE,
 }
 
 
@@ -239,7 +241,8 @@ cdef class Kernel:
         self.fill(&self.plan.term[index], multiplier)
 
     def set_scalars(
-        self, *, bias=0, wide=False, real=(0, 0, 0), per_channel=False, ties_away=False, divides=False
+        self, *, bias=0, wide=False, real=(0, 0, 0), per_channel=False, ties_away=False,
+        divides=False
     ):
         self.plan.bias = bias
         self.plan.wide = wide

@@ -22,10 +22,12 @@ class PackedMultiplier(NamedTuple):
     integers: Array  # rows: multiplier, shift, mantissa, limit, left, right
 
 
-def pack_multiplier(multiplier: Multiplier, spare: int, reach: int = 2**31) -> PackedMultiplier:
+def pack_multiplier(
+    multiplier: Multiplier, spare: int, bounds: tuple[int, int] = (-(2**31), 2**31)
+) -> PackedMultiplier:
     """Every array gets `spare` more elements, for a last panel to read.
 
-    A result that is `reach` from 0, on either side, saturates.
+    Results saturate at `bounds`, which are counted from the zero point.
     """
     value, shift, rounding = multiplier.value, multiplier.shift, multiplier.rounding
     count, rule = len(multiplier), rounding.value
@@ -34,11 +36,16 @@ def pack_multiplier(multiplier: Multiplier, spare: int, reach: int = 2**31) -> P
     float64[:count] = multiplier.ratio
     if value.dtype.kind == "i":
         integers[:, :count] = value, shift, *_normalized(value, shift, rounding)
-        large = integers[4].any()
+        large, small = integers[4].any(), integers[5, :count].min() >= 2
+        limit = _short_limit(value, shift, max(map(abs, bounds)))
         if (float64[:count] == 1).all():
             rule = "saturate"
-        elif rounding == Rounding.HALF_UP and (limit := _short_limit(value, shift, reach)).all():
+        elif rounding == Rounding.HALF_UP and limit.all():
             rule, integers[3, :count] = "short_half_up", limit
+        elif rounding == Rounding.HALF_UP and small:
+            rule = "small_half_up"
+        elif small and bounds[0] >= 0:
+            rule = "rectified_double"
     else:
         with np.errstate(over="ignore"):
             float32[:count], large = value, value.max() >= 1
