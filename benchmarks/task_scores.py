@@ -2,7 +2,8 @@
 
 CORPUS holds NAME.onnx for each model. IMAGES holds the folders calib and eval, whose files are
 named CLASS_anything.jpg. COCO holds images/train, images/val and labels/val, in YOLO's format.
-Text lines are drawn here. Each model is scored in the target's arithmetic, and in onnxruntime's.
+Text lines are drawn here. A model that PIXELS does not list is taken for an ImageNet classifier.
+Each model is scored in the target's arithmetic, and in onnxruntime's.
 """
 
 import argparse
@@ -91,7 +92,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for folder in ("corpus", "images", "coco"):
         parser.add_argument(folder, type=Path)
-    parser.add_argument("--names", nargs="+", default=list(PIXELS)[:5], choices=PIXELS)
+    parser.add_argument("--names", nargs="+", default=list(PIXELS)[:5])
     parser.add_argument("--targets", nargs="*", default=["tidl", "rvc4", "hailo"])
     parser.add_argument("--soc")
     parser.add_argument("--modes", nargs="+", default=["default"], choices=MODES)
@@ -102,11 +103,12 @@ def main() -> None:
     row("Model", "Target", "Mode", "Score", "Kept", "In onnx", "Estimate", "8-bit MACs", "Seconds")
     for name in given.names:
         path, trial = given.corpus / f"{name}.onnx", trial_for(name, given)
-        options = PIXELS[name] | trial.options
+        pixels = PIXELS.get(name, IMAGENET)
+        options = pixels | trial.options
         exact = scored(path, trial, options)
         row(name, "", "float", f"{exact:.1f}")
         for peer in given.peers:
-            score = scored(PEERS[peer](path, trial.calibration, PIXELS[name]), trial, options)
+            score = scored(PEERS[peer](path, trial.calibration, pixels), trial, options)
             row(name, "CPU", peer, f"{score:.1f}", "", f"{score / exact:.1%}")
         for target, mode in ((target, mode) for target in given.targets for mode in given.modes):
             start = time.perf_counter()
