@@ -15,16 +15,11 @@ unexport PYTHONDONTWRITEBYTECODE
 	test-qnn test-wheel $(REBUILT)
 
 demo: $(READY)
-	@mkdir -p build/demo
-	$(BIN)/python examples/troubled_model.py build/demo/model.onnx
-	$(BIN)/qopt check build/demo/model.onnx --target tidl || test $$? -eq 1
-	$(BIN)/qopt rewrite build/demo/model.onnx build/demo/tidl.onnx --target tidl --strict
-	$(BIN)/python examples/random_inputs.py build/demo/model.onnx build/demo/inputs.npy
-	$(BIN)/qopt quantize build/demo/tidl.onnx build/demo/qdq.onnx --data build/demo/inputs.npy
-	$(BIN)/qopt simulate build/demo/qdq.onnx --data build/demo/inputs.npy --arithmetic tidl --output build/demo/outputs.npz
-	$(BIN)/qopt convert build/demo/model.onnx build/demo/for_tidl --target tidl --data build/demo/inputs.npy --strict
-	$(BIN)/qopt analyze build/demo/model.onnx build/demo/qdq.onnx --data build/demo/inputs.npy --html build/demo/report.html
-	@echo 'open $(abspath build/demo/report.html) in a browser'
+	rm -rf build/demo
+	$(BIN)/python examples/shapes.py build/demo
+	$(BIN)/qopt convert build/demo/shapes.onnx build/demo/out --target tidl --data build/demo/photos --std 255 --strict
+	$(BIN)/qopt evaluate build/demo/shapes.onnx build/demo/out --data build/demo/val --labels build/demo/labels --keep 97%
+	@echo 'open $(abspath build/demo/out/report.html) in a browser'
 
 test: $(READY)
 	$(PYTEST)

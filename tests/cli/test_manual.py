@@ -1,132 +1,307 @@
-"""The how-tos' commands run as they are written, on small stand-ins; the docs' links lead somewhere."""
+"""The manual's commands and programs run as they are written, and its links lead somewhere."""
 
 import json
 import re
+import runpy
 import shlex
+import subprocess
+import sys
 import tarfile
 from pathlib import Path
 
-import numpy as np
+import click
+import manual_files as files
 import onnx
 import pytest
-from handed_models import command, parsed, photos
-from oracle import model
-from PIL import Image
-from yolo_models import yolo
+from handed_models import command
+from manual_files import ROOT
+from tidl_stand_in import script_of
 
-ROOT = Path(__file__).parents[2]
-POSE = """(float[N,3,256,192] input) => (x, y)
-    <float[8,3,4,4] w, float[48,32] u, float[48,32] v, int64[3] rows={0,8,48}, float tiny={0.001}> {
-    c = Conv<strides=[4,4]>(input, w)  r = Relu(c)  p = MaxPool<kernel_shape=[8,8], strides=[8,8]>(r)
-    f = Reshape(p, rows)  n = ReduceL2<axes=[2]>(f)  m = Clip(n, tiny)  g = Div(f, m)
-    x = MatMul(g, u)  y = MatMul(g, v) }"""
-DETECTOR = """(float[1,3,16,16] images) => (found)
-    <float[8,3,3,3] w, float[4,8,1,1] u, float[3,8,1,1] v, float[8,8,1,1] k, float pixels={100}> {
-    c = Conv(images, w)  t0 = Tanh(c)  c1 = Conv(t0, k)  t1 = Tanh(c1)  c2 = Conv(t1, k)  t2 = Tanh(c2)
-    c3 = Conv(t2, k)  t3 = Tanh(c3)  c4 = Conv(t3, k)  t = Tanh(c4)  b = Conv(t, u)  boxes = Mul(b, pixels)
-    s = Conv(t, v)  scores = Sigmoid(s)  found = Concat<axis=1>(boxes, scores) }"""
-RGBD = """(float[1,3,16,16] image, float[1,1,16,16] depth) => (heat)
-    <float16[4,3,1,1] u, float[4,1,1,1] v, float[4,4,1,1] w, float[4,4,1,1] k, float per_metre={0.001}> {
-    half = Cast<to=10>(image)  c = Conv(half, u)  f = Cast<to=1>(c)  r = Relu(f)  e = Conv(r, k)
-    metres = Mul(depth, per_metre)  d = Conv(metres, v)  s = Add(e, d)  heat = Conv(s, w) }"""
+from qopt.cli import main
+
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+BLOCK = re.compile(r"^```(sh|console|python)\n(.*?)^```", re.S | re.M)
+SCORE = re.compile(
+    r"keeps (an estimated )?[\d.]+% of the (score|mAP|top-1)|agreement .* is [\d.]+%"
+)
+TUTORIAL_INPUTS = 32  # the fewest of which some are held back
+
+# What each page's commands need.
+HOW_TOS = {
+    "camera-frames": files.classifier,
+    "classifier-from-hugging-face": files.hub_classifier,
+    "confirm-on-the-board": files.classifier,
+    "depth-on-rvc4": files.rgbd,
+    "detector-at-8-bits": files.detector,
+    "pose-on-am62a": files.pose,
+    "quantized-elsewhere": files.foreign_classifier,
+    "rejected-nodes": files.thresholded_classifier,
+    "retrain-in-ci": files.retrained_classifier,
+    "yolo-on-hailo": files.yolo11,
+    "yoloe-matmul1": files.yoloe,
+}
+OTHER_PAGES = {
+    "README.md": files.yolox_nano,
+    "docs/analyze.md": files.quantized_classifier,
+    "docs/evaluate.md": files.quantized_classifier,
+    "docs/export.md": files.quantized_classifier,
+    "docs/hailo.md": files.hailo_files,
+    "docs/python.md": files.classifier,
+    "docs/quantize.md": files.classifier,
+    "docs/rewrite.md": files.classifier,
+    "docs/rule-language.md": files.classifier,
+    "docs/rvc4.md": files.rgbd,
+    "docs/simulate.md": files.quantized_classifier,
+    "docs/traces.md": files.traced_classifier,
+    "docs/verification.md": files.rewritten_classifier,
+}
+# By test_recipes.py, chips/test_own_target.py and released/test_released_programs.py.
+RUN_ELSEWHERE = ("docs/recipes.md", "docs/targets.md", "docs/data.md", "docs/kernels.md")
 
 
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    photos(tmp_path / "photos", count=16)
+class Reader:
+    """Types a page's commands, and does by stand-ins what the page leaves to a vendor's tool."""
 
+    def __init__(self, monkeypatch):
+        self.monkeypatch, self.printed = monkeypatch, []
 
-def steps(page):
-    """Runs the page's next command each time that it is called."""
-    (block,) = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/howto" / page).read_text(), re.S)
-    lines = [shlex.split(line) for line in block.replace("\\\n", " ").splitlines()]
-    assert len(lines) <= 3
+    def follow(self, page, prepare=dict):
+        names = prepare() or {}
+        for language, text in BLOCK.findall((ROOT / page).read_text("utf-8")):
+            if named := re.match(r"# (\S+\.rules)\n", text):
+                Path(named[1]).write_text(text)
+            elif language == "python":
+                exec(text, names)
+            elif language == "sh":
+                for line in text.replace("\\\n", " ").splitlines():
+                    self.type(line)
+            else:
+                for step in re.split(r"^\$ ", text.replace("\\\n", " "), flags=re.M)[1:]:
+                    line, *shown = step.splitlines()
+                    assert_shows(self.type(line), shown)
+        return self.printed
 
-    def step(status=0):
-        done = command(*lines.pop(0)[1:])
-        assert done.exit_code == status, done.output
+    def type(self, line):
+        match shlex.split(line, comments=True):
+            case ["qopt", *words]:
+                self.printed.append(self._qopt(words))
+                return self.printed[-1]
+            case ["cd", folder]:
+                self.monkeypatch.chdir(folder)
+            case ["python", "examples/shapes.py", folder]:
+                subprocess.run([sys.executable, ROOT / "examples/shapes.py", folder], check=True)
+                for file in Path(folder).glob("*/*"):
+                    if int(file.stem) >= TUTORIAL_INPUTS:
+                        file.unlink()
+            case ["python3", "out/photo.py" as script, *words]:
+                subprocess.run([sys.executable, script, *words], check=True)
+            case ["python3", "out/tidl.py", *words]:
+                Path("traces").mkdir()
+                script, runtime = script_of(Path("out"), Path("traces").resolve(), self.monkeypatch)
+                runtime.alter = lambda result: result
+                script.main(words)
+            case ["python3", "out/record.py" as script, *words]:
+                runpy.run_path(script)["main"](words)
+            case ["make", target]:  # .ci/run runs these
+                assert f"\n{target}:" in (ROOT / "Makefile").read_text()
+            case words:  # `make test-wheel` runs that
+                assert words == ["pip", "install", "."]
+
+    def _qopt(self, words):
+        if words[0] == "finish":
+            self._run_vendors_tool(Path(words[1]), Path(words[2]))
+        done = command(*words)
+        assert done.exit_code in ((0, 1) if words[0] == "check" else (0,)), done.output
         return done.output
 
-    return step
+    def _run_vendors_tool(self, folder, result):
+        assert str(result.relative_to(folder)) in (folder / "README.md").read_text()
+        if result.suffix == ".har":
+            files.parse_as_hailo_would(folder, result)
+        else:
+            result.parent.mkdir(parents=True)
+            result.write_bytes(b"network")
 
 
-def save(proto, path):
-    onnx.save(onnx.shape_inference.infer_shapes(proto), path)
+def wording(line):
+    """Figures and names depend on the model and the data, and the tests have smaller ones."""
+    return " ".join(re.sub(r"'/\S+'|\d[\d.,]*(, \d+)*[kMG]?", "#", line).split())
 
 
-def test_pose_on_am62a():
-    save(model(POSE, opset=13), "pose.onnx")
-    step = steps("pose-on-am62a.md")
-    rewritten = step()
-    assert "nodes, in 1 subgraph" in rewritten
+def assert_shows(printed, shown):
+    lines = map(wording, printed.splitlines())
+    for line in shown:
+        assert line == "..." or wording(line) in lines, f"{line}\nis not next in\n{printed}"
+
+
+@pytest.fixture
+def reader(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Reader(monkeypatch)
+
+
+def how_to(reader, name):
+    """Returns what its commands printed, the last of which must be a score."""
+    printed = reader.follow(f"docs/howto/{name}.md", HOW_TOS[name])
+    assert SCORE.search(printed[-1]), printed[-1]
+    return printed
+
+
+def test_tutorial(reader):
+    reader.follow("docs/tutorial.md")
+    assert Path("000.result.png").exists()
+
+
+@pytest.mark.parametrize("page", OTHER_PAGES)
+def test_page(reader, page):
+    reader.follow(page, OTHER_PAGES[page])
+
+
+def test_pose_on_am62a(reader):
+    rewritten, converted, scored = how_to(reader, "pose-on-am62a")
+    assert re.search(r"accepts all \d+ nodes, in 1 subgraph", rewritten)
     assert "division_by_reciprocal" in rewritten
-    assert "AM62A" in step()
-    step()
-    assert {"model.onnx", "options.json", "README.md"} <= {p.name for p in Path("out").iterdir()}
-    assert Path("risks.html").exists()
+    assert "SDK 10.1, AM62A" in converted
+    assert "keypoint" in scored
 
 
-def test_detector_at_8_bits():
-    save(model(DETECTOR), "detector.onnx")
-    step = steps("detector-at-8-bits.md")
-    assert "(16-bit " in step()
-    step()
+def test_detector_at_8_bits(reader):
+    analyzed, _, scored = how_to(reader, "detector-at-8-bits")
+    assert "(16-bit " in analyzed
     assert "output_feature_16bit_names_list" in Path("out/options.json").read_text()
-    assert "agreement" in step()
+    assert "of the mAP" in scored
 
 
-def test_yolo_on_hailo():
-    save(yolo("detect")[0], "yolo11.onnx")
-    step = steps("yolo-on-hailo.md")
-    assert "cut off for the host" in step()
-    graph, page = onnx.load("out/model.onnx").graph, Path("out/README.md").read_text()
-    assert len(graph.output) == 6
-    makers = {node.output[0]: node.name for node in graph.node}
-    assert all(f"    {makers[info.name]}  {info.name}\n" in page for info in graph.output)
-    parsed(Path("out"), Path("model.hn"))
-    with tarfile.open("out/model.har", "w") as archive:
-        archive.add("model.hn")
-    step()
-    assert "shortcut(" in Path("out/level0.alls").read_text()
+def test_yolo_on_hailo(reader):
+    converted, _, scored = how_to(reader, "yolo-on-hailo")
+    assert "cut off for the host" in converted
+    assert len(onnx.load("out/model.onnx").graph.output) == 6
+    assert "shortcut(" in Path("out/level1.alls").read_text()
+    assert "Hailo's yolov8 decoder" in scored
 
 
-def test_yoloe_matmul1():
-    save(yolo("segment")[0], "yoloe.onnx")
-    assert command("export", "yoloe.onnx", "out", "-t", "hailo").exit_code == 0
-    names = parsed(Path("out"), Path("model.hn"))
-    with tarfile.open("yoloe.har", "w") as archive:
-        archive.add("model.hn")
-    assert f"= shortcut({names['scores']}, [" in steps("yoloe-matmul1.md")(status=1)
+def test_yoloe_matmul1(reader):
+    checked, _, scored = how_to(reader, "yoloe-matmul1")
+    layers = json.loads(Path("model.hn").read_text())["layers"]
+    first = next(name for name, layer in layers.items() if layer["type"] == "matmul")
+    assert f"= shortcut({first.split('/')[1]}, [" in checked
+    assert "mask mAP" in scored
 
 
-def test_depth_on_rvc4():
-    save(model(RGBD), "rgbd.onnx")
-    Path("frames").mkdir()
-    for number, frame in enumerate(np.random.default_rng(0).integers(300, 9000, (16, 16, 16))):
-        Image.fromarray(frame.astype(np.uint16)).save(f"frames/{number:03}.png")
-    step = steps("depth-on-rvc4.md")
-    step()
+def test_depth_on_rvc4(reader):
+    assert "top-1" in how_to(reader, "depth-on-rvc4")[-1]
     ranges = json.loads(Path("out/overrides.json").read_text())["activation_encodings"]
     assert ranges["depth"][0]["bitwidth"] == 16
-    assert {entry[0]["bitwidth"] for entry in ranges.values()} == {8, 16}
-    dlc = Path("out", re.search(r"qopt finish \. (\S+)", Path("out/README.md").read_text())[1])
-    dlc.parent.mkdir(parents=True)
-    dlc.write_bytes(b"network")
-    step()
     assert tarfile.is_tarfile("out/model.tar.xz")
 
 
+def test_classifier_from_hugging_face(reader):
+    converted, scored = how_to(reader, "classifier-from-hugging-face")
+    assert "from hub/preprocessor_config.json" in converted
+    assert re.search(r"hub/model.onnx +100\.0", scored)  # the labels are its own answers
+
+
+def test_rejected_nodes(reader):
+    assert "rejects 1 Greater node" in how_to(reader, "rejected-nodes")[0]
+    assert [node.op_type for node in onnx.load("out/tail.onnx").graph.node] == ["Greater"]
+
+
+def test_camera_frames(reader):
+    how_to(reader, "camera-frames")
+    frame = onnx.load("out/model.onnx").graph.input[0].type.tensor_type
+    assert (frame.elem_type, frame.shape.dim[3].dim_value) == (onnx.TensorProto.UINT8, 3)
+
+
+def test_quantized_elsewhere(reader):
+    assert "tidl arithmetic" in how_to(reader, "quantized-elsewhere")[-1]
+
+
+def test_retrain_in_ci(reader):
+    assert "the search was skipped" in how_to(reader, "retrain-in-ci")[1]
+
+
+def test_confirm_on_the_board(reader):
+    assert "Confirmed" in how_to(reader, "confirm-on-the-board")[-1]
+
+
+def test_no_page_with_a_command_is_left_out():
+    run = {"docs/tutorial.md", *OTHER_PAGES, *RUN_ELSEWHERE}
+    run |= {
+        f"docs/howto/{name}.md" for name in HOW_TOS if f"test_{name}".replace("-", "_") in globals()
+    }
+    for page in PAGES:
+        blocks = BLOCK.findall(page.read_text("utf-8"))
+        if any(re.search(r"^(\$ )?qopt |\bqopt\.", text, re.M) for _, text in blocks):
+            assert page.relative_to(ROOT).as_posix() in run
+
+
+def commands(group=main):
+    for found in group.commands.values():
+        yield from commands(found) if isinstance(found, click.Group) else [found]
+
+
+def test_the_examples_in_the_help_parse():
+    for found in (main, *commands()):
+        lines = re.findall(r"^ +qopt (.*)", found.help.partition("Example:")[2], re.M)
+        assert lines
+        for words in map(shlex.split, lines):
+            chosen = main
+            while isinstance(chosen, click.Group):
+                chosen = chosen.commands[words.pop(0)]
+            chosen.make_context(chosen.name, words)
+
+
+def test_commands_in_the_text_have_the_options_that_it_gives_them():
+    for page in PAGES:
+        for name, rest in re.findall(r"`qopt ([a-z]+)([^`]*)`", page.read_text("utf-8")):
+            flags = {"--help", *(flag for p in main.commands[name].params for flag in p.opts)}
+            assert name == "rules" or set(re.findall(r"--[\w-]+", rest)) <= flags, (page, rest)
+
+
+def test_scripts_and_make_targets_in_the_text_exist():
+    targets = set(re.findall(r"[\w-]+", (ROOT / "Makefile").read_text()))
+    for page in PAGES:
+        text = page.read_text("utf-8")
+        scripts = re.findall(r"\b(?:benchmarks|examples)/\w+\.(?:py|toml)", text)
+        assert [name for name in scripts if not (ROOT / name).exists()] == [], page
+        assert page.name == "CHANGELOG.md" or set(re.findall(r"`make ([\w-]+)", text)) <= targets, (
+            page
+        )
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.S | re.M)
+
+
 def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.M)
+    headings = re.findall(r"^#+ (.*)", prose(page), re.M)
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-def test_every_link_in_the_docs_leads_somewhere():
-    broken = []
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]:
-        for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text("utf-8")):
-            goal = page.parent / path if path else page
-            if not goal.exists() or (anchor and anchor not in anchors(goal)):
-                broken.append(f"{page.name}: {path}#{anchor}")
-    assert not broken
+def links(page):
+    for goal in re.findall(r"\]\((?!https?:)([^)]*)\)", re.sub(r"`[^`\n]*`", "", prose(page))):
+        path, _, anchor = goal.partition("#")
+        yield (page.parent / path).resolve() if path else page, anchor
+
+
+def test_every_link_leads_somewhere():
+    broken = [
+        f"{page.name}: {goal.name}#{anchor}"
+        for page in PAGES
+        for goal, anchor in links(page)
+        if not goal.exists() or (anchor and anchor not in anchors(goal))
+    ]
+    assert broken == []
+
+
+def test_every_page_can_be_reached_from_the_readme():
+    reached = [ROOT / "README.md"]
+    for page in reached:
+        reached += {goal for goal, _ in links(page) if goal in PAGES} - set(reached)
+    assert set(PAGES) - set(reached) == set()
+
+
+def test_the_pages_that_the_source_names_exist():
+    for file in (ROOT / "src/qopt").rglob("*.py"):
+        for name in re.findall(r"\bdocs/[a-z-]+\.md", file.read_text("utf-8")):
+            assert (ROOT / name).exists(), file

@@ -1,4 +1,4 @@
-"""The folder for modelconverter, read back as docs/export.md and its sources describe the files."""
+"""The folder for modelconverter, read back as docs/rvc4.md and its sources describe the files."""
 
 import json
 import tarfile

@@ -82,7 +82,7 @@ def main() -> None:
     \b
     Example:
       qopt targets
-      qopt convert model.onnx out/ --target TARGET --data photos/ --std 255
+      qopt convert model.onnx out/ --target hailo --data photos/ --std 255
       qopt evaluate model.onnx out/ --data val/ --labels labels/
 
     The exit status is 0 on success, 1 if the result failed a check, and 2 for bad input.

@@ -139,7 +139,8 @@ def _close(notes: list[str], html: str | None) -> None:
 
 def _verdict(verdict: Verdict) -> None:
     say()
-    render.head("The model", verdict.head.description, verdict.head.assumptions)
+    head = verdict.head
+    render.head("The model", head.task, head.description, head.assumptions)
     kept = f"{'an estimated ' * (verdict.basis == 'estimate')}{verdict.kept:.1f}%"
     if verdict.kept_interval:
         kept += " ({:.1f} to {:.1f})".format(*verdict.kept_interval)

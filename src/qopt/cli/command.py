@@ -27,6 +27,7 @@ _GROUPS = {
 }
 _GROUP_OF = {name: title for title, names in _GROUPS.items() for name in names.split()}
 _OTHERS = "Other options"
+SECTIONS = (*_GROUPS, _OTHERS)
 _MOST_UNGROUPED = 8
 _DESTINATIONS = ("out", "output", "save_stats", "tail", "html", "report")
 _CHOICE = ("chosen_16bit", "chosen_weights")
@@ -55,11 +56,15 @@ class Command(click.Command):
         options = [p for p in self.get_params(ctx) if isinstance(p, click.Option)]
         if len(options) <= _MOST_UNGROUPED:
             return super().format_options(ctx, formatter)
-        for title in (*_GROUPS, _OTHERS):
-            own = (o for o in options if _GROUP_OF.get(str(o.name), _OTHERS) == title)
+        for title in SECTIONS:
+            own = (o for o in options if section_of(o) == title)
             if rows := [row for option in own if (row := option.get_help_record(ctx))]:
                 with formatter.section(title):
                     formatter.write_dl(rows)
+
+
+def section_of(option: click.Option) -> str:
+    return _GROUP_OF.get(str(option.name), _OTHERS)
 
 
 def _read_recipe(ctx: click.Context, _: click.Parameter, path: str | None) -> str | None:

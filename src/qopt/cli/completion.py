@@ -6,7 +6,6 @@ import click
 from click.shell_completion import CompletionItem
 
 import qopt
-from qopt.cli.options import RUNTIME_ARITHMETICS
 
 _PATH_WORDS = ("PATH", "DIR", "OUT", "REPORT")
 
@@ -25,10 +24,9 @@ class _Names(click.types.StringParamType):
 
 
 def _arithmetics() -> Iterable[str]:
-    from qopt.targets.target import load_target, shipped_targets
+    from qopt.targets.scheme import ARITHMETICS  # it loads onnx, which --help does without
 
-    own = (load_target(name).scheme.arithmetic for name in shipped_targets())
-    return (*RUNTIME_ARITHMETICS, *own)
+    return ARITHMETICS
 
 
 _RULES = _Names(lambda: (rule.name for rule in qopt.list_rules()))

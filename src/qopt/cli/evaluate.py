@@ -60,7 +60,8 @@ def evaluate(models: tuple[str, ...], html: str | None, as_json: bool, **argumen
 def _summary(report: EvaluateReport) -> None:
     described = {model.head.description: model for model in reversed(report.models)}
     for model in reversed(described.values()):
-        render.head(str(model.path), model.head.description, model.head.assumptions)
+        head = model.head
+        render.head(str(model.path), head.task, head.description, head.assumptions)
     first, inputs = report.models[0], counted(report.inputs, "input")
     if report.labelled:
         say(f"Scores on {inputs}, in percent, with 95% intervals:")

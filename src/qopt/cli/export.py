@@ -59,7 +59,7 @@ def export(as_json: bool, **arguments: Any) -> None:
         say_json(report.to_dict())
     else:
         render.target(report.check)
-        render.head("\nThe model", report.head, ())
+        paragraph(f"\nThe model is {report.head}.", 2)
         summary(report)
         next_steps(report)
     alarms(report)

@@ -11,7 +11,6 @@ from qopt.errors import QoptError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Decorator = Callable[[Function], Function]
-RUNTIME_ARITHMETICS = ("onnx", "tflite")  # the others are those of targets
 _DASH_OR_DOTS = re.compile(r"(?<=\d)(\.\.|-)")  # between two numbers; a sign follows no digit
 
 
@@ -166,7 +165,7 @@ shape = click.option(
 arithmetic = click.option(
     "--arithmetic",
     metavar="P",
-    help=f"The integer arithmetic to simulate: {', '.join(RUNTIME_ARITHMETICS)}, or one from `qopt "
+    help="The integer arithmetic to simulate: onnx, tflite, or one from `qopt "
     "targets`.  "
     "[default: the target's, or else onnx]",
 )

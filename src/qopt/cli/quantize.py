@@ -90,7 +90,7 @@ def summary(report: QuantizeReport) -> None:
 
 def results(report: QuantizeReport) -> None:
     if score := report.score:
-        render.head("The model", score.model, score.assumptions)
+        render.head("The model", score.task, score.model, score.assumptions)
     say(
         f"Quantized {counted(report.layers, 'layer')} and {counted(report.tensors, 'tensor')}, "
         f"calibrated on {counted(report.inputs, 'input')}{' (a trial)' if report.trial else ''}."

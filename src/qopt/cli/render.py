@@ -125,8 +125,10 @@ def target(report: CheckReport) -> None:
     paragraph(f"  What it accepts is judged by {report.target.basis}.", 2)
 
 
-def head(subject: str, description: str, assumptions: Sequence[str]) -> None:
+def head(subject: str, task: str, description: str, assumptions: Sequence[str]) -> None:
     paragraph(f"{subject} is {description}.", 2)
+    if task in ("unknown", "map"):
+        say("  So its outputs are compared as plain numbers. Name its --task to get a real score.")
     for assumption in assumptions:
         paragraph(f"  {assumption}", 2)
 

@@ -1,4 +1,4 @@
-"""How a chip quantizes: the [quantization] table of its target.toml. See docs/quantize.md."""
+"""How a chip quantizes: the [quantization] table of its target.toml. See docs/targets.md."""
 
 import math
 from collections.abc import Collection

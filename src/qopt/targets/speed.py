@@ -1,4 +1,4 @@
-"""How long a chip takes for a layer: the [speed] table of its target.toml. See docs/speed.md."""
+"""How long a chip takes for a layer: the [speed] table of its target.toml. See docs/targets.md."""
 
 import math
 from dataclasses import dataclass, fields

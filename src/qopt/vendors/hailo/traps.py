@@ -1,4 +1,4 @@
-"""Find the traps in a model script. docs/export.md lists them with their evidence."""
+"""Find the traps in a model script. docs/hailo.md lists their kinds."""
 
 import re
 import unicodedata
