@@ -101,7 +101,7 @@ def results(report: QuantizeReport) -> None:
     if report.refitted:
         steps.append(f"fitted the weights of {counted(report.refitted, 'layer')}")
     paragraph(f"  With --effort {report.effort}, qopt {' and '.join(steps)}.", 2)
-    _in_16_bits(report.wide)
+    _in_16_bits(report.wide, score)
     if report.float16:
         paragraph(f"These tensors stay in float16, as you asked: {some_names(report.float16)}", 2)
     if nodes := report.float_nodes:
@@ -175,7 +175,7 @@ def _quality(found: OutputQuality) -> tuple[str, str]:
     return name, f"{found.sqnr_db:.1f} dB" + " (any change of order counts)" * found.after_selection
 
 
-def _in_16_bits(wide: Widening) -> None:
+def _in_16_bits(wide: Widening, score: TaskScore | None) -> None:
     if wide.tensor_share == 1:
         say("All tensors are in 16 bits, which is more accurate than 8 but slower.")
     elif wide.tensors:
@@ -187,7 +187,9 @@ def _in_16_bits(wide: Widening) -> None:
     if wide.neighbours:
         paragraph(f"  The chip needs these in 16 bits too: {some_names(wide.neighbours, 3)}", 4)
     if len(wide.curve) > 1:
-        say("  The search tried these shares in 16 bits:")
+        has_margin = score and score.goal and score.basis != "metric"
+        aim = ", which leaves a margin above the goal," if has_margin else ""
+        say(f"  The search{aim} tried these shares in 16 bits:")
         rows = [
             (
                 f"{p.tensor_share:.1%}",

@@ -22,7 +22,7 @@ def show_speed(speed: SpeedEstimate) -> None:
         )
         paragraph(f"  That is an estimate, fitted to {speed.basis}.", 2)
     else:
-        say(f"qopt gives no time for a frame, since {speed.why_no_time}.")
+        say(f"qopt does not estimate the frame rate, since {speed.why_no_time}.")
     if has_16_bits:
         at_8_bits = speed.milliseconds_at_8_bits
         say(

@@ -225,7 +225,8 @@ class Head:
         }.get(self.task, "")
         strides = " at strides " + ", ".join(map(str, self.strides)) if self.levels else ""
         ending = {"nms": "ends in NMS", "topk": "picks its best boxes"}.get(
-            self.selection or "", "decodes its boxes" if self.decoded else "leaves its boxes raw"
+            self.selection or "",
+            "decodes its boxes" if self.decoded else "does not decode its boxes",
         )
         return f"{_FAMILIES[self.family]} detector with {classes}{extra}{strides}, which {ending}"
 

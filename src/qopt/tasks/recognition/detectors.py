@@ -152,7 +152,7 @@ def _plausible(graph: Graph, head: Head, layers: dict[Value, Node], asked: bool)
 
 
 def _assumed(head: Head) -> Head:
-    notes = ["The graph does not decode its boxes, so the usual formulas for its layout are used."]
+    notes = ["qopt assumes that the usual formulas for this layout decode them."]
     if head.anchors_missing:
         notes.append("The graph does not hold its anchors, so stand-ins are used.")
     return replace(head, assumptions=tuple(notes))
