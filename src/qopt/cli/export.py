@@ -103,7 +103,8 @@ def _agreement(report: ExportReport, source: str) -> None:
         text = f"The export gives the same results as {source}"
     elif report.calibration_inputs or not report.verified:
         outcome = "passed" if report.verified else "failed"
-        text = f"The export {outcome} its comparison with {source}, at an SQNR of {agreement.sqnr_db:g} dB"
+        text = f"The export {outcome} its comparison with {source}"
+        text += f", at an SQNR of {agreement.sqnr_db:g} dB"
     else:  # on noise, a quantized model is held to no limit
         text = f"The export matches {source} to {agreement.sqnr_db:g} dB; --data checks it better"
     paragraph(f"{text} ({agreement.checked_against}).", 2)
