@@ -1,6 +1,7 @@
 """Map a file of weights into memory, and give back the pages of what has been read."""
 
 import mmap
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +26,7 @@ def map_file(path: Path) -> Array:
 
 def release(array: Array) -> None:
     """A mapped array stops counting as the process's memory, until it is read again."""
-    if array.nbytes < _LEAST_RELEASED or not hasattr(mmap, "MADV_DONTNEED"):
+    if sys.platform == "win32" or array.nbytes < _LEAST_RELEASED:
         return
     owner: object = array
     while isinstance(owner, np.ndarray):
