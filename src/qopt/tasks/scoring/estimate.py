@@ -38,13 +38,16 @@ _UNSURE = 0.3  # on average, a classifier's first choice is further ahead of its
 _TEXT_SHIFTS = range(-8, 8)
 
 _IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
-# The float model's median miss (1 - IoU with the real object), at scores of 0 and 1.
-_MISS_AT_SCORES = (0.3, 0.08)
-# Of the miss between two models' boxes. Much of it is NMS keeping a neighbour that is as good.
-_HARMFUL_SHARE = 0.4
-# The float model errs too, so small changes are often for the better. Against labels, detectors
-# lost this share of what they seemed to lose.
-_APPARENT_LOSSES, _REAL_SHARES = (0, 0.4), (0.5, 1.0)
+# A detector's mean score, weighted by the scores, on a hard task such as COCO's and on an easy one.
+# On an easy task its boxes are precise, and it has no errors that a change could put right.
+_SURENESS = (0.5, 0.85)
+# The float model's median miss (1 - IoU with the real object) at a score of 0, and at 1 by task.
+_MISS_IF_UNSURE, _MISSES_IF_SURE = 0.3, (0.08, 0.04)
+# Of the miss between two models' boxes. Much of it may be NMS keeping a neighbour that is as good.
+_HARMFUL_SHARES = (0.4, 0.8)
+# On a hard task small changes are often for the better. Against labels, detectors lost these shares
+# of a small apparent loss, and the whole of a large one.
+_REAL_SHARES, _LARGE_LOSS = (0.5, 1.0), 0.4
 # The float model's own errors, in units of what the metric still counts as right.
 _KEYPOINT_SPREAD = 0.5
 _DEPTH_SPREAD = 0.7
@@ -140,21 +143,26 @@ def _detections(head: Head, before: Sequence[Detections], after: Sequence[Detect
             "the float model finds nothing in these inputs, so its score cannot be estimated",
             "give inputs that show its classes, and check --mean, --std and --swap-rb",
         )
+    sureness = np.square(own).sum() / own.sum()
+    least_miss, harmful, real = (
+        float(np.interp(sureness, _SURENESS, by_task))
+        for by_task in (_MISSES_IF_SURE, _HARMFUL_SHARES, _REAL_SHARES)
+    )
     miss, allowed = np.concatenate(misses)[:, None], 1 - _IOU_THRESHOLDS
     # Independent errors add as squares, and 1 - OKS is a square already.
     if head.task == "pose":
         room = allowed - miss
     else:
-        room = np.sqrt(np.maximum(allowed**2 - (_HARMFUL_SHARE * miss) ** 2, 0))
+        room = np.sqrt(np.maximum(allowed**2 - (harmful * miss) ** 2, 0))
     scores = np.concatenate([one.scores for one in after])
-    expected = _expected_precision(scores, np.concatenate(chances), room)
-    loss = 1 - expected / _expected_precision(own, own, allowed)
-    return 1 - loss * float(np.interp(loss, _APPARENT_LOSSES, _REAL_SHARES))
+    expected = _expected_precision(scores, np.concatenate(chances), room, least_miss)
+    loss = 1 - expected / _expected_precision(own, own, allowed, least_miss)
+    return 1 - loss * float(np.interp(loss, (0, _LARGE_LOSS), (real, 1)))
 
 
-def _expected_precision(scores: Array, chances: Array, room: Array) -> float:
+def _expected_precision(scores: Array, chances: Array, room: Array, least_miss: float) -> float:
     """`chances` that each detection is an object; `room` for its miss at each IoU threshold."""
-    typical = np.interp(chances, (0, 1), _MISS_AT_SCORES)[:, None]
+    typical = np.interp(chances, (0, 1), (_MISS_IF_UNSURE, least_miss))[:, None]
     hits = chances[:, None] / (1 + (typical / np.maximum(room, 1e-6)) ** 3)
     # Ties, which coarse scores have many of, must not fall back on the order of the rows.
     hits = hits[np.lexsort((np.random.default_rng(0).random(len(scores)), -scores))]
