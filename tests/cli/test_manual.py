@@ -264,9 +264,9 @@ def test_scripts_and_make_targets_in_the_text_exist():
         text = page.read_text("utf-8")
         scripts = re.findall(r"\b(?:benchmarks|examples)/\w+\.(?:py|toml)", text)
         assert [name for name in scripts if not (ROOT / name).exists()] == [], page
-        assert page.name == "CONTRIBUTING.md" or set(re.findall(r"`make ([\w-]+)", text)) <= targets, (
-            page
-        )
+        assert (
+            page.name == "CONTRIBUTING.md" or set(re.findall(r"`make ([\w-]+)", text)) <= targets
+        ), page
 
 
 def prose(page):

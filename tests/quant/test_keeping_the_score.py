@@ -1,5 +1,8 @@
 """The default keeps the task's score, and says on what it measured that."""
 
+import runpy
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
@@ -213,3 +216,14 @@ def test_a_cut_model_is_scored_with_its_tail(tmp_path):
     assert [quality.output for quality in report.outputs] == ["c2"]
     assert (report.score.task, report.score.before) == ("classification", 100)
     assert report.wide.tensors
+
+
+def test_a_precise_detector_is_not_taken_for_one_with_cocos_rough_boxes(tmp_path):
+    runpy.run_path(Path(__file__).parents[2] / "examples/shapes.py")["write_folder"](tmp_path, 64)
+    original, photos = tmp_path / "shapes.onnx", tmp_path / "photos"
+    plainly = {"soc": "TDA4VM", "effort": "plain", "precision": "int8", "std": 255}
+    result = qopt.quantize(original, photos, "tidl", **plainly)
+    labelled = {"data": tmp_path / "val", "labels": tmp_path / "labels", "std": 255}
+    before, after = qopt.evaluate(original, result.model, **labelled).models
+    assert after.score / before.score < 0.95
+    assert result.report.score.kept == pytest.approx(after.score / before.score, abs=0.03)

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 from head_models import (
     ANCHORS,
+    HEIGHT,
     STRIDES,
+    WIDTH,
     built,
     detr,
     graph_of,
@@ -16,6 +18,8 @@ from head_models import (
     yolov8,
     yolox,
 )
+from onnx import TensorProto
+from onnx.helper import make_tensor_value_info
 
 import qopt
 from qopt.graph.extract import extract
@@ -225,3 +229,11 @@ def test_a_task_overrides_the_graph_if_the_outputs_allow_it():
         recognize(graph, "depth")
     with pytest.raises(qopt.QoptError, match="did you mean 'detection'"):
         recognize(graph, "detecton")
+
+
+@pytest.mark.parametrize(("shrunk", "task"), [(1, "keypoints"), (2, "unknown")])
+def test_a_depth_frame_of_the_photos_size_hides_no_head(shrunk, task):
+    model = built(OTHERS["heatmaps"][0])
+    shape = [1, 1, HEIGHT // shrunk, WIDTH // shrunk]
+    model.graph.input.append(make_tensor_value_info("depth", TensorProto.FLOAT, shape))
+    assert recognize(graph_of(model)).task == task

@@ -21,6 +21,7 @@ from qopt.sim.simulator import GraphSimulator
 from qopt.targets.target import Target
 from qopt.tasks import Head, Prediction, decode
 from qopt.tasks.predictions import Size
+from qopt.tasks.recognition.structure import image_among
 
 Predict = Callable[[Feed], list[Prediction]]
 _MOST_THREADS = 8
@@ -63,12 +64,8 @@ class Runnable:
 
 
 def image_size(feed: Feed) -> Size | None:
-    """The height and width of the only input of rank 4, whether its channels are first or last."""
-    shapes = [array.shape for array in feed.values() if np.ndim(array) == 4]
-    if len(shapes) != 1:
-        return None
-    _, first, second, third = shapes[0]
-    return (first, second) if third <= 4 < first else (second, third)
+    _, height, width = image_among(map(np.shape, feed.values())) or (0, None, None)
+    return (height, width) if height and width else None
 
 
 def default_threads() -> int:

@@ -1,6 +1,6 @@
 """Questions about the end of a graph, which hold however a rewrite has spelled it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -13,15 +13,22 @@ _READS_NO_VALUES = ("Shape", "Size")
 # Detectors start their scores near 1%, and training leaves the bias well below this.
 _LOW_PRIOR = -1.0
 
+ImageShape = tuple[int, int | None, int | None]  # channels, height and width; None for a free side
 
-def image_input(graph: Graph) -> tuple[int, int | None, int | None] | None:
-    """The channels, height and width of the only input of rank 4; None for a free side."""
-    fed = [value.shape for value in graph.inputs if value.name not in graph.defaults]
-    shapes = [shape for shape in fed if shape and len(shape) == 4]
-    if len(shapes) != 1:
-        return None
-    _, first, second, third = (dim if isinstance(dim, int) else None for dim in shapes[0])
-    if first in (1, 3) or (first and third not in (1, 3, 4)):
+
+def image_input(graph: Graph) -> ImageShape | None:
+    return image_among(sizes(value) for value in graph.inputs if value.name not in graph.defaults)
+
+
+def image_among(shapes: Iterable[Sequence[int | None]]) -> ImageShape | None:
+    """The first of rank 4. Any others, such as a depth frame, must have the same size."""
+    images = [_as_image(shape) for shape in shapes if len(shape) == 4]
+    return images[0] if len({image and image[1:] for image in images}) == 1 else None
+
+
+def _as_image(shape: Sequence[int | None]) -> ImageShape | None:
+    _, first, second, third = shape
+    if first and (first in (1, 3) or third not in (1, 3, 4)):
         return first, second, third
     return (third, first, second) if third else None
 
