@@ -27,12 +27,12 @@ POSE = """(float[N,3,256,192] input) => (x, y)
     p = MaxPool<kernel_shape=[8,8], strides=[8,8]>(r)
     f = Reshape(p, rows)  n = ReduceL2<axes=[2]>(f)  m = Clip(n, tiny)  g = Div(f, m)
     x = MatMul(g, u)  y = MatMul(g, v) }"""
-RGBD = """(float[1,3,16,16] image, float[1,1,16,16] depth) => (gesture)
-    <float16[4,3,1,1] u, float[4,1,1,1] v, float[5,4] w, float[5] b, float[4,4,1,1] k,
+RGBD = """(float[1,3,16,16] image, float[1,1,16,16] depth) => (heat)
+    <float16[4,3,1,1] u, float[4,1,1,1] v, float[17,4,4,4] w, float[4,4,1,1] k,
      float per_metre={0.001}> {
     half = Cast<to=10>(image)  c = Conv(half, u)  f = Cast<to=1>(c)  r = Relu(f)  e = Conv(r, k)
     metres = Mul(depth, per_metre)  d = Conv(metres, v)  s = Add(e, d)
-    p = GlobalAveragePool(s)  flat = Flatten(p)  gesture = Gemm<transB=1>(flat, w, b) }"""
+    heat = Conv<strides=[4,4]>(s, w) }"""
 THRESHOLDED = (
     NET.replace("=> (scores)", "=> (scores, is_found)")[:-1] + " is_found = Greater(scores, zero) }"
 )

@@ -189,7 +189,7 @@ def test_yoloe_matmul1(reader):
 
 
 def test_depth_on_rvc4(reader):
-    assert "top-1" in how_to(reader, "depth-on-rvc4")[-1]
+    assert "keypoint" in how_to(reader, "depth-on-rvc4")[-1]
     ranges = json.loads(Path("out/overrides.json").read_text())["activation_encodings"]
     assert ranges["depth"][0]["bitwidth"] == 16
     assert tarfile.is_tarfile("out/model.tar.xz")
@@ -264,9 +264,7 @@ def test_scripts_and_make_targets_in_the_text_exist():
         text = page.read_text("utf-8")
         scripts = re.findall(r"\b(?:benchmarks|examples)/\w+\.(?:py|toml)", text)
         assert [name for name in scripts if not (ROOT / name).exists()] == [], page
-        assert (
-            page.name == "CONTRIBUTING.md" or set(re.findall(r"`make ([\w-]+)", text)) <= targets
-        ), page
+        assert set(re.findall(r"`make ([\w-]+)", text)) <= targets, page
 
 
 def prose(page):
