@@ -6,10 +6,14 @@ so that the old model stays whole until the new one is in its place.
 """
 
 import glob
+import os
 import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import onnx
@@ -34,6 +38,7 @@ MOST_INLINE_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the nodes
 IR_WITH_NODE_METADATA = 10
 _SMALLEST_EXTERNAL = 1024
 _ALIGNMENT = 4096
+_SENT_AT_ONCE = 1 << 23  # bytes
 
 
 def to_model(graph: Graph) -> onnx.ModelProto:
@@ -61,9 +66,20 @@ def save(graph: Graph, path: Path, stage: Staging) -> None:
         if field.number < GRAPH:
             setattr(head, field.name, value)
             model.ClearField(field.name)
-    stage.write(
-        path, [head.SerializeToString(), *sized_field(GRAPH, body), model.SerializeToString()]
-    )
+    chunks = [head.SerializeToString(), *sized_field(GRAPH, body), model.SerializeToString()]
+    with stage.open(path) as file:
+        _write(file, chunks)
+
+
+def _write(file: BinaryIO, chunks: Iterable[Chunk]) -> None:
+    """The file will be synced, so the disk is set to work while the rest is still written."""
+    sent = written = 0
+    for chunk in chunks:
+        written += file.write(chunk)
+        if written - sent >= _SENT_AT_ONCE and hasattr(os, "posix_fadvise"):
+            with suppress(OSError):  # it is only advice, on which Linux starts writing back
+                os.posix_fadvise(file.fileno(), sent, written - sent, os.POSIX_FADV_DONTNEED)
+            sent = written
 
 
 def data_files_beside(path: Path) -> list[Path]:
@@ -111,8 +127,8 @@ def _write_external(
         offset, checksum = offset + len(data) + -len(data) % _ALIGNMENT, zlib.crc32(data, checksum)
     location = f"{path.name}.{checksum:08x}.data"
     with stage.open(path.with_name(location)) as file:
-        for data in _streamed(large.values()):
-            file.writelines([data, bytes(-len(data) % _ALIGNMENT)])
+        padded = ((data, bytes(-len(data) % _ALIGNMENT)) for data in _streamed(large.values()))
+        _write(file, chain.from_iterable(padded))
     tensors: dict[str, list[Chunk]] = {}
     for name, (start, length) in spans.items():
         tensor = _described(name, weights[name])
