@@ -27,6 +27,7 @@ QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 CONTRIB_DOMAIN = "com.microsoft"
 CONTEXT = "context"  # the one entry of a node's memo that also rests on the nodes before it
 _NAME_JOINT = "__"
+_producer_of = attrgetter("producer")
 _NO_DATA: dict[str, Any] = {}  # what networkx keeps for each vertex and edge
 
 # The types that NumPy itself has, laid out as in a model file.
@@ -177,6 +178,9 @@ class Graph:
     def __contains__(self, node: Node) -> bool:
         return node in self._nodes
 
+    def present(self, nodes: Iterable[Node]) -> list[Node]:
+        return list(filter(self._nodes.__contains__, nodes))
+
     def __len__(self) -> int:
         return len(self._nodes)
 
@@ -223,7 +227,7 @@ class Graph:
         )
 
     def producers(self, node: Node) -> list[Node]:
-        return [value.producer for value in node.reads if value.producer is not None]
+        return list(filter(None, map(_producer_of, node.reads)))
 
     def consumers(self, node: Node) -> list[Node]:
         readers: list[Node] = []

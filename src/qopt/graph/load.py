@@ -219,7 +219,7 @@ def _node(
         attributes, captured = proto.attribute[:], captured_names(proto)
     try:
         inputs = tuple([values[name] if name else None for name in proto.input[:]])
-        captures = tuple([values[name] for name in captured])
+        captures = tuple(map(values.__getitem__, captured))
     except KeyError as missing:
         raise QoptError(
             f"{proto.op_type} {proto.name!r} reads {missing}, which nothing defines", _FIX_MODEL
@@ -228,7 +228,7 @@ def _node(
         proto.op_type,
         inputs,
         tuple([values[name] if name else None for name in proto.output[:]]),
-        tuple([a.SerializeToString() for a in sorted(attributes, key=lambda a: a.name)]),
+        _serialized(attributes) if attributes else (),
         proto.name,
         "" if proto.domain in STANDARD_DOMAINS else proto.domain,
         captures,
@@ -243,6 +243,10 @@ def _node(
         node.extras = extras.SerializeToString()
     graph.names.add(proto.name)
     return node
+
+
+def _serialized(attributes: list[onnx.AttributeProto]) -> tuple[bytes, ...]:
+    return tuple([a.SerializeToString() for a in sorted(attributes, key=lambda a: a.name)])
 
 
 def _self_contained(graph: Graph, original: onnx.NodeProto, weights: Weights) -> onnx.NodeProto:

@@ -9,7 +9,7 @@ Slots = tuple[Value | None, ...]
 
 
 def _swapped(slots: Slots, swaps: dict[Value, Value]) -> Slots:
-    return tuple([swaps.get(value, value) if value else None for value in slots])
+    return tuple(map(swaps.get, slots, slots))  # type: ignore[arg-type]
 
 
 def needed(nodes: Sequence[Node], results: Iterable[Value]) -> list[Node]:
@@ -34,7 +34,8 @@ def splice(
             taken[after] = before
     graph.remove(old)
     for node in nodes:
-        node.change(inputs=_swapped(node.inputs, taken), outputs=_swapped(node.outputs, taken))
+        if not taken.keys().isdisjoint(node.inputs + node.outputs):
+            node.change(inputs=_swapped(node.inputs, taken), outputs=_swapped(node.outputs, taken))
         node.order, node.origin = graph.order_near(old), origin
         graph.add(node)
     for before, after in results.items():

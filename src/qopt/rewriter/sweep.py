@@ -82,13 +82,13 @@ class Sweep:
         return nodes + [root for node in nodes for _, root in self.rules.above(graph, node)]
 
     def _visit(self, node: Node) -> str | None:
+        space, graph = self.space, self.space.graph
         for apply in self._passes:
-            if apply(self.space, node):
+            if apply(space, node):
                 return None
-        graph = self.space.graph
         for rule in self.rules.open_at(graph, node):
             reads = reads_beyond_forms()
-            for site in self.space.blueprints.sites(rule, node):
+            for site in space.blueprints.sites(rule, node):
                 if self._attempt(rule, site):
                     return rule.name
             if reads == reads_beyond_forms() and not self._forced:

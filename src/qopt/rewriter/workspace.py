@@ -87,7 +87,7 @@ class Workspace:
     def added(self, mark: int) -> list[Node]:
         """The nodes made since `mark` that are still there."""
         changes = self.graph.journal[mark:]
-        return [c.subject for c in changes if not c.field and c.new and c.subject in self.graph]
+        return self.graph.present([c.subject for c in changes if not c.field and c.new])
 
     def removed(self, mark: int) -> list[Node]:
         """The nodes that have gone since `mark`, with those that came in between."""
@@ -113,7 +113,7 @@ class Workspace:
                 nodes += [subject, *graph.producers(subject)]
             elif isinstance(subject, Value):
                 nodes += [*graph.readers(subject), *filter(None, [subject.producer])]
-        return [node for node in dict.fromkeys(nodes) if node in graph]
+        return graph.present(dict.fromkeys(nodes))
 
     def keeps_legality(self, mark: int) -> bool:
         """Whether no legal node became illegal since `mark`, and no more came than went."""

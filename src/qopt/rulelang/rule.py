@@ -142,11 +142,11 @@ class RuleSet:
         return [rule for rule in rules if rule not in dismissed]
 
     def around(self, graph: Graph, node: Node) -> list[tuple[Rule, Node]]:
-        """Each rule, with a root, whose match there could include `node`."""
-        return [(rule, node) for rule in self.rooted_at(node)] + self.above(graph, node)
+        """Each open rule, with a root, whose match there could include `node`."""
+        return [(rule, node) for rule in self.open_at(graph, node)] + self.above(graph, node)
 
     def above(self, graph: Graph, node: Node) -> list[tuple[Rule, Node]]:
-        """The same for roots other than the node itself."""
+        """The same for roots other than the node itself, and whether or not a rule is open."""
         if not (paths := self._paths_through(graph, node)):
             return []
         found: dict[tuple[Rule, Node], None] = {}
