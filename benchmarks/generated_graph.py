@@ -1,7 +1,6 @@
 """Long graphs of small blocks: `generated_graph.py {chain,mixed} NODES OUT`.
 
-In `chain`, TIDL needs two rewrites in every five nodes, and a simplifier finds only the Gemm.
-`mixed` has work for every phase.
+In `chain`, TIDL needs two rewrites in every five nodes. `mixed` has work for every phase.
 """
 
 import sys
