@@ -322,6 +322,20 @@ def test_headroom_and_an_accumulator_that_overflows(bias, wraps):
     assert (y.headroom < 0, y.data.item()) == (wraps, -50 if wraps else 70)
 
 
+@pytest.mark.parametrize("arithmetic", ["onnx", "tidl"])
+def test_a_dead_channel_of_16_bit_weights_keeps_its_bias(arithmetic):
+    model = oracle.model(
+        """(int16[1,1,1,1] x) => (float y)
+      <float s = {0.00001}, int16[2,1,1,1] w = {20000, 100}, float[2] u = {0.0001, 1e-12},
+      float[2] b = {0.5, 3}, float t = {0.0001}, int16 o = {0}>
+      { a = DequantizeLinear(x, s, o)  v = DequantizeLinear<axis=0>(w, u)  c = Conv(a, v, b)
+        q = QuantizeLinear(c, t, o)  y = DequantizeLinear(q, t, o) }""",
+        opset=21,
+    )
+    y = qopt.Simulator(model, arithmetic).run({"x": np.full((1, 1, 1, 1), 10000, np.int16)})["y"]
+    assert y.ravel() == pytest.approx([0.1 * 2 + 0.5, 3], abs=0.01)
+
+
 def test_a_bias_of_another_scale_keeps_its_value():
     text = "(float[4,6] x) => (float y) <float[6,5] w, float[5] b> { y = Gemm(x, w, b) }"
     q = quantize(text)

@@ -55,6 +55,9 @@ class Onnx(Profile):
         """y = even(float32(sum + bias) * (((alpha * sx) * sw) / sy)) + zy"""
         y, bits = self.held_params(layer.output), accumulator_bits(x, weights.codes)
         x_scale = np.float32(weights.gain) * np.float32(x.scale)
+        if bits > 32 and (np.abs(weights.real_bias) >= x_scale * weights.scale * 2.0**53).any():
+            # As in a dead channel. onnxruntime runs 16 bits in float, and so cuts no bias.
+            raise NoIntegerForm("its bias is too large for the steps of its sums")
         bias = weights.bias_in(x_scale * weights.scale, layer, bits)
         output = self.requantize(layer, Multiplier.float32(x_scale, weights.scale, y.scale), y)
         return Product(weights.codes, weights.zero_point, bias, Store(output, y, bits))
