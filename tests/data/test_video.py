@@ -84,6 +84,16 @@ def test_a_stream_that_was_cut_begins_at_its_next_keyframe():
     assert numbers(dataset("cut.mts")) == list(range(20, 60))
 
 
+def test_a_title_need_not_be_utf_8():
+    def titled(stream):
+        stream.container.metadata["title"] = "cafe au lait"
+
+    file = Path(record("a.avi", numbered(2), prepare=titled))
+    assert b"cafe" in file.read_bytes()
+    file.write_bytes(file.read_bytes().replace(b"cafe", b"caf\xe9"))
+    assert numbers(dataset(file)) == [0, 1]
+
+
 def test_a_phones_video_is_turned_upright():
     frame = np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8)
     content = Path(record("a.mov", [frame])).read_bytes()

@@ -86,9 +86,11 @@ def _opened(path: Path) -> Iterator["InputContainer"]:
             f"{path} is a video, and reading one needs the package PyAV",
             "run `pip install av`, which is qopt's extra `video`, or save the frames as images",
         ) from None
+    # Before version 19, a title that is not UTF-8 is an error by default.
+    lenient = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
     try:
         # FFmpeg would take what precedes a colon in a relative path for a protocol.
-        with av.open(str(path.absolute()), metadata_errors="ignore") as container:
+        with av.open(str(path.absolute()), **lenient) as container:
             if not container.streams.video:
                 raise QoptError(f"{path} holds no video", "give a video, or images")
             yield container
