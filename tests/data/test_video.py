@@ -26,7 +26,8 @@ def record(path, frames, codec="png", pixels="rgb24", given="rgb24", prepare=lam
     Path(path).parent.mkdir(exist_ok=True)
     with av.open(str(Path(path).absolute()), "w") as file:
         stream = file.add_stream(codec, rate=25)
-        stream.height, stream.width, stream.pix_fmt = *frames[0].shape[:2], pixels
+        coder = stream.codec_context
+        coder.height, coder.width, coder.pix_fmt = *frames[0].shape[:2], pixels
         prepare(stream)
         for frame in frames:
             planes = frame.transpose(2, 0, 1) if given == "yuv444p" else frame
@@ -75,7 +76,7 @@ def test_a_clip_beside_each_photo_is_skipped():
 
 def test_a_stream_that_was_cut_begins_at_its_next_keyframe():
     def every_20th(stream):
-        stream.options = {"g": "20", "sc_threshold": "0", "bf": "0"}
+        stream.codec_context.options = {"g": "20", "sc_threshold": "0", "bf": "0"}
 
     whole = Path(record("a.mts", numbered(60), "libx264", "yuv420p", prepare=every_20th))
     with av.open(str(whole)) as file:

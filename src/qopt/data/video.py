@@ -49,7 +49,7 @@ class Video:
     def _chosen(self) -> Iterator[Array]:
         """The middle frame of each of `count` equal stretches."""
         with _opened(self._path) as container:
-            container.streams.video[0].thread_type = "AUTO"
+            container.streams.video[0].codec_context.thread_type = "AUTO"
             frames = container.decode(video=0)
             frame, decoded = None, 0
             for number in range(self.count):
