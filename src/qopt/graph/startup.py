@@ -31,7 +31,9 @@ def import_onnx() -> None:
     stand_ins = {name: _Deferred(name) for name in _DEFERRED if name not in sys.modules}
     sys.modules.update(stand_ins)
     try:
-        importlib.import_module("onnx")
+        onnx = importlib.import_module("onnx")
+        # A real import would have set this, and other packages read it.
+        vars(onnx).setdefault("_mapping", sys.modules.get("onnx._mapping"))
     finally:
         for stand_in in stand_ins.values():
             stand_in.withdraw()
