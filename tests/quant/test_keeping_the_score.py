@@ -2,6 +2,7 @@
 
 import runpy
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -20,7 +21,9 @@ from quantized_models import (
 
 import qopt
 from qopt.cli.quantize import quantize as quantize_command
+from qopt.quant.goals import Goals
 from qopt.quant.rounding import Moments, fitted_codes
+from qopt.quant.search import Search, Upgrade
 
 CLASSIFIER = """(float[1,16,1,1] x) => (float[1,10] y)
     <float[16,16,1,1] w1, float[16,16,1,1] w2, float[10,16] w3, float[10] b3, float far = {{{}}}> {{
@@ -227,3 +230,17 @@ def test_a_precise_detector_is_not_taken_for_one_with_cocos_rough_boxes(tmp_path
     before, after = qopt.evaluate(original, result.model, **labelled).models
     assert after.score / before.score < 0.95
     assert result.report.score.kept == pytest.approx(after.score / before.score, abs=0.03)
+
+
+@pytest.mark.parametrize(("before_the_leap", "count"), [(0.981, 1), (0.96, 2)])
+def test_a_costly_layer_is_widened_for_the_goal_and_not_for_a_margin(before_the_leap, count):
+    shares, kept = [0, 0.03, 0.17], [0.95, before_the_leap, 0.99]
+    widths = SimpleNamespace(
+        describe=lambda asked, _: SimpleNamespace(mac_share=shares[len(asked)])
+    )
+    order = [Upgrade([step], step, shares[step]) for step in (1, 2)]
+
+    def measure(asked):
+        return SimpleNamespace(kept=kept[len(asked)], is_usable=True, score=None, worst_db=None)
+
+    assert Search(widths, {}, order, measure).reaching(Goals(0.97, None, False).aims_at) == count

@@ -113,7 +113,13 @@ def _verdict(model: EvaluatedModel, report: EvaluateReport) -> None:
     is_met, whose = kept >= goal, "your" if report.keep else "qopt's usual"
     text = f"{model.path} keeps {text}, which {'meets' if is_met else 'misses'} {whose} goal"
     text += f" of {goal:g}%."
-    if not is_met and model.kept and model.kept.high >= goal:
+    own = model.own_decoding_score
+    if not is_met and model.kept and own and kept * own >= goal * model.score:
+        text += (
+            " The cause is the vendor's decoding, whose rules the notes give. To decode as the "
+            "model does, export with --no-nms."
+        )
+    elif not is_met and model.kept and model.kept.high >= goal:
         text += " On so few inputs that may be chance; more inputs would tell."
     elif not is_met and not report.keep:
         text += " `qopt analyze` finds the cause."

@@ -168,10 +168,14 @@ class Search:
             middle = self._within((self._costs[low] + self._costs[high]) / 2)
             middle = min(max(middle, low + 1), high - 1)
             low, high = (low, middle) if self._reaches(goal, middle) else (middle, high)
-        return high
+        # One step may be a leap. It is only taken if the goal asks for it at that price too.
+        return low if low >= 0 and goal(self.quality(low), self._share(high)) else high
 
     def _reaches(self, goal: Goal, count: int) -> bool:
-        return goal(self.quality(count), self._widths.describe(self.chosen(count), []).mac_share)
+        return goal(self.quality(count), self._share(count))
+
+    def _share(self, count: int) -> float:
+        return self._widths.describe(self.chosen(count), []).mac_share
 
     def doubling(self, count: int) -> Iterator[int]:
         """Counts from this one on, each of which costs about twice as much as the last."""
