@@ -105,12 +105,14 @@ def test(path: str | None, as_json: bool) -> None:
 @click.command(cls=Command)
 @options.as_json
 def targets(as_json: bool) -> None:
-    """List the targets, with their SDKs, chips and own options.
+    """List the targets, with their SDKs, chips and arithmetic.
 
     \b
     Example:
       qopt targets
     """
+    from qopt.targets.target import load_target  # it loads onnx, which --help does without
+
     found = qopt.list_targets()
     if as_json:
         _list_json("targets", found)
@@ -126,15 +128,5 @@ def targets(as_json: bool) -> None:
                     f"  {flag}  "
                     + ", ".join(f"{c} (default)" if c == default else c for c in choices)
                 )
-        _own_options(target.name)
+        say(f"  It is simulated with --arithmetic {load_target(target.name).scheme.arithmetic}.")
         say(f"  What it accepts is judged by {target.basis}.")
-
-
-def _own_options(name: str) -> None:
-    from qopt.targets.target import load_target  # these load onnx, which --help does without
-    from qopt.vendors.vendor import vendor_named
-
-    target = load_target(name)
-    say(f"  It is simulated with --arithmetic {target.scheme.arithmetic}.")
-    if (vendor := vendor_named(target.vendor)) and vendor.flags:
-        say(f"  It also takes {', '.join(vendor.flags)}.")

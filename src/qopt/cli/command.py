@@ -20,8 +20,7 @@ _GROUPS = {
     "Editing the model": "start end cut_tail tail fold_preprocessing nhwc uint8 float32 "
     "int32_inputs two_bytes opset",
     "Detectors": "nms score_threshold iou_threshold max_detections",
-    "Vendor's tools (`qopt targets` says which target has which)": "compiler har alls images "
-    "weights deny",
+    "For one vendor's tools": "compiler har alls images weights deny",
     "Checks": "verify strict analysis sensitivity",
     "Results": "output tensors layers trace trace_format everything html as_json",
 }
