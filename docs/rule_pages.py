@@ -53,7 +53,7 @@ def _command_page() -> Iterator[str]:
     commands = dict(_commands(main))
     takers: dict[tuple[str, str, str], list[str]] = {}
     for name, command in commands.items():
-        context = click.Context(command)
+        context = click.Context(command, **command.context_settings)
         usage = " ".join([name, *command.collect_usage_pieces(context)[1:]])
         summary = command.help.partition("\b")[0]  # without the example
         yield f"| `qopt {usage}` | {_cell(summary)} |"

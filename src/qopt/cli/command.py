@@ -36,6 +36,8 @@ _STEERING = ("precision", "effort", "max_16bit", "min_sqnr")  # a recorded choic
 class Command(click.Command):
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
+        # Not only inherited: click keeps the help option of the first context that it sees.
+        self.context_settings["help_option_names"] = ["-h", "--help"]
         recipe = click.Option(
             ["--recipe"],
             metavar="PATH",
