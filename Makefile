@@ -31,7 +31,7 @@ lint: $(VENV)/.lint
 	$(BIN)/lint-imports
 
 docs: $(READY)
-	$(BIN)/python docs/rule_pages.py
+	$(BIN)/python docs/generate.py
 
 bench: $(VENV)/.peers
 	$(BIN)/qopt bench --peers

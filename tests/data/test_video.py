@@ -130,7 +130,7 @@ def test_a_video_gives_the_model_that_its_frames_give():
     onnx.save(net(), "m.onnx")
     done = command("convert", "m.onnx", "out", "-t", "rvc4", "--data", "a.mov", "--std", "255")
     assert done.exit_code == 0
-    assert "took 6 of the 6 frames of a.mov" in done.output
+    assert done.output.count("took 6 of the 6 frames of a.mov") == 1
 
 
 def test_what_cannot_be_read_is_named(monkeypatch):

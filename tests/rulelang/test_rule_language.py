@@ -184,8 +184,8 @@ def test_file_without_rules_is_refused(write):
         qopt.check_rules(write("# nothing yet"))
 
 
-def test_rule_pages_are_up_to_date():
-    script = runpy.run_path(str(Path(__file__).parents[2] / "docs" / "rule_pages.py"))
+def test_generated_pages_are_up_to_date():
+    script = runpy.run_path(str(Path(__file__).parents[2] / "docs" / "generate.py"))
     pages = script["pages"]()
     assert pages
     for path, text in pages.items():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -88,7 +89,9 @@ def _summary(report: ConvertReport) -> None:
         heading("Analyzing")
         _analyzed(report.analyze, Path(report.export.folder, "report.html"))
     heading("Exporting")
-    export_summary(report.export, "quantized.onnx" if report.quantize else "rewritten.onnx")
+    told = report.quantize.notes if report.quantize else []
+    exported = replace(report.export, notes=[n for n in report.export.notes if n not in told])
+    export_summary(exported, "quantized.onnx" if report.quantize else "rewritten.onnx")
     if report.quantize:
         heading("Result")
         quantize_verdict(report.quantize)
