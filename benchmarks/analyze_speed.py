@@ -1,6 +1,6 @@
 """Time the whole `qopt analyze` command on generated graphs, to see how it grows with the nodes.
 
-With MODEL and QDQ it runs on those instead, and any further words go to the command.
+With --models it runs on those instead. Any further words, such as --keep 1%, go to the command.
 """
 
 import argparse
@@ -37,4 +37,4 @@ if __name__ == "__main__":
             np.save(data, np.random.default_rng(0).standard_normal(shape, np.float32))
             onnx.save(generated_graph(nodes), model)
             qopt.quantize(model, data, "tidl", precision="int8").save(qdq)
-            timed(f"{nodes} nodes, {given.inputs} inputs", model, qdq, "--data", data)
+            timed(f"{nodes} nodes, {given.inputs} inputs", model, qdq, "--data", data, *rest)

@@ -24,6 +24,7 @@ from onnx.helper import make_tensor_value_info
 import qopt
 from qopt.graph.extract import extract
 from qopt.graph.save import to_model
+from qopt.qgraph.reader import read_qdq
 from qopt.tasks import decode, decode_raw, read_labels, recognize
 
 # name: (model, task, family, classes, proved)
@@ -237,3 +238,11 @@ def test_a_depth_frame_of_the_photos_size_hides_no_head(shrunk, task):
     shape = [1, 1, HEIGHT // shrunk, WIDTH // shrunk]
     model.graph.input.append(make_tensor_value_info("depth", TensorProto.FLOAT, shape))
     assert recognize(graph_of(model)).task == task
+
+
+def test_a_head_is_seen_through_the_conversion_before_a_16_bit_layer():
+    model = yolox()
+    raw = recognize(graph_of(model)).levels[0].tensor("box")
+    photos = np.random.default_rng(0).random((4, 3, HEIGHT, WIDTH), np.float32)
+    result = qopt.quantize(model, photos, "rvc4", precision={"": "int8", raw: "int16"})
+    assert recognize(read_qdq(graph_of(result.model)).graph).family == "yolox"

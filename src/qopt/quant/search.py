@@ -24,6 +24,7 @@ _NEGLIGIBLE = 0.02  # of the noise that stays: a tenth of a decibel
 _FAINTEST = 1e-3  # of the noise in 8 bits: 16 bits leave some too
 _FIRST_COST, _CLOSE_COST = 0.025, 0.25  # of widening everything; and of the cost reached so far
 _SHIFTED = 1.2  # the noise that a step up to twice too large adds, on average
+_LEAP = 0.05  # of the work, in one step
 _CURVE_POINTS = 4
 
 
@@ -168,8 +169,9 @@ class Search:
             middle = self._within((self._costs[low] + self._costs[high]) / 2)
             middle = min(max(middle, low + 1), high - 1)
             low, high = (low, middle) if self._reaches(goal, middle) else (middle, high)
-        # One step may be a leap. It is only taken if the goal asks for it at that price too.
-        return low if low >= 0 and goal(self.quality(low), self._share(high)) else high
+        # A leap is only taken if the goal asks for it at that price too.
+        is_leap = low >= 0 and self._share(high) - self._share(low) > _LEAP
+        return low if is_leap and goal(self.quality(low), self._share(high)) else high
 
     def _reaches(self, goal: Goal, count: int) -> bool:
         return goal(self.quality(count), self._share(count))

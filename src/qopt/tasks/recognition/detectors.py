@@ -19,6 +19,7 @@ from qopt.tasks.recognition.structure import (
     last_layers,
     layer_result,
     sizes,
+    unconverted,
     value_readers,
 )
 
@@ -120,7 +121,7 @@ def _plausible(graph: Graph, head: Head, layers: dict[Value, Node], asked: bool)
 
     def source(role: Role) -> Value | None:
         name = level.tensor(role)
-        return by_name[name].reads[0] if name else None
+        return unconverted(by_name[name].reads[0]) if name else None
 
     def low_prior(level: Level, role: Role) -> bool:
         columns = level.raw_layout()[role]

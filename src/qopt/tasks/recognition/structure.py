@@ -45,6 +45,14 @@ def constant(graph: Graph, value: Value) -> Array | None:
     return value.const if value.const is not None else graph.defaults.get(value.name)
 
 
+def unconverted(value: Value) -> Value:
+    """The tensor before any change of its width, which only some of its readers may get."""
+    value = under_pairs(value)
+    while value.producer and value.producer.kind == "Identity":
+        value = under_pairs(value.producer.reads[0])
+    return value
+
+
 def is_learned(graph: Graph, node: Node) -> bool:
     """Whether this is a layer with trained weights. Those of a DFL are whole numbers."""
     if node.kind not in PRODUCTS:
