@@ -47,14 +47,15 @@ def main() -> None:
         command = [sys.executable, "-m", "qopt", "quantize", given.model, Path(folder, "out.onnx")]
         command += ["-t", given.target, "--effort", given.effort, "--data", listing, "--std", "255"]
         start = time.perf_counter()
-        done = subprocess.run([*command, "--json"], check=True, stdout=subprocess.PIPE)
+        done = subprocess.run([*command, "--json"], check=False, stdout=subprocess.PIPE)
         seconds = time.perf_counter() - start
     used, report = resource.getrusage(resource.RUSAGE_CHILDREN), json.loads(done.stdout)
     print(
         f"{len(files)} images: {seconds:.0f} s ({used.ru_utime + used.ru_stime:.0f} s of CPU), "
         f"{seconds / one_pass:.1f} times a float pass of {one_pass:.0f} s; peak memory "
         f"{used.ru_maxrss * 1024 / 1e9:.2f} GB, expected {report['expected_bytes'] / 1e9:.2f} GB; "
-        f"worst SQNR {min(output['sqnr_db'] for output in report['outputs'])} dB"
+        f"worst SQNR {min(output['sqnr_db'] for output in report['outputs'])} dB; "
+        f"exit status {done.returncode}"
     )
 
 
