@@ -1,6 +1,7 @@
 """Time `qopt quantize` as a whole process, beside one float pass over the same images.
 
-The float pass is onnxruntime's default session, timed without the reading of images.
+The float pass is onnxruntime's default session, timed without the reading of images. Any further
+options go to the command.
 """
 
 import argparse
@@ -38,7 +39,7 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=256)
     parser.add_argument("--target", default="hailo")
     parser.add_argument("--effort", default="best")
-    given = parser.parse_args()
+    given, options = parser.parse_known_args()
     files = sorted(given.images.resolve().rglob("*.jpg"))[: given.count]
     one_pass = seconds_per_image(given.model, files) * len(files)
     with tempfile.TemporaryDirectory() as folder:
@@ -47,7 +48,7 @@ def main() -> None:
         command = [sys.executable, "-m", "qopt", "quantize", given.model, Path(folder, "out.onnx")]
         command += ["-t", given.target, "--effort", given.effort, "--data", listing, "--std", "255"]
         start = time.perf_counter()
-        done = subprocess.run([*command, "--json"], check=False, stdout=subprocess.PIPE)
+        done = subprocess.run([*command, *options, "--json"], check=False, stdout=subprocess.PIPE)
         seconds = time.perf_counter() - start
     used, report = resource.getrusage(resource.RUSAGE_CHILDREN), json.loads(done.stdout)
     print(
