@@ -127,7 +127,7 @@ def test_what_a_quantized_model_remembers_wins_for_its_float_model_too():
     assert [one.preprocessing for one in report.models] == [["--std", "2"]] * 2
 
 
-@pytest.mark.parametrize(
+each_command = pytest.mark.parametrize(
     "line",
     [
         "quantize m.onnx out.onnx -t rvc4 --effort plain --precision int8",
@@ -137,6 +137,9 @@ def test_what_a_quantized_model_remembers_wins_for_its_float_model_too():
         "simulate q.onnx",
     ],
 )
+
+
+@each_command
 def test_each_command_says_what_it_took(line):
     save(config=TIMM)
     quantized(inputs()).save("q.onnx")
@@ -199,16 +202,7 @@ def test_saved_statistics_fit_the_size_that_was_taken():
     assert quantized(None, stats="stats.npz").model == first.model
 
 
-@pytest.mark.parametrize(
-    "line",
-    [
-        "quantize m.onnx out.onnx -t rvc4 --effort plain --precision int8",
-        "export m.onnx out -t tidl",
-        "evaluate m.onnx q.onnx",
-        "analyze m.onnx q.onnx",
-        "simulate q.onnx",
-    ],
-)
+@each_command
 def test_each_command_says_which_size_it_took(line):
     save(WIDE, FREE)
     quantized(inputs()).save("q.onnx")

@@ -83,6 +83,7 @@ class LayerRunner:
         self._decoders = {t: profile.dequantizer(held) for t, held in self.held.items()}
         self._limits = {t: profile.limits(t, held) for t, held in self.held.items()}
         self._floats: dict[Layer, FloatNodes] = {}
+        self._insides: dict[Layer, FloatNodes] = {}
         self._cut_later = cache(cut_later)
         self.span, self.harmless = cache(self._span), cache(self._harmless)
 
@@ -151,8 +152,10 @@ class LayerRunner:
         read = [self._as_read(value, reals) for value in layer.inputs]
         values = dict(zip(layer.inputs, read, strict=True))
         if inner := [value for node in layer.nodes[:-1] for value in node.results]:
-            step = FloatNodes(self.network.graph, layer.nodes[:-1], layer.inputs, inner)
-            values.update(zip(inner, step(*read), strict=True))
+            if layer not in self._insides:
+                graph = self.network.graph
+                self._insides[layer] = FloatNodes(graph, layer.nodes[:-1], layer.inputs, inner)
+            values.update(zip(inner, self._insides[layer](*read), strict=True))
         values.update(
             zip(layer.nodes[-1].results, map(reals.__getitem__, layer.outputs), strict=True)
         )

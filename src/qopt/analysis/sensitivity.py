@@ -89,7 +89,8 @@ class Sensitivity:
             yield from (len(sources) for _ in pool.map(measure, sources))
         finally:
             pool.shutdown(cancel_futures=True)
-        self._ends.add(self._signals, exact.values, {})
+        for whole, end in zip(self._signals, signals, strict=True):
+            whole.signal += end.signal
         self.feeds.append(exact.feed)
 
     def _carry(self, exact: ExactRun, tensor: Tensor, error: Array) -> Arrays:

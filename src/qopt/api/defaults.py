@@ -36,7 +36,8 @@ def completed(graph: Graph, model: ModelLike | None, data: Any, pixels: DataOpti
     is_told = pixels.normalizes or pixels.resize is not None or graph.info.preprocessing
     if is_told or data is None:
         return Completed(pixels, data)
-    found, file = exported_settings(graph, _path(model)), settings_file(graph, _path(model))
+    found = exported_settings(graph, _path(model))
+    file = None if found else settings_file(graph, _path(model))
     if not (found or file):
         return Completed(pixels, data)
     data, probed = _with_probe(data)

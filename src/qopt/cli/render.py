@@ -40,14 +40,11 @@ def rewrite(report: RewriteReport, everything: bool) -> None:
     for edit in report.edits:
         say(f"edit: {edit}")
     say()
-    if not report.rules:
-        say("No rewrite rule applied.")
-    elif everything:
-        say("These rules changed the model:")
+    say("These rules changed the model:" if report.rules else "No rewrite rule applied.")
+    if everything:
         changes = [(use.rule, change) for use in report.rules for change in use.changes]
         table([(rule, repr(c.node), _change(c.before, c.after)) for rule, c in changes], 2)
     else:
-        say("These rules changed the model:")
         table([(use.rule, f"{use.count}x", _commonest(use)) for use in report.rules], 2)
     _findings(report.after, everything)
     say()
