@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from qopt.errors import QoptError
 
 if TYPE_CHECKING:
-    from qopt.api.analyze import AnalyzeReport, TracesReport, analyze, traces
+    from qopt.api.analyze import AnalyzeReport, analyze
     from qopt.api.catalog import check_rules, list_rules, list_targets
     from qopt.api.check import check, check_alls
     from qopt.api.confirm import confirm
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from qopt.api.quantize import QuantizeResult, quantize
     from qopt.api.rewrite import RewriteResult, rewrite, verify
     from qopt.api.simulate import simulate
+    from qopt.api.traces import TracesReport, traces
     from qopt.cli import read_recipe
     from qopt.quant.reports import QuantizeReport
     from qopt.reports import CheckReport, RewriteReport, VerifyReport
@@ -69,7 +70,7 @@ __all__ = [
 
 
 _MODULES = {
-    "api.analyze": ("AnalyzeReport", "TracesReport", "analyze", "traces"),
+    "api.analyze": ("AnalyzeReport", "analyze"),
     "api.catalog": ("check_rules", "list_rules", "list_targets"),
     "api.check": ("check", "check_alls"),
     "api.confirm": ("confirm",),
@@ -79,6 +80,7 @@ _MODULES = {
     "api.quantize": ("QuantizeReport", "QuantizeResult", "quantize"),
     "api.rewrite": ("RewriteResult", "rewrite", "verify"),
     "api.simulate": ("simulate",),
+    "api.traces": ("TracesReport", "traces"),
     "cli": ("read_recipe",),
     "reports": ("CheckReport", "RewriteReport", "VerifyReport"),
     "sim.reports": ("SimulateReport",),

@@ -1,4 +1,4 @@
-"""The public calls that compare: a quantized model with its original, and two traces."""
+"""`analyze`: compare a quantized model with its original."""
 
 import os
 from dataclasses import asdict, replace
@@ -7,8 +7,7 @@ from functools import partial
 from qopt.analysis.advice import Judging
 from qopt.analysis.analyzer import Invocation, analyze_graphs, check_options
 from qopt.analysis.fixes import Options
-from qopt.analysis.reports import AnalyzeReport, TracesReport
-from qopt.analysis.trace_comparison import traces
+from qopt.analysis.reports import AnalyzeReport
 from qopt.api.defaults import completed, completed_shapes, store_class_names
 from qopt.api.evaluated_models import Simulation
 from qopt.api.quantize import for_quantizing, quantize
@@ -37,7 +36,7 @@ from qopt.targets.choice import TargetRequest
 from qopt.targets.target import Target
 from qopt.tasks import Labels
 
-__all__ = ["AnalyzeReport", "TracesReport", "analyze", "traces"]
+__all__ = ["AnalyzeReport", "analyze"]
 
 
 @flat_options

@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 import qopt
-from qopt.cli.analyze import analyze, traces
+from qopt.cli.analyze import analyze
 from qopt.cli.bench import bench
 from qopt.cli.catalog import rules, targets
 from qopt.cli.completion import add_completion
@@ -25,6 +25,7 @@ from qopt.cli.quantize import quantize
 from qopt.cli.signals import Terminated, terminating_cleanly
 from qopt.cli.simulate import simulate
 from qopt.cli.terminal import say, say_error
+from qopt.cli.traces import traces
 from qopt.errors import QoptError, unknown_name
 
 BAD_INPUT = 2
