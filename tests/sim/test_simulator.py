@@ -1,7 +1,9 @@
 """`qopt.Simulator`: what moves, what falls back to float, what it shows, and what it refuses."""
 
+import gc
 import itertools
 import math
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,6 +14,7 @@ from qdq import NETWORK, NETWORK_LAYOUT, assert_same, float_run, forms, quantize
 
 import qopt
 from qopt import kernels
+from qopt.sim.program import Assembler
 
 ARITHMETICS = [
     {},
@@ -134,6 +137,30 @@ def test_results_outlive_the_next_run_and_threads_take_turns():
         results = list(pool.map(qopt.Simulator(q.model).run, inputs))
     for actual, wanted in zip(results, expected, strict=True):
         assert_same(actual, wanted)
+
+
+@pytest.mark.parametrize("options", ARITHMETICS)
+def test_a_dropped_simulator_frees_its_memory_without_the_cycle_collector(options, monkeypatch):
+    q = quantize(NETWORK, bare=["smooth"])  # so that a layer runs in float
+    held, finish = [], Assembler.finish
+
+    def recording(assembler, *arguments):
+        program = finish(assembler, *arguments)
+        held.extend(map(weakref.ref, [assembler, *program.calls]))
+        return program
+
+    monkeypatch.setattr(Assembler, "finish", recording)
+    gc.disable()
+    try:
+        simulator = qopt.Simulator(q.model, **options)
+        simulator.run(q.feeds)
+        simulator.inspect(q.feeds)
+        assert "float" in {layer.form for layer in simulator.layers}
+        assert {type(ref()).__name__ for ref in held} == {"NoneType", "_Call"}
+        del simulator
+        assert not any(ref() for ref in held)
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize(

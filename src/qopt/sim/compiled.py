@@ -20,6 +20,19 @@ from qopt.sim.watch import Sink, watch
 _PROGRAMS_KEPT = 3
 
 
+class _Relay:
+    """Passes watched tensors to the current run's sink.
+
+    Programs hold this and not their model, so that their memory is freed with it at once.
+    """
+
+    sink: Sink | None = None
+
+    def __call__(self, tensor: Tensor, seen: SimulatedTensor) -> None:
+        assert self.sink is not None
+        self.sink(tensor, seen)
+
+
 class CompiledModel:
     """Not for two threads at once: a program has one arena."""
 
@@ -29,7 +42,7 @@ class CompiledModel:
         self._profile = arithmetic.build(network)
         self._threads = threads
         self._programs: dict[frozenset[Tensor], Program] = {}
-        self._sink: Sink | None = None
+        self._relay = _Relay()
         self._described: dict[Tensor, SimulatedLayer] = {}
         # Float layers that feed one another run as one step, and so do all those of the host.
         groups = network.grouped(lambda x: network.runs_in_float(x) and x not in network.host)
@@ -80,11 +93,11 @@ class CompiledModel:
         self, arrays: Sequence[Array], watched: Sequence[Tensor] = (), sink: Sink | None = None
     ) -> dict[str, Any]:
         network, program = self.network, self._program(frozenset(watched))
-        self._sink = sink
+        self._relay.sink = sink
         try:
             results = dict(zip(network.results, program.run(arrays), strict=True))
         finally:
-            self._sink = None
+            self._relay.sink = None
         if self._tail is not None:
             for value, array in zip(self._late, self._tail(*results.values()), strict=True):
                 params = self._late_params.get(value)
@@ -107,7 +120,7 @@ class CompiledModel:
         lowering.merged = {layer for run in self._float_runs.values() for layer in run}
         inputs = dict(lowering.views)
         for tensor in (tensor for tensor in inputs if tensor in watched):
-            watch(lowering, tensor, self._deliver)
+            watch(lowering, tensor, self._relay)
         for layer in network.needed([*watched, *(network.tensors[v] for v in network.results)]):
             form = lower(lowering, layer)
             if run := self._float_runs.get(layer):
@@ -115,13 +128,9 @@ class CompiledModel:
             for tensor in layer.outputs:
                 self._described[tensor] = _describe(lowering, layer, tensor, form)
                 if tensor in watched:
-                    watch(lowering, tensor, self._deliver)
+                    watch(lowering, tensor, self._relay)
         outputs = [lowering.plain(v, range(len(fixed_shape(v)))) for v in network.results]
         return lowering.steps.finish(list(inputs.values()), outputs, self._threads)
-
-    def _deliver(self, tensor: Tensor, seen: SimulatedTensor) -> None:
-        assert self._sink is not None
-        self._sink(tensor, seen)
 
 
 def _run_at_once(lowering: Lowering, run: list[Layer]) -> None:

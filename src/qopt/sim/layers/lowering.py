@@ -148,11 +148,13 @@ class Lowering:
             tensor, self.steps.map(self.profile.quantizer(params), reals, params.dtype), params
         )
 
-    def float_nodes(self, layers: list[Layer], results: list[Value]) -> FloatNodes:
+    def float_nodes(self, layers: list[Layer], results: list[Value]) -> Callable[[], FloatNodes]:
+        """Opened when first asked for. It holds no reference to `self`, since steps keep it."""
         nodes = _nodes(layers)
         threaded = layers[0] in self.network.host or {node.kind for node in nodes} <= _THREAD_SAFE
         threads = self._threads if threaded else 1
-        return FloatNodes(self.network.graph, nodes, variable_inputs(nodes), results, threads)
+        inputs = variable_inputs(nodes)
+        return cache(partial(FloatNodes, self.network.graph, nodes, inputs, results, threads))
 
     def in_float(self, layers: list[Layer], results: list[Value] | None = None) -> list[Array]:
         """In one step. By default the last layer's results, without its folded activations."""
@@ -169,7 +171,7 @@ class Lowering:
         ]
         outs = [self.steps.new(fixed_shape(v), numpy_dtype(v.dtype), order) for v in results]
         turned = [out.transpose(order) for out in outs] if order else outs
-        session = cache(partial(self.float_nodes, layers, results))
+        session = self.float_nodes(layers, results)
         if len(layers) > 1 or layers[0] not in self.merged:
             session()  # to fail now, if onnxruntime cannot run it
         self.steps.emit(partial(_run_nodes, session, nodes[-1]), inputs, *turned)
