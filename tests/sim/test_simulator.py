@@ -141,7 +141,10 @@ def test_results_outlive_the_next_run_and_threads_take_turns():
 
 @pytest.mark.parametrize("options", ARITHMETICS)
 def test_a_dropped_simulator_frees_its_memory_without_the_cycle_collector(options, monkeypatch):
-    q = quantize(NETWORK, bare=["smooth"])  # so that a layer runs in float
+    q = quantize(
+        "(float[1,3,8,8] x) => (float y) <float[4,3,3,3] w> "
+        "{ a = Conv(x, w)  y = LpNormalization(a) }"
+    )
     held, finish = [], Assembler.finish
 
     def recording(assembler, *arguments):
