@@ -13,6 +13,9 @@ import qopt.vendors
 PACKAGE = """
 from dataclasses import replace
 
+import numpy as np
+
+from qopt.analysis.trace_files import TraceFormat, run_in_memory
 from qopt.qgraph.layers import fused_layers
 from qopt.reports import Risk
 from qopt.targets.judge import Judge
@@ -22,7 +25,18 @@ from qopt.vendors.reports import FinishReport
 from qopt.vendors.vendor import Vendor
 
 
+class Dumps(TraceFormat):
+    name = "acme"
+
+    def read(self, folder, names_file):
+        dumps = {file.stem: np.loadtxt(file) for file in sorted(folder.glob("*.acme"))}
+        return run_in_memory(folder, dumps) if dumps else None
+
+
 class Acme(Vendor):
+    def trace_format(self):
+        return Dumps()
+
     def review(self, report, graph, har, compiler):
         return replace(report, warnings=[Risk(rule="hot", message="", remedy="", nodes=[])])
 
@@ -93,3 +107,12 @@ def test_a_new_vendor_checks_converts_and_finishes(chip, tmp_path):
     assert qopt.finish(out, tmp_path / "log").notes == ["compiled {'Conv+Relu': 8}"]
     with pytest.raises(qopt.QoptError, match="--deny is for tidl, and the target is chip"):
         qopt.export(net, tmp_path / "other", chip, deny="Conv")
+
+
+def test_a_new_vendors_traces_are_compared(chip, tmp_path):
+    for run, last in (("a", "3 4"), ("b", "3 -4")):
+        (tmp_path / run).mkdir()
+        (tmp_path / run / "first.acme").write_text("1 2")
+        (tmp_path / run / "second.acme").write_text(last)
+    report = qopt.traces(tmp_path / "a", tmp_path / "b")
+    assert [layer.status for layer in report.layers] == ["identical", "departs"]

@@ -11,5 +11,5 @@ findings.py     which of all that is worth telling, and in what order
 advice.py       the score, and what to do next: scorer.py measures, trials.py tries fixes, and
                 verdict.py words the result
 runnable.py     a whole model as a function; answers.py keeps its answers, gallery.py draws them
-trace_*.py      the comparison of two folders of traces
+trace_*.py      folders of traces: reading, writing and comparing them
 """

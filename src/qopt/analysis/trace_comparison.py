@@ -1,12 +1,9 @@
 """Compare two runs layer by layer, and name the first layer at which they part."""
 
-import math
-import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 
@@ -14,47 +11,27 @@ from qopt.analysis.causes.base import percent
 from qopt.analysis.findings import POOR_DB
 from qopt.analysis.measures import Distribution, Points
 from qopt.analysis.reports import Finding, TracedLayer, TracesReport
-from qopt.analysis.trace_files import Dump, Folder, read_folder
+from qopt.analysis.trace_files import Dump, Run, TraceFormat
 from qopt.errors import QoptError
 from qopt.graph.core import Array
-from qopt.options import PathLike
 from qopt.tasks.sqnr import MOST_DB, ErrorSum
 
 Pair = tuple[Dump | None, Dump | None]
 
-_CONVERTED = "_netFormat"  # TIDL's name for an input or output in the network's own type
 _SUDDEN_DB = 10
 
 
-def traces(
-    a: PathLike,
-    b: PathLike,
-    *,
-    layer_info: PathLike | Sequence[PathLike] = (),
-    min_sqnr: float | None = None,
-) -> TracesReport:
-    """Compare the trace folder `b` with `a`, which is the one that is trusted.
-
-    Runs in the same integer types must be identical, and others reach 20 dB, unless `min_sqnr`
-    is given. `layer_info` is TIDL's file or its folder: one for both runs, or one for each.
-    """
-    infos = [layer_info] if isinstance(layer_info, str | os.PathLike) else list(layer_info)
-    if len(infos) > 2:
-        raise QoptError(
-            "--layer-info is given over twice", "give one for both, or A's and then B's"
-        )
-    if min_sqnr is not None and not (isinstance(min_sqnr, int | float) and math.isfinite(min_sqnr)):
-        raise QoptError(f"--min-sqnr cannot be {min_sqnr!r}", "give decibels, as 20")
-    ours = read_folder(Path(a), Path(infos[0]) if infos else None)
-    theirs = read_folder(Path(b), Path(infos[-1]) if infos else None)
-    notes = list(_share_names(ours, theirs))
+def compare_runs(ours: Run, theirs: Run, min_sqnr: float | None) -> TracesReport:
+    """`ours` is the one that is trusted."""
+    form = theirs.vendors_format or ours.vendors_format or TraceFormat()
+    notes = list(_share_names(ours, theirs, form))
     with np.errstate(all="ignore"):
-        results = [_compare(*pair) for pair in _pairs(ours, theirs)]
+        results = [_compare(*pair, form.converted) for pair in _pairs(ours, theirs, form.converted)]
     layers = [layer for layer, _ in results]
     if not any(layer.compared for layer in layers):
         raise QoptError(
-            f"no layer of {a} has the name and size of one of {b}",
-            "trace the same model twice, and put each run's layer_info.txt beside its traces",
+            f"no layer of {ours.path} has the name and size of one of {theirs.path}",
+            "trace the same model twice, and put each run's list of layers beside its traces",
         )
     if min_sqnr is None and {alike for _, alike in results} - {None} != {True}:
         min_sqnr = POOR_DB
@@ -62,13 +39,13 @@ def traces(
     if any(layer.compared == "fitted" for layer in layers):
         notes.append(
             "some layers have integers only, so their scale was fitted, and a wrong scale "
-            "cannot show; debug_level 4 writes floats too"
+            f"cannot show; {form.floats_help or 'copy the traces again'}"
         )
     findings = [*_departures(layers, min_sqnr), *_stops(layers, ours, theirs)]
     return TracesReport(
         ok=not any(finding.severity == "error" for finding in findings),
-        a=os.fspath(a),
-        b=os.fspath(b),
+        a=str(ours.path),
+        b=str(theirs.path),
         min_sqnr=min_sqnr,
         findings=findings,
         layers=layers,
@@ -76,19 +53,19 @@ def traces(
     )
 
 
-def _share_names(a: Folder, b: Folder) -> Iterator[str]:
-    unnamed = [folder for folder in (a, b) if not folder.is_qopts and not folder.names]
+def _share_names(a: Run, b: Run, form: TraceFormat) -> Iterator[str]:
+    unnamed = [run for run in (a, b) if run.vendors_format and not run.names]
     if len(unnamed) == 2:
-        yield "there is no layer_info.txt, so layers go by their data ids; see --layer-info"
+        yield f"there is no {form.names_file}, so layers go by their data ids; see --layer-info"
     elif unnamed:
-        other = b if unnamed[0] is a else a
-        if other.is_qopts:
+        other, lack = b if unnamed[0] is a else a, f"{unnamed[0].path} has no {form.names_file}"
+        if not other.vendors_format:
             raise QoptError(
-                f"{unnamed[0].path} has no layer_info.txt, and TIDL's data ids are not qopt's",
-                "give it with --layer-info; it is in the tempDir of TIDL's artifacts",
+                f"{lack}, and its data ids are not qopt's",
+                f"give it with --layer-info; {form.names_help}",
             )
         unnamed[0].take_names(other.names)
-        yield f"{unnamed[0].path} has no layer_info.txt, and is taken to have the other's data ids"
+        yield f"{lack}, and is taken to have the other's data ids"
 
 
 def _label(dump: Dump) -> str:
@@ -96,27 +73,31 @@ def _label(dump: Dump) -> str:
     return (dump.name or f"{where}data id {dump.id}") + f" (core {dump.core})" * bool(dump.core)
 
 
-def _keyed(folder: Folder, other: Folder) -> dict[tuple[str, int], Dump]:
+def _is_converter(dump: Dump, suffix: str) -> bool:
+    return bool(suffix) and (dump.name or "").endswith(suffix)
+
+
+def _keyed(run: Run, other: Run, converted: str) -> dict[tuple[str, int], Dump]:
     """A name that comes twice, as one subgraph's output and the next one's input, is counted."""
-    offered = {dump.name for dump in other.dumps}
+    # Only qopt's runs lack the chip's converters; in a vendor's, a missing one was not reached.
+    offered = {dump.name for dump in (run if other.vendors_format else other).dumps}
     renamed = {
-        dump.name: dump.name.removesuffix(_CONVERTED)
-        for dump in folder.dumps
-        if dump.name and dump.name.endswith(_CONVERTED) and dump.name not in offered
+        dump.name: dump.name.removesuffix(converted)
+        for dump in run.dumps
+        if dump.name and _is_converter(dump, converted) and dump.name not in offered
     }
-    renamed |= {plain: converted for converted, plain in renamed.items()}
+    renamed |= {plain: name for name, plain in renamed.items()}
     keyed, seen = {}, Counter[str]()
-    for dump in folder.dumps:
+    for dump in run.dumps:
         label = _label(replace(dump, name=renamed.get(dump.name or "", dump.name)))
         keyed[label, seen[label]] = dump
         seen[label] += 1
     return keyed
 
 
-def _pairs(a: Folder, b: Folder) -> list[Pair]:
+def _pairs(a: Run, b: Run, converted: str) -> list[Pair]:
     """In the order of A, with what only B has after the layer that it follows there."""
-    # Only qopt's traces lack TIDL's converters; in TIDL's own a missing one was not reached.
-    ours, theirs = _keyed(a, b if b.is_qopts else a), _keyed(b, a if a.is_qopts else b)
+    ours, theirs = _keyed(a, b, converted), _keyed(b, a, converted)
     places = {key: (index, 0) for index, key in enumerate(ours)}
     last = -1
     for index, key in enumerate(theirs, 1):
@@ -124,14 +105,14 @@ def _pairs(a: Folder, b: Folder) -> list[Pair]:
     return [(ours.get(key), theirs.get(key)) for key in sorted(places, key=places.__getitem__)]
 
 
-def _compare(a: Dump | None, b: Dump | None) -> tuple[TracedLayer, bool | None]:
+def _compare(a: Dump | None, b: Dump | None, converted: str) -> tuple[TracedLayer, bool | None]:
     """Also whether the two hold integers of one width, if either holds any."""
     known = a or b
     assert known is not None
     shape = list(known.shape)
     while len(shape) > 4 and shape[1] == 1:
         del shape[1]
-    name = _label(b if b and b.name and not b.name.endswith(_CONVERTED) else known)
+    name = _label(b if b and b.name and not _is_converter(b, converted) else known)
     layer = TracedLayer(
         name=name, id_a=a.id if a else None, id_b=b.id if b else None, shape=shape, status="missing"
     )
@@ -139,7 +120,7 @@ def _compare(a: Dump | None, b: Dump | None) -> tuple[TracedLayer, bool | None]:
         return layer, None
     if a.size != b.size:
         return replace(layer, status="size"), None
-    (x, p), (y, q) = (a.values(), a.codes()), (b.values(), b.codes())
+    (x, p), (y, q) = a.read(), b.read()
     alike = (
         None
         if p is None and q is None
@@ -151,8 +132,8 @@ def _compare(a: Dump | None, b: Dump | None) -> tuple[TracedLayer, bool | None]:
     if x is not None and y is not None:
         first, second = _indices(x, y), _indices(y, x)
     if p is not None and q is not None and alike:
-        q = q.view(p.dtype) if b.dtype is None else q
-        p = p.view(q.dtype) if a.dtype is None else p
+        q = q if b.is_sign_known else q.view(p.dtype)
+        p = p if a.is_sign_known else p.view(q.dtype)
         # Two programs may round the same codes to floats in different ways.
         same = np.array_equal(p, q) and np.allclose(first, second, 1e-5, 0)
         if x is None or y is None:
@@ -167,7 +148,7 @@ def _compare(a: Dump | None, b: Dump | None) -> tuple[TracedLayer, bool | None]:
 
 
 def _indices(array: Array, other: Array) -> Array:
-    """TIDL writes 4-byte integers into its float file as they are; as floats they are tiny."""
+    """A file of floats may hold 4-byte integers as they are; as floats they are tiny."""
     tiny = array.dtype == np.float32 and np.abs(array).max() < np.finfo(np.float32).tiny
     return array.view(np.int32) if tiny and other.dtype.kind in "iu" else array
 
@@ -261,11 +242,11 @@ def _departures(layers: list[TracedLayer], min_sqnr: float | None) -> Iterator[F
     for layer in [layer for layer in layers if layer.status == "size"][:1]:
         count = sum(layer.status == "size" for layer in layers)
         evidence = [f"{count:,} of the layers cannot be compared for that reason"]
-        fix = "Trace the same model at the same shapes, each run with its own layer_info.txt."
+        fix = "Trace the same model at the same shapes, each run with its own list of layers."
         yield _finding("sizes_differ", layer, f"{layer.name!r} has two sizes.", evidence, fix)
 
 
-def _stops(layers: list[TracedLayer], a: Folder, b: Folder) -> Iterator[Finding]:
+def _stops(layers: list[TracedLayer], a: Run, b: Run) -> Iterator[Finding]:
     last = max(
         index for index, layer in enumerate(layers) if layer.compared or layer.status == "size"
     )
@@ -283,16 +264,16 @@ def _stops(layers: list[TracedLayer], a: Folder, b: Folder) -> Iterator[Finding]
             first,
             f"{who} stopped {'in' if first.status == 'truncated' else 'before'} {first.name!r}.",
             [f"its last full layer is {layers[last].name!r}; the other has {len(after):,} more"],
-            "A run stops at a layer that hangs or fails, or when /tmp is full: see its log.",
+            "A run stops at a layer that hangs or fails, or when the disk is full: see its log.",
         )
 
 
-def _was_due(layer: TracedLayer, a: Folder, b: Folder) -> bool:
+def _was_due(layer: TracedLayer, a: Run, b: Run) -> bool:
     """A run does not miss what its own list lacks: the CPU's layers, or another's converters."""
     lacking = a if layer.id_a is None else b
     if layer.status == "truncated":
         return True
-    if lacking.is_qopts:
+    if not lacking.vendors_format:
         return False  # its index is written last
     listed = {name for _, name in lacking.names.values()}
     return not listed or layer.name.partition(" (core ")[0] in listed

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from qopt.analysis.trace_files import TraceFormat
+from qopt.analysis.trace_writer import TraceWriter
 from qopt.api.defaults import completed, completed_shapes
 from qopt.data.dataset import Dataset
 from qopt.data.feeds import Data
@@ -23,8 +25,8 @@ from qopt.sim.network import Tensor
 from qopt.sim.profiles import choose_arithmetic
 from qopt.sim.reports import Measurement, SimulatedTensor, SimulateReport
 from qopt.sim.simulator import GraphSimulator, load_quantized
-from qopt.sim.traces import FORMATS, Trace
 from qopt.sources import data_files
+from qopt.vendors.vendor import trace_formats
 
 Progress = Callable[[int, int | None], None]
 
@@ -52,18 +54,18 @@ def simulate(
     `output` is an .npz file for the model's outputs and for `tensors`. `layers` measures every
     layer's saturation, and `trace` is a folder for every tensor of the first input.
     """
-    if trace_format not in FORMATS:
-        raise unknown_name("trace format", trace_format, FORMATS)
+    if trace_format not in (formats := trace_formats()):
+        raise unknown_name("trace format", trace_format, formats)
     if output is not None:
         check_writable(Path(output))
     shapes, data, notes = completed_shapes(model, shapes, data)
     source = open_model(model)
     chosen = choose_arithmetic(arithmetic, sdk, soc, source.model)
     engine = GraphSimulator(load_quantized(source, shapes), chosen, threads)
-    if trace_format == "tidl" and (trace is None or engine.arithmetic.chip is None):
+    if trace_format != TraceFormat.name and (trace is None or chosen.kind.name != trace_format):
         raise QoptError(
-            "--trace-format tidl is for a trace in TIDL's arithmetic",
-            "add --trace DIR and --arithmetic tidl",
+            f"--trace-format {trace_format} is for a trace in the {trace_format} arithmetic",
+            f"add --trace DIR and --arithmetic {trace_format}",
         )
     told = completed(engine.graph, model, data, pixels)
     steps = feeding_steps(engine.graph, told.pixels)
@@ -77,7 +79,7 @@ def simulate(
     run = _Run(engine, listed(tensors), layers)
     with ExitStack() as stack, staging() as stage:
         if trace is not None:
-            run.trace = Trace(Path(trace), trace_format, stage, read)
+            run.trace = TraceWriter(Path(trace), formats, trace_format, stage, read)
             stack.callback(run.trace.remove_unused_folder)
         if output is not None:
             run.archive = stack.enter_context(Archive(Path(output)))
@@ -95,7 +97,7 @@ class _Run:
         self._ranges = InputRanges()
         self._measured: dict[str, Measurement] = {}
         self.archive: Archive | None = None
-        self.trace: Trace | None = None
+        self.trace: TraceWriter | None = None
         self.count = 0
 
     def feed(self, item: dict[str, np.ndarray]) -> None:

@@ -39,7 +39,8 @@ _EXAMPLES = 3
     "--trace-format",
     default="qopt",
     metavar="F",
-    help="The file layout of --trace: qopt or tidl.  [default: qopt]",
+    help="The file layout of --trace: qopt, or the --arithmetic's name for its vendor's.  "
+    "[default: qopt]",
 )
 @click.option(
     "--threads",

@@ -26,7 +26,7 @@ from qopt.vendors.reports import (
     ConfirmReport,
     Disagreement,
 )
-from qopt.vendors.vendor import Vendor, vendor_named
+from qopt.vendors.vendor import Vendor, trace_formats, vendor_named
 
 _LEAST_SHARE_KEPT = 99.0  # percent of the foreseen score
 _NO_CHANCE = 50.0  # keeping less is never excused, however few the inputs
@@ -290,7 +290,7 @@ class _Comparison:
         seen = self.seen
         if not seen.feeds or not (seen.layers or seen.trace_files):
             return []
-        layers = compare_layers(self.folder, self.results, seen)
+        layers = compare_layers(self.folder, self.results, seen, trace_formats())
         first = next((layer for layer in layers if layer.departs), None)
         if layers and first is None:
             self.agreements.append(

@@ -16,6 +16,7 @@ from qopt.errors import QoptError, unknown_name
 from qopt.targets.target import SETTINGS_FILE, Target, load_target, shipped_targets
 
 if TYPE_CHECKING:
+    from qopt.analysis.trace_files import Formats, TraceFormat
     from qopt.graph.core import Graph
     from qopt.reports import CheckReport
     from qopt.vendors.common.exported import ExportedFolder, Predictor
@@ -52,6 +53,10 @@ class Vendor(Protocol):
         """Interpret what the folder's record.py saved."""
         raise QoptError("qopt cannot read this vendor's results")
 
+    def trace_format(self) -> TraceFormat | None:
+        """That of the dumps of each layer which its tool or device writes."""
+        return None
+
     def review(
         self, report: CheckReport, graph: Graph, har: Path | None, compiler: bool
     ) -> CheckReport:
@@ -73,6 +78,14 @@ def vendor_named(name: str) -> Vendor | None:
 
 def all_vendors() -> dict[str, Vendor]:
     return {name: vendor for name in _packages() if (vendor := vendor_named(name))}
+
+
+def trace_formats() -> Formats:
+    """qopt's own and every vendor's, by name."""
+    from qopt.analysis.trace_files import TraceFormat
+
+    forms = [TraceFormat(), *(vendor.trace_format() for vendor in all_vendors().values())]
+    return {form.name: form for form in forms if form}
 
 
 def _packages() -> list[str]:

@@ -6,20 +6,18 @@ float model, and the chip departs where it has much more noise than the simulato
 
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from qopt.analysis.findings import POOR_DB
-from qopt.analysis.trace_comparison import traces
+from qopt.analysis.trace_comparison import compare_runs
+from qopt.analysis.trace_files import Formats, read_run, run_in_memory
 from qopt.data.feeds import Feed
 from qopt.errors import QoptError
-from qopt.files import staging
 from qopt.graph.core import Array
 from qopt.graph.traits import is_activation
-from qopt.sim.reports import SimulatedTensor
-from qopt.sim.traces import Trace
 from qopt.tasks.head import Tensors
 from qopt.tasks.sqnr import ErrorSum
 from qopt.vendors.common.recorded import RecordedFolder
@@ -45,7 +43,7 @@ def compare_outputs(
 
 
 def compare_layers(
-    folder: RecordedFolder, results: Results, seen: Observed
+    folder: RecordedFolder, results: Results, seen: Observed, formats: Formats
 ) -> list[ComparedTensor]:
     """In the model's order, for the first input."""
     tensors = [v.name for node in folder.chip.ordered() for v in node.results if is_activation(v)]
@@ -56,19 +54,18 @@ def compare_layers(
     wanted = folder.in_float.runner(names)(seen.feeds[0])
     if seen.layers_are_rescaled:
         layers = {name: _rescaled(layers[name], wanted[name]) for name in names}
+    ours = run_in_memory(Path("the model"), {name: wanted[name] for name in names})
     with tempfile.TemporaryDirectory(prefix="qopt-", ignore_cleanup_errors=True) as scratch:
-        ours, theirs = Path(scratch, "float"), Path(scratch, "chip")
-        _write_trace(ours, {name: wanted[name] for name in names})
-        if seen.trace_files:
-            theirs.mkdir()
-            for name in seen.trace_files:
-                (theirs / Path(name).name).write_bytes(results.content(name))
-        else:
-            _write_trace(theirs, {name: layers[name] for name in names})
+        for name in seen.trace_files:
+            Path(scratch, Path(name).name).write_bytes(results.content(name))
         try:
-            report = traces(ours, theirs, min_sqnr=POOR_DB)
+            if seen.trace_files:
+                theirs = read_run(Path(scratch), None, formats)
+            else:
+                theirs = run_in_memory(Path(scratch), {name: layers[name] for name in names})
+            report = compare_runs(ours, theirs, POOR_DB)
         except QoptError as error:  # the rest of the results is still worth a report
-            cause = error.message.replace(str(ours), "the model").replace(str(theirs), "the trace")
+            cause = error.message.replace(scratch, "the trace")
             seen.notes.append(f"The layers were not compared: {cause}.")
             return []
     seen.notes += [f.message for f in report.findings if f.kind in ("truncated", "sizes_differ")]
@@ -133,20 +130,3 @@ def _rescaled(found: Array, like: Array) -> Array:
         factor = np.where(spread > 0, like.std(axes, keepdims=True) / spread, 0)
         centred = found - found.mean(axes, keepdims=True)
         return np.asarray(centred * factor + like.mean(axes, keepdims=True))
-
-
-def _write_trace(folder: Path, arrays: Mapping[str, Array]) -> None:
-    with staging() as stage:
-        trace = Trace(folder, "qopt", stage, [])
-        for name, array in arrays.items():
-            tensor = SimulatedTensor(
-                name=name,
-                data=array.astype(np.float32),
-                scale=None,
-                zero_point=None,
-                saturated_low=0,
-                saturated_high=0,
-                headroom=None,
-            )
-            trace.add(tensor)
-        trace.finish({}, [])

@@ -127,7 +127,7 @@ class Observed:
     decoded: list[Prediction] | None = None  # in place of outputs, from the vendor's decoder
     layers: dict[str, Array] = field(default_factory=dict)  # for the first feed
     layers_are_rescaled: bool = False  # each channel by a factor and an offset that are not known
-    trace_files: list[str] = field(default_factory=list)  # in place of layers: TIDL's own dumps
+    trace_files: list[str] = field(default_factory=list)  # in place of layers: the vendor's dumps
     estimated_milliseconds: float | None = None
     notes: list[str] = field(default_factory=list)
 

@@ -11,6 +11,7 @@ import msgspec
 from qopt.vendors.vendor import Vendor
 
 if TYPE_CHECKING:
+    from qopt.analysis.trace_files import TraceFormat
     from qopt.graph.core import Graph
     from qopt.reports import CheckReport
     from qopt.vendors.common.exported import ExportedFolder, Predictor
@@ -47,6 +48,11 @@ class TexasInstruments(Vendor):
         from qopt.vendors.ti.results import observe
 
         return observe(folder, msgspec.convert(plan, Plan).raw_tensors, results)
+
+    def trace_format(self) -> TraceFormat:
+        from qopt.vendors.ti.traces import TidlTraces
+
+        return TidlTraces()
 
     def review(
         self, report: CheckReport, graph: Graph, har: Path | None, compiler: bool

@@ -9,10 +9,10 @@ from qopt.files import read_text, refuse_to_replace
 from qopt.vendors.common.folder import add_files
 from qopt.vendors.reports import FinishReport
 from qopt.vendors.ti import prototxt
+from qopt.vendors.ti.traces import TidlTraces
 
 RANGES = "ranges.prototxt"
 _MOST_BYTES = 64 << 20
-_CONVERTED = "_netFormat"  # ends the name of a layer that TIDL puts behind an input
 _FLOAT_LIMIT = 3.4e38  # stands for a bound that is not known
 _WRITE_AGAIN = "give the file that `python3 tidl.py compile --prototxt write` writes in that folder"
 
@@ -45,7 +45,7 @@ def finish(folder: Path, plan: Plan, file: Path) -> FinishReport:
     edits, kept, unbounded = list[tuple[int, int, str]](), list[str](), list[str]()
     for layer in layers:
         name, outputs = layer.text("layer_name"), layer.messages.get("outputs", [])
-        own = plan.ranges.get(name) or plan.ranges.get(name.removesuffix(_CONVERTED))
+        own = plan.ranges.get(name) or plan.ranges.get(name.removesuffix(TidlTraces.converted))
         others = [t for key in ("weights", "bias", "slope") for t in layer.messages.get(key, [])]
         if own and len(outputs) == 1:
             edits += _bounds(outputs[0], *own)
