@@ -234,6 +234,15 @@ def test_failed_requirement_is_kept_with_its_values(write):
     assert ("mine", "x.rank == 3", "x.rank = 2") in attempts
 
 
+def test_part_that_is_all_of_the_match_is_bound(write):
+    path = write("""
+        @simplify
+        def mine(part=Neg(x), y=Identity(part) | part):
+            return Mul(x, full(part.shape, -1))
+    """)
+    assert "mine" in fired(rewritten(model("(float[4] x) => (y) { y = Neg(x) }"), rules=path))
+
+
 def test_pattern_can_name_one_of_several_results(write):
     path = write("""
         @simplify

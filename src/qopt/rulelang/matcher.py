@@ -40,12 +40,12 @@ class Matcher:
         self.judging = judging
 
     def matches(self, root: Part, node: Node) -> Iterator[Match]:
-        for call in root.calls:
+        for call, names in root.tops:
             if ANY in call.ops:
                 first = next(iter(node.results), None)
-                yield from self._any(call, node, Match({root.name: first}, ()))
+                yield from self._any(call, node, Match(dict.fromkeys(names, first), ()))
             elif node.kind in call.ops:
-                yield from self._node(call, node, Match({root.name: _result_of(node)}, ()))
+                yield from self._node(call, node, Match(dict.fromkeys(names, _result_of(node)), ()))
 
     def _tensor(self, pattern: Pattern, item: Any, match: Match) -> Iterable[Match]:
         if isinstance(pattern, Variable):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -55,23 +54,29 @@ class Part:
     index: int | None = None
 
     @cached_property
-    def calls(self) -> list[Call]:
-        return list(calls(self))
+    def tops(self) -> list[tuple[Call, tuple[str, ...]]]:
+        """The operators that can stand at its top, each with the parts that are then its result."""
+        return [
+            (call, (self.name, *names))
+            for option in _options(self.pattern)
+            for call, names in (option.tops if isinstance(option, Part) else [(option, ())])
+            if isinstance(call, Call)
+        ]
 
 
 Pattern = Variable | Literal | Call | Either | Part
 Path = tuple[frozenset[str], ...]
 
 
-def calls(pattern: Pattern) -> Iterator[Call]:
+def _options(pattern: Pattern) -> list[Pattern]:
+    if isinstance(pattern, Either):
+        return [one for option in pattern.options for one in _options(option)]
+    return [pattern]
+
+
+def calls(pattern: Pattern) -> list[Call]:
     """The operators that can stand at the top of a pattern."""
-    if isinstance(pattern, Call):
-        yield pattern
-    elif isinstance(pattern, Part):
-        yield from calls(pattern.pattern)
-    elif isinstance(pattern, Either):
-        for option in pattern.options:
-            yield from calls(option)
+    return [call for call, _ in Part(WILDCARD, pattern).tops]
 
 
 def needs_a_node(pattern: Pattern) -> bool:

@@ -159,7 +159,7 @@ class Judge:
     def _limited_in_context(self) -> set[str]:
         """The operators at which a @limit rule of several nodes ends."""
         spanning = [rule for rule in self._limits.rules if rule.spans_nodes]
-        kinds = {kind for rule in spanning for call in rule.pattern.calls for kind in call.ops}
+        kinds = {kind for rule in spanning for call, _ in rule.pattern.tops for kind in call.ops}
         return kinds | operator_names() if ANY in kinds else kinds
 
     def _within_limits(self, node: Node) -> Verdict | None:
