@@ -1,6 +1,5 @@
 """Choose a prepared model's weights and widths, by what they do to its answers."""
 
-import gc
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -8,7 +7,6 @@ from functools import partial
 from qopt.data.dataset import Dataset
 from qopt.errors import QoptError, some_names
 from qopt.options import Progress
-from qopt.qgraph.runner import size_of
 from qopt.qgraph.weighted import WeightedLayer
 from qopt.quant import refit
 from qopt.quant.assembly import assemble
@@ -23,7 +21,6 @@ from qopt.quant.search import Asked, Search, best_order, left_out
 from qopt.quant.widths import INT16
 
 _WORTH_FITTING = 0.1  # the weights' share of the noise
-_WORTH_COLLECTING = 1 << 24  # elements in all of a model's tensors
 _NEAR_BEST = 1.15  # times the least loss that any widths give
 
 
@@ -133,9 +130,7 @@ class Chooser:
             self._progress("measuring the score", len(self._known) + 1, None)
             quantized = assemble(self._plan(asked, fits))
             self._known[key] = on.measure(quantized, self._basis.placement.target)
-            if sum(map(size_of, quantized.graph.values().values())) > _WORTH_COLLECTING:
-                gc.collect()  # a simulator refers to itself, so its buffers outlive it
-                release_freed()
+            release_freed()
         return self._known[key]
 
     def _searched(self) -> tuple[Asked, list[CurvePoint]]:
