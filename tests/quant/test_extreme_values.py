@@ -175,6 +175,42 @@ def test_channels_of_very_different_size_in_the_last_layer_each_keep_their_digit
 
 
 @pytest.mark.parametrize("target", TARGETS)
+def test_classes_that_are_masked_in_the_output_do_not_drown_the_others(target):
+    original = model("""(float[1,8,16] x) => (float[1,8,16] y) <float[16,16] w, float[16] m>
+        { a = MatMul(x, w) y = Add(a, m) }""")
+    with_constant(original, "m", [0] * 12 + [-1e9] * 4)
+    result = quantized(original, target).model
+    assert sqnr(original, result, data(original), part=np.s_[..., :12]) > 28
+
+
+@pytest.mark.parametrize("target", ["rvc4", "tidl"])
+def test_a_large_offset_in_the_output_hides_no_error(target):
+    original = model("""(float[1,8,4,4] x) => (float[1,4,4,4] y)
+        <float[4,8,1,1] w, float[4] b={1000,1000,1000,1000}> { y = Conv(x, w, b) }""")
+    original, feeds = scaled(original, w=0.35), data(original)
+
+    def variance_kept(result):
+        right, found = (np.array([run(m, f)[0] for f in feeds]) for m in (original, result.model))
+        return 1 - np.square(found - right).mean() / right.var()
+
+    narrow = quantized(original, target, precision="int8")
+    assert max(narrow.report.score.kept, variance_kept(narrow)) < 0.5
+    assert variance_kept(quantized(original, target)) > 0.97
+
+
+@pytest.mark.parametrize(
+    ("x", "state", "is_usable"), [(None, 0, False), (None, 3, True), (2, 3, False)]
+)
+def test_data_that_give_an_input_no_range_are_no_success(x, state, is_usable):
+    original = model("""(float[1,8] x, float[1,8] state) => (float[1,4] y) <float[8,4] w>
+        { s = Add(x, state) y = MatMul(s, w) }""")
+    flat = {n: np.full((1, 8), v, "f") for n, v in (("x", x), ("state", state)) if v is not None}
+    report = quantized(original, feeds=[feed | flat for feed in data(original)]).report
+    assert report.ok == is_usable
+    assert any("'state' is" in problem for problem in report.problems) != is_usable
+
+
+@pytest.mark.parametrize("target", TARGETS)
 def test_class_offsets_before_nms_are_not_quantized(target):
     original = model(
         """(float[1,8,6] x) => (int64[N,3] kept) <float[6,4] u, float[6,6] v,

@@ -189,7 +189,10 @@ def _raise_channels(
         statistics[sums] = statistics[sums].doubled(octaves)
         graph.assign(sums, name=graph.fresh_name(sums.name, "evened"))
     raised = Value(graph.fresh_name(result.name, "evened"), result.dtype, result.shape)
-    statistics[raised] = statistics[result].doubled(octaves)
+    seen = statistics[raised] = statistics[result].doubled(octaves)
+    # The loud channels hid what noise costs in the quiet ones.
+    power = np.where(seen.power > 0, seen.power, seen.power.max())
+    seen.measured_gains = np.maximum(seen.gains, np.mean(seen.gains * seen.power) / power)
     graph.assign(last, outputs=(raised,))
     shape = (-1, *[1] * (len(result.shape or ()) - layer.axis - 1))
     node = Builder(graph, result.name).node("Mul", [raised, 1 / factors.reshape(shape)], {})

@@ -280,7 +280,8 @@ class Quantizer:
     ) -> QuantizeReport:
         widths, quality, goals = prepared.widths, choice.quality, self._goals
         limit = _SEARCH_AGAIN if self._options.is_chosen else _limit(self._share or 0)
-        problems = goals.problems(quality, limit) if quality else []
+        problems = list(sanity.data_problems(widths.placement, prepared.statistics))
+        problems += goals.problems(quality, limit) if quality else []
         notes = [*self._dataset.notes, *widths.notes(choice.asked), *choice.plan.notes]
         notes += prepared.notes + choice.notes + (goals.doubts(quality, limit) if quality else [])
         own = widths.describe(prepared.asked, [])

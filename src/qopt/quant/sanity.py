@@ -77,6 +77,21 @@ def data_warnings(
         )
 
 
+def data_problems(placement: Placement, statistics: Statistics) -> Iterator[str]:
+    """Ranges that fit only the calibration data, on which the model then looks perfect."""
+    fed = {v: statistics[v] for v in placement.graph.fed_inputs if v in placement.group_of}
+    flat = {v: seen for v, seen in fed.items() if seen.low.min() == seen.high.max()}
+    for value, seen in flat.items():
+        # One constant input among others, such as a picture's size, has a range that suits it.
+        if not seen.masked and (
+            not seen.high.any() or len(flat) == len(placement.graph.fed_inputs)
+        ):
+            yield (
+                f"{value.name!r} is {seen.high.max():g} throughout the data, so the model's ranges "
+                "fit no real input"
+            )
+
+
 def _varies(inputs: Dataset, name: str) -> bool:
     arrays = (feed[name] for feed in inputs)
     first = next(arrays)
@@ -102,7 +117,7 @@ def _scaling(
     # A layer's padding makes even a constant vary, so an offset input is judged by itself.
     ripple, offset = np.sqrt(statistics[value].variance.max()), np.abs(statistics[value].mean).max()
     if size > (_LOUD if max(high, -low) > _LIKE_PIXELS else _TOO_LOUD):
-        sign = f"gives values of about {size:.3g}: --mean and --std may be missing"
+        sign = f"gives values of about {size:.3g}: --mean and --std may be missing or wrong"
     elif spread < _TOO_QUIET:
         sign = f"varies by only {spread:.2g}: the data may have been scaled twice"
     elif ripple < _FAINT * min(offset, 1):

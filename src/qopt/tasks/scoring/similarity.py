@@ -13,20 +13,28 @@ from qopt.tasks.head import Head
 from qopt.tasks.predictions import Classes, DenseMap, Embedding, Parts, Prediction
 from qopt.tasks.scoring.uncertainty import Weighted
 
-# A channel that hardly varies is judged against this share of its own energy instead.
+# A channel that hardly varies is judged against this share of its own energy instead, or against
+# its tensor's liveliest channel if that is less, since a large offset must hide no error.
 _LEAST_VARIANCE = 0.01
+_FLOAT_NOISE = 1e-12  # of the energy
 
 
 def similarity(
     head: Head, reference: Sequence[Prediction], candidate: Sequence[Prediction]
 ) -> Weighted:
     pairs = zip(reference, candidate, strict=True)
-    sums = np.array([np.hstack([np.zeros((4, 0)), *_sums(head, a, b)]) for a, b in pairs])
+    by_input = [list(_sums(head, a, b)) for a, b in pairs]
+    sums = np.array([np.hstack([np.zeros((4, 0)), *parts]) for parts in by_input])
+    sizes = [part.shape[1] for part in by_input[0] if part.size]
+    starts = np.cumsum([0, *sizes])[:-1]
 
     def worst(weights: Array) -> Array:
         count, total, energy, noise = np.tensordot(weights, sums, 1).transpose(1, 0, 2)
         variance = energy - total**2 / np.maximum(count, 1)
-        scale = np.where(count > 1, np.maximum(variance, _LEAST_VARIANCE * energy), energy)
+        varying = np.where(variance > _FLOAT_NOISE * energy, variance, 0)
+        liveliest = np.repeat(np.maximum.reduceat(varying, starts, 1), sizes, 1)
+        least = np.minimum(_LEAST_VARIANCE * energy, np.where(liveliest > 0, liveliest, np.inf))
+        scale = np.where(count > 1, np.maximum(variance, least), energy)
         # A channel of zeros has no scale of its own, and borrows the smallest one.
         smallest = np.where(scale > 0, scale, np.inf).min(1, keepdims=True, initial=np.inf)
         scale = np.where(scale > 0, scale, np.where(np.isinf(smallest), 1e-30, smallest))
