@@ -254,3 +254,87 @@ def test_labels_may_be_tensors():
             return np.array(1)
 
     assert read_labels([Tensor(), np.array([0])], 2, CLASSIFIER) == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("folder", "names", "text"),
+    [
+        ("labels/val", "data.yaml", "names: [cat, dog]"),
+        ("valid/labels", "dataset.yaml", "names: [cat, dog]"),
+        ("labels/val", "labels/classes.txt", "cat\ndog"),
+        ("obj_train_data", "obj.names", "cat\ndog"),
+    ],
+)
+def test_a_folder_of_yolo_files_has_the_classes_of_its_data_set(images, write, folder, names, text):
+    write(names, text)
+    own, foreign = (write(f"{f}/a.1.txt", "0 .5 .5 .2 .4").parent for f in (folder, "other/labels"))
+    assert read_labels(own, images, DETECTOR)[0].classes.tolist() == [1]
+    assert read_labels(foreign, images, DETECTOR)[0].classes.tolist() == [0]
+
+
+def test_an_image_does_not_get_the_label_of_its_namesake_in_another_split(images, write, tmp_path):
+    write("labels/train/B.txt", "1 .5 .5 .2 .4")
+    assert list(map(len, read_labels(tmp_path / "labels", images, DETECTOR))) == [0, 1]
+    write("labels/val/a.1.txt", "0 .5 .5 .2 .4")
+    assert list(map(len, read_labels(tmp_path / "labels", images, DETECTOR))) == [1, 0]
+    with pytest.raises(QoptError, match="no label for 1"):
+        read_labels(write("all.csv", "val/a.1.jpg,1\ntrain/B.png,0"), images, CLASSIFIER)
+
+
+def test_splits_are_not_classes(write, tmp_path):
+    images = [write(f"set/{name}/1.jpg", "") for name in ("train/dog", "val/cat", "val/dog")]
+    write("set/__MACOSX/val/cat/._1.jpg", "")
+    assert read_labels(tmp_path / "set", images, replace(CLASSIFIER, class_names=())) == [1, 0, 1]
+
+
+def test_imagenets_folders_suit_a_model_that_has_words_for_them(write, tmp_path):
+    images = [write(f"set/{name}/1.jpg", "") for name in ("n02123045", "n02084071")]
+    assert read_labels(tmp_path / "set", images, CLASSIFIER) == [1, 0]
+    by_synset = replace(CLASSIFIER, class_names=("n02123045", "n02084071"))
+    assert read_labels(tmp_path / "set", images, by_synset) == [0, 1]
+
+
+def test_an_order_that_people_and_programs_sort_differently_is_not_guessed(write, tmp_path):
+    images = [write(f"set/class{n}/{n}.jpg", "") for n in (10, 2)]
+    with pytest.raises(QoptError, match="whether 'class10' or 'class2'"):
+        read_labels(tmp_path / "set", images, replace(CLASSIFIER, class_names=()))
+    np.save(tmp_path / "bare.npy", [0, 1])
+    for bare in (write("bare.txt", "0\n1"), tmp_path / "bare.npy"):
+        with pytest.raises(QoptError, match="its order is unclear"):
+            read_labels(bare, images, CLASSIFIER)
+        assert read_labels(bare, images[::-1], CLASSIFIER) == [0, 1]
+        assert read_labels(bare, 2, CLASSIFIER) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("_classes.csv", "filename, cat, dog\nB.png, 0, 1\na.1.jpg, 1, 0"),
+        ("labels.csv", "file,label,seen\nB.png,0,1\na.1.jpg,1,0"),
+        ("labels.json", {"B.png": 0, "a.1.jpg": 1}),
+        ("labels.json", ["cat", "dog"]),
+        ("labels.json", [{"label": "dog", "image": "B.png"}, {"image": "a.1.jpg", "label": "cat"}]),
+        ("metadata.jsonl", '{"file_name": "B.png", "label": 0}\n{"file_name": "a.1.jpg", "label": 1}\n'),
+    ],
+)  # fmt: skip
+def test_classes_in_json_or_with_a_column_for_each(images, write, name, text):
+    assert read_labels(write(name, text), images, CLASSIFIER) == [1, 0]
+
+
+def test_merged_coco_files_whose_ids_collide_are_refused(images, write):
+    merged = coco()
+    merged["images"].append({"id": 0, "file_name": "c.jpg"})
+    with pytest.raises(QoptError, match=r"c\.jpg the same id, 0"):
+        read_labels(write("coco.json", merged), images, DETECTOR)
+
+
+@pytest.mark.parametrize(
+    ("palette", "wanted"),
+    [([2, 2, 2, 1, 1, 1], [2, 1]), ([0, 0, 0, 128, 128, 128], [0, 1]), ([0, 0, 0, 255, 255, 255], [0, 1]), ([0, 0, 0, 2, 0, 0], [0, 1])],
+)  # fmt: skip
+def test_a_palette_of_class_numbers_is_not_read_by_its_indices(images, tmp_path, palette, wanted):
+    image = Image.frombytes("P", (2, 1), bytes([0, 1]))
+    image.putpalette(palette)
+    image.save(tmp_path / "B_mask.png")
+    head = Head("segmentation", "segmentation", ("y",), classes=3)
+    assert read_labels(tmp_path, images[1:], head)[0].classes.values.tolist() == [wanted]

@@ -26,8 +26,8 @@ _WHAT_DATA_IS = (
 _LABEL = re.compile(r"[\s,;]+-?\d+$")
 
 
-def kind_of(path: Path) -> str | None:
-    return _KINDS.get(path.suffix.lower())
+def kind_of(path: Path | str) -> str | None:
+    return _KINDS.get(os.path.splitext(path)[1].lower())
 
 
 def find_files(
@@ -47,7 +47,7 @@ def find_files(
 
 def _in_folder(folder: Path, notes: list[str]) -> list[Path]:
     """Files of the commonest kind, so that a labels.npy among photos is a stray."""
-    files = sorted(_walk(folder))
+    files = files_in(folder)
     counts = Counter(filter(None, map(kind_of, files)))
     if 2 * counts[VIDEOS] <= counts.total():  # phones keep a clip beside each photo
         del counts[VIDEOS]
@@ -65,7 +65,9 @@ def _in_folder(folder: Path, notes: list[str]) -> list[Path]:
     return [file for file in files if kind_of(file) == kind]
 
 
-def _walk(top: Path) -> list[Path]:
+def files_in(top: Path) -> list[Path]:
+    """Sorted, with those in subfolders, and without hidden ones."""
+
     def refuse(error: OSError) -> None:
         raise QoptError(f"cannot read {error.filename}: {error.strerror}", "check its permissions")
 
@@ -76,12 +78,12 @@ def _walk(top: Path) -> list[Path]:
             subfolders.clear()
             continue
         seen.add(real)
-        subfolders[:] = sorted(name for name in subfolders if not _is_hidden(name))
-        found += [Path(folder, name) for name in names if not _is_hidden(name)]
-    return found
+        subfolders[:] = sorted(name for name in subfolders if not is_hidden(name))
+        found += [Path(folder, name) for name in names if not is_hidden(name)]
+    return sorted(found)
 
 
-def _is_hidden(name: str) -> bool:
+def is_hidden(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "@eaDir")
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from qopt.errors import QoptError, some_names
 from qopt.tasks.head import Head
+from qopt.tasks.labels.matching import out_of_numeric_order
 
 # COCO's categories in the order of their ids, from 1. Ten ids were never used.
 _COCO = """person, bicycle, car, motorcycle, airplane, bus, train, truck, boat, traffic light,
@@ -26,7 +27,8 @@ _VOC_SPELLINGS = {
     "sofa": "couch",
     "tvmonitor": "tv",
 }
-_GIVE_NAMES = "give the names of the model's classes, in its order"
+_SYNSET = re.compile(r"n\d{8}")  # ImageNet's folders, which its models have in alphabetical order
+_GIVE_NAMES = "give --class-names FILE, with the model's classes in its order, one on each line"
 
 
 def _plain(name: str) -> str:
@@ -132,29 +134,37 @@ def _is_whole_number(word: str) -> bool:
 
 
 def from_words(
-    head: Head, source: Path, words: Collection[str], others: Collection[str] = ()
+    head: Head, source: Path, words: set[str], others: Collection[str] = ()
 ) -> dict[str, int]:
     """For labels that give each class as a name or a number. `others` are not used but exist."""
     odd = sorted(word for word in words if not _is_whole_number(word))
-    numeric, counted = not odd, set(words) - set(odd)
+    numeric, counted = not odd, words - set(odd)
     if odd and counted and _real(head.class_names) and counted.isdisjoint(head.class_names):
         raise QoptError(
             f"{source} has {some_names(odd, 3)} among its class numbers",
             "give every class by its number, or every class by its name",
         )
-    if numeric and not set(words) <= set(head.class_names):
+    if numeric and not words <= set(head.class_names):
         slots = from_numbers(head, source, {int(float(word)) for word in words})
         return {word: slots[int(float(word))] for word in words}
     if numeric:
         return {word: head.class_names.index(word) for word in words}
-    if (numbers := by_names(head, source, words)) is not None:
+    everything, classes = sorted({*words, *others}), _object_classes(head)
+    is_imagenet = len(everything) == len(classes) and all(map(_SYNSET.fullmatch, everything))
+    has_other_names = is_imagenet and words.isdisjoint(head.class_names)
+    if not has_other_names and (numbers := by_names(head, source, words)) is not None:
         return numbers
     # Training tools number such classes in alphabetical order.
-    everything, classes = sorted({*words, *others}), _object_classes(head)
     if len(everything) != len(classes):
         raise QoptError(
             f"{source} names {len(everything):,} classes ({some_names(everything, 3)}), and the "
             f"model has {len(classes):,} without names",
+            _GIVE_NAMES,
+        )
+    if pair := out_of_numeric_order(everything):
+        raise QoptError(
+            f"the model's classes have no names, and nothing says whether {pair[0]!r} or "
+            f"{pair[1]!r} of {source} comes first",
             _GIVE_NAMES,
         )
     return dict(zip(everything, classes, strict=True))

@@ -33,7 +33,14 @@ def read_coco(path: Path, images: Sequence[Path], head: Head) -> list[Detections
 
 def _read(path: Path, data: Any, images: Sequence[Path], head: Head) -> list[Detections]:
     entries = ByName(path, ((entry["file_name"], entry) for entry in data["images"])).each(images)
-    annotations: dict[str, list[Any]] = {str(entry["id"]): [] for entry in entries}
+    owners = {str(entry["id"]): entry["file_name"] for entry in entries}
+    for entry in data["images"]:
+        if (owner := owners.get(str(entry["id"]), entry["file_name"])) != entry["file_name"]:
+            raise QoptError(
+                f"{path} gives {owner} and {entry['file_name']} the same id, {entry['id']}",
+                "when you merge files, give each image a new id, in its annotations too",
+            )
+    annotations: dict[str, list[Any]] = {number: [] for number in owners}
     for annotation in data["annotations"]:
         annotations.get(str(annotation["image_id"]), []).append(annotation)
     categories = {int(entry["id"]): str(entry.get("name", "")) for entry in data["categories"]}

@@ -29,17 +29,26 @@ def label_files(folder: Path, images: Sequence[Path]) -> list[Path]:
     return ByName(folder, entries).each(images)
 
 
-def read_array(path: Path) -> Array:
-    """A palette image gives its indices."""
+def read_array(path: Path, head: Head) -> Array:
     from PIL import Image
 
     try:
         if path.suffix.lower() == ".npy":
             return np.asarray(np.load(path, allow_pickle=False))
         with Image.open(path) as image:
-            return np.asarray(image)
+            if image.mode == "P" and _is_packed_grey(np.asarray(image.convert("RGBA")), head):
+                return np.asarray(image.convert("RGBA"))
+            return np.asarray(image)  # of a palette image, its indices
     except (OSError, ValueError, EOFError, Image.DecompressionBombError) as error:
         raise QoptError(f"cannot read the label {path}: {error}", "fix or remove it") from None
+
+
+def _is_packed_grey(colours: Array, head: Head) -> bool:
+    """GIF and PNG optimizers give a grey image a palette, whose indices mean nothing."""
+    if (colours[..., :3] != colours[..., :1]).any():
+        return False
+    greys = set(np.unique(colours[..., 0]).tolist()) - {0, _NOT_COUNTED}
+    return bool(greys) and max(greys) < (head.classes or _NOT_COUNTED)
 
 
 def map_label(head: Head, values: Array, image: Path | None, place: str) -> Segments | DenseMap:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from qopt.data.listing import is_hidden
 from qopt.data.spool import Spool
 from qopt.errors import QoptError, some_names
 from qopt.files import read_text
@@ -17,9 +18,9 @@ from qopt.tasks.geometry import outlines
 from qopt.tasks.head import DETECTION_TASKS, Head
 from qopt.tasks.labels import classes, maps, yolo
 from qopt.tasks.labels.coco import read_coco
-from qopt.tasks.labels.matching import ByName, files_under, unlabelled
+from qopt.tasks.labels.matching import SPLIT, ByName, check_order, files_under, unlabelled
 from qopt.tasks.labels.objects import LabelledObject, gathered
-from qopt.tasks.labels.tables import read_table
+from qopt.tasks.labels.tables import bare_list, read_list, read_table
 from qopt.tasks.labels.voc import read_voc
 from qopt.tasks.predictions import DenseMap, Detections, Embedding, Keypoints, Label, Segments
 from qopt.tasks.scoring.scores import check_scorable
@@ -41,11 +42,15 @@ def read_labels(labels: Labels, inputs: Sequence[Path] | int, head: Head) -> Seq
     if not path.exists():
         raise QoptError(f"the labels {path} do not exist", "check the path")
     if path.suffix.lower() == ".npy":
-        return _from_python(list(np.atleast_1d(maps.read_array(path))), images, count, head)
+        check_order(path, images or ())
+        return _from_python(list(np.atleast_1d(maps.read_array(path, head))), images, count, head)
     if images is None:
+        is_list = head.task in ("classification", "text") and path.is_file()
+        if is_list and (lines := bare_list(read_list(path), count)):
+            return _from_python(lines, None, count, head)
         raise QoptError(
             f"the labels in {path} are matched by file name, and the inputs are not files",
-            "give a file for each input, or the labels as a .npy file or a Python sequence",
+            "give a file for each input, or one label for each in a .npy file or a Python sequence",
         )
     if head.task in DETECTION_TASKS:
         return list(_objects(path, images, head))
@@ -58,7 +63,7 @@ def read_labels(labels: Labels, inputs: Sequence[Path] | int, head: Head) -> Seq
     if not path.is_dir():
         raise QoptError(f"{path} is not a folder", "give a folder with a label file for each image")
     pairs = zip(maps.label_files(path, images), images, strict=True)
-    return Spool(_from_value(head, maps.read_array(f), image, str(f)) for f, image in pairs)
+    return Spool(_from_value(head, maps.read_array(f, head), image, str(f)) for f, image in pairs)
 
 
 def _objects(path: Path, images: Sequence[Path], head: Head) -> list[Detections]:
@@ -114,10 +119,16 @@ def _class_numbers(path: Path, images: Sequence[Path], head: Head) -> list[int]:
 
 def _class_folders(root: Path, images: Sequence[Path]) -> tuple[list[str], list[str]]:
     """The folder of each image, or of its namesake, and all such folders."""
-    folders = sorted(f for f in root.iterdir() if f.is_dir() and not f.name.startswith("."))
+    folders = _subfolders(root)
+    if all(SPLIT.fullmatch(folder.name) for folder in folders):  # as in train/cat and val/cat
+        folders = [inner for folder in folders for inner in _subfolders(folder)] or folders
     suffixes = {image.suffix.lower() for image in images}
     entries = [(str(f.absolute()), one.name) for one in folders for f in files_under(one, suffixes)]
     return ByName(root, entries).each(images), [folder.name for folder in folders]
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    return sorted(one for one in folder.iterdir() if one.is_dir() and not is_hidden(one.name))
 
 
 def _transcriptions(path: Path, images: Sequence[Path]) -> list[str]:

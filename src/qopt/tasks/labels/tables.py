@@ -2,14 +2,16 @@
 
 import csv
 import io
+import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from qopt.errors import QoptError
 from qopt.files import read_text
-from qopt.tasks.labels.matching import ByName, names_a_file, stem, unlabelled
+from qopt.tasks.labels.matching import ByName, check_order, names_a_file, stem, unlabelled
 
 _MOST_BYTES = 256 << 20
 _SEPARATORS = ("\t", ";", ",", "|", " ")
@@ -20,8 +22,30 @@ _LABEL_HEADINGS = (
 Row = tuple[int, list[str]]  # the line's number, and its cells
 
 
+def read_list(path: Path) -> str:
+    """JSON becomes CSV, from {file: label}, a list of labels, or a record for each file."""
+    text = read_text(path, _MOST_BYTES)
+    if path.suffix.lower() not in (".json", ".jsonl"):
+        return text
+    if path.suffix.lower() == ".jsonl":
+        text = "[" + ",".join(filter(str.strip, text.split("\n"))) + "]"
+    try:
+        data = json.loads(text)
+        rows: list[Any] = list(data.items() if isinstance(data, dict) else data)
+        if rows and isinstance(rows[0], dict):
+            rows = [list(rows[0]), *([record.get(key) for key in rows[0]] for record in rows)]
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise QoptError(
+            f"{path} is not a list of labels: {error}", 'write it as {"FILE": LABEL, ...}'
+        ) from None
+    table = io.StringIO()
+    writer = csv.writer(table, lineterminator="\n")
+    writer.writerows(row if isinstance(row, list | tuple) else [row] for row in rows)
+    return table.getvalue()
+
+
 def read_table(path: Path, images: Sequence[Path]) -> list[str]:
-    text, stems = read_text(path, _MOST_BYTES), {stem(image) for image in images}
+    text, stems = read_list(path), {stem(image) for image in images}
 
     def matches(rows: list[Row], column: int) -> tuple[int, int]:
         # A class number may equal a file's stem, so names with a suffix count for more.
@@ -33,15 +57,21 @@ def read_table(path: Path, images: Sequence[Path]) -> list[str]:
     separator, column = max(choices, key=lambda choice: matches(tables[choice[0]], choice[1]))
     rows = tables[separator]
     if not matches(rows, column)[1]:
-        return _bare_list(path, text, images)
+        lines = bare_list(text, len(images))
+        if lines is None:
+            raise unlabelled(path, images, len(images))
+        check_order(path, images)
+        return lines
 
     def is_entry(cells: list[str]) -> bool:
         return len(cells) > column and (names_a_file(cells[column]) or stem(cells[column]) in stems)
 
     first = next(index for index, (_, cells) in enumerate(rows) if is_entry(cells))
     entries = [row for row in rows[first:] if is_entry(row[1])]
-    label = _label_column(path, [cells for _, cells in rows[:first]], entries, column)
-    if label is None:
+    above = [cells for _, cells in rows[:first]]
+    if above and (marked := _one_hot(above[-1], entries, column)):
+        pairs = marked
+    elif (label := _label_column(path, above, entries, column)) is None:
         pairs = [(cells[0], separator.join(cells[1:])) for _, cells in entries]
     else:
         pairs = [(c[column], c[label] if label < len(c) else "") for _, c in entries]
@@ -71,13 +101,31 @@ def _name_and_rest(line: str, stems: set[str]) -> list[str]:
     return line.split(None, 1)
 
 
+def _one_hot(header: list[str], rows: list[Row], names: int) -> list[tuple[str, str]] | None:
+    """For a table with a column for each class, and a single 1 among the 0s of each row."""
+    if len(header) < 3 or any(_heading(cell) in _LABEL_HEADINGS for cell in header):
+        return None
+    pairs = []
+    for _, cells in rows:
+        marks = [cell.strip().removesuffix(".0") for cell in cells]
+        marks[names] = "0"
+        if sorted(marks) != ["0"] * (len(header) - 1) + ["1"]:
+            return None
+        pairs.append((cells[names], header[marks.index("1")]))
+    return pairs
+
+
+def _heading(cell: str) -> str:
+    return "".join(filter(str.isalpha, cell.casefold()))
+
+
 def _label_column(path: Path, above: list[list[str]], rows: list[Row], names: int) -> int | None:
     """None where the label is the rest of the line, separators and all."""
     filled = sorted(
         {i for _, cells in rows for i, cell in enumerate(cells) if cell.strip()} - {names}
     )
     for cells in above[::-1]:
-        headings = ["".join(filter(str.isalpha, cell.casefold())) for cell in cells]
+        headings = list(map(_heading, cells))
         known = [headings.index(heading) for heading in _LABEL_HEADINGS if heading in headings]
         known = [column for column in known if column != names]
         if known and len(cells) > 1 and all(len(row) <= len(cells) for _, row in rows):
@@ -92,10 +140,8 @@ def _label_column(path: Path, above: list[list[str]], rows: list[Row], names: in
     )
 
 
-def _bare_list(path: Path, text: str, images: Sequence[Path]) -> list[str]:
-    """One label on each line, in the order of the images."""
+def bare_list(text: str, count: int) -> list[str] | None:
+    """One label on each line, in the order of the inputs; None if the text is not that."""
     lines = [line.strip() for line in text.split("\n") if line.strip()]
     words = (word for line in lines for word in line.replace(",", " ").replace(";", " ").split())
-    if len(lines) != len(images) or any(map(names_a_file, words)):
-        raise unlabelled(path, images, len(images))
-    return lines
+    return lines if len(lines) == count and not any(map(names_a_file, words)) else None

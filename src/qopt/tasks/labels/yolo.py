@@ -5,7 +5,7 @@ its keypoints, or the points of a polygon. An oriented box is a polygon of four 
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,20 +17,21 @@ from qopt.graph.core import Array
 from qopt.tasks.framing import photo_size
 from qopt.tasks.head import Head
 from qopt.tasks.labels.classes import from_categories, from_numbers
-from qopt.tasks.labels.matching import by_file_name, files_under, unlabelled
+from qopt.tasks.labels.matching import SPLIT, by_file_name, files_under
 from qopt.tasks.labels.objects import LabelledObject, gathered
 from qopt.tasks.predictions import Detections, Size
 from qopt.tasks.recognition.names import given_names, listed, read_yaml
 
-_NAME_FILES = ("classes.txt", "obj.names", "_darknet.labels")
+_NAME_FILES = ("classes.txt", "obj.names", "_darknet.labels", "data.yaml", "dataset.yaml")
+_INNER_FOLDER = re.compile(rf"labels|obj_\w+_data|{SPLIT.pattern}", re.IGNORECASE)
 _LARGEST_SHARE = 1.5  # labels may reach a little over the edge; pixels would reach far beyond
 _FORMAT = "write the class number, then x, y, width and height as shares of the image"
 
 
 def read_data_yaml(path: Path, images: Sequence[Path], head: Head) -> list[Detections]:
     """The text files are where YOLO looks: under `labels` in place of `images`, or beside them."""
-    data = read_yaml(path)
-    if not (names := listed(data.get("names"))):
+    names, keypoints = _described(path)
+    if not names:
         raise QoptError(
             f"{path} does not list its classes", "add `names`, or give the labels' folder"
         )
@@ -38,15 +39,31 @@ def read_data_yaml(path: Path, images: Sequence[Path], head: Head) -> list[Detec
     files = [file for folder in folders for file in files_under(folder, [".txt"])]
     if not any(map(by_file_name(path, set(files)).get, images)):
         files = files_under(path.parent, [".txt"])
-    shape = [int(size) for size in data.get("kpt_shape", ()) if str(size).isdecimal()]
-    keypoints = shape[0] if shape else None
     return _read(path, sorted(set(files)), images, head, names, keypoints)
 
 
 def read_folder(folder: Path, images: Sequence[Path], head: Head) -> list[Detections]:
-    lists = [folder / name for name in _NAME_FILES if (folder / name).is_file()]
-    names = given_names(lists[0]) if lists else ()
-    return _read(folder, files_under(folder, [".txt"]), images, head, names, None)
+    lists = (place / name for place in _up_to_the_root(folder) for name in _NAME_FILES)
+    file = next(filter(Path.is_file, lists), None)
+    names, keypoints = _described(file) if file else ((), None)
+    return _read(folder, files_under(folder, [".txt"]), images, head, names, keypoints)
+
+
+def _up_to_the_root(folder: Path) -> Iterator[Path]:
+    """A data set lists its classes above folders such as labels/val."""
+    for place in (folder.absolute(), *folder.absolute().parents):
+        yield place
+        if not _INNER_FOLDER.fullmatch(place.name):
+            return
+
+
+def _described(file: Path) -> tuple[Sequence[str], int | None]:
+    """The names of the classes, and the number of keypoints."""
+    if file.suffix.lower() not in (".yaml", ".yml"):
+        return given_names(file), None
+    data = read_yaml(file)
+    shape = [int(size) for size in data.get("kpt_shape", ()) if str(size).isdecimal()]
+    return listed(data.get("names")), shape[0] if shape else None
 
 
 def _label_folder(folder: Path) -> Path:
@@ -64,11 +81,12 @@ def _read(
     names: Sequence[str],
     keypoints: int | None,
 ) -> list[Detections]:
-    found = list(map(by_file_name(source, files).get, images))
+    by_name = by_file_name(source, files)
+    found = list(map(by_name.get, images))
     # An image without objects need not have a file, but most images have objects.
     missing = [image for image, file in zip(images, found, strict=True) if file is None]
     if 2 * len(missing) > len(images):
-        raise unlabelled(source, missing, len(images))
+        raise by_name.lacking(missing, len(images))
     keypoints = keypoints or (head.keypoint_shape[0] if head.keypoint_shape else None)
     sizes = [photo_size(image) for image in images]
     objects = [
