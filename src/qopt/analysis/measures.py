@@ -5,17 +5,13 @@ import math
 import numpy as np
 
 from qopt.analysis.reports import Histogram
+from qopt.graph.arrays import finite
 from qopt.graph.core import Array
 
 _BINS = 1024
 _SHOWN_BINS = 64
 _SAMPLED, _DRAWN = 8192, 512  # of each input, for the histogram and for the points
 _BANDS, _POINTS_PER_BAND = 32, 4
-
-
-def finite(values: Array) -> Array:
-    """For statistics of ranges: what is not finite counts as 0."""
-    return values if math.isfinite(values.sum()) else np.nan_to_num(values, posinf=0, neginf=0)
 
 
 class Distribution:

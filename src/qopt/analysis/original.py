@@ -21,8 +21,8 @@ from qopt.analysis.layer_runner import (
     is_real,
     narrower,
 )
-from qopt.analysis.measures import finite
 from qopt.errors import QoptError
+from qopt.graph.arrays import finite
 from qopt.graph.core import Array, Graph, Value
 from qopt.graph.protos import FLOATS, is_plain, numpy_dtype
 from qopt.graph.runtime import RunError

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from qopt.analysis.layer_runner import Arrays, LayerRunner, clamped, is_real, passes_on, users
-from qopt.analysis.measures import Distribution, Points, finite
+from qopt.analysis.measures import Distribution, Points
 from qopt.analysis.original import ExactRun, FloatModel, channel_axis
 from qopt.analysis.outputs import MeasuredTensors, Output
+from qopt.graph.arrays import finite
 from qopt.graph.core import Array
 from qopt.sim.network import Layer, Tensor
 from qopt.tasks.sqnr import ErrorSum

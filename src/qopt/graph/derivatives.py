@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from qopt.graph.arrays import finite
 from qopt.graph.core import Array, Node, Value
 from qopt.graph.operands import read
 from qopt.graph.runtime import evaluate
@@ -73,8 +74,7 @@ def backpropagate(
         if reached := [(value, gradient) for value, gradient in pairs if gradient is not None]:
             yield from reached
             for value, part in backwards(node, opset, tensors, arriving):
-                if not math.isfinite(part.sum()):
-                    part = np.nan_to_num(part, posinf=0, neginf=0)
+                part = finite(part)
                 gradients[value] = gradients[value] + part if value in gradients else part
         for value in node.results:
             tensors.pop(value.name, None)

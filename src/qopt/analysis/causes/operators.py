@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from qopt.analysis import fixes
 from qopt.analysis.causes.base import WASTEFUL, Cause, CauseFinder, percent, span, stated_range
 from qopt.analysis.layer_runner import passes_on, told_apart, users
-from qopt.analysis.measures import finite
 from qopt.analysis.survey import NEAR_ZERO_STEPS
+from qopt.graph.arrays import finite
 from qopt.graph.core import Value
 from qopt.sim.network import Layer, Tensor, constant
 
