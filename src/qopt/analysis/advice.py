@@ -10,7 +10,7 @@ from qopt.analysis.findings import CERTAIN, Proposal
 from qopt.analysis.fixes import Fix, Options
 from qopt.analysis.gallery import gallery
 from qopt.analysis.reports import CostPoint, DifferingInput, Finding, TriedFix, Verdict
-from qopt.analysis.runnable import in_onnxruntime, in_simulator
+from qopt.analysis.runnable import in_onnxruntime, simulated_by
 from qopt.analysis.scorer import Outcome, Scorer, Task
 from qopt.analysis.survey import ErrorStatistics
 from qopt.analysis.trials import Trial, Workbench, helpful, try_fixes
@@ -24,7 +24,6 @@ from qopt.qgraph.graph import QuantizedGraph
 from qopt.quant.goals import DEFAULT_KEEP
 from qopt.quant.reports import QuantizeReport
 from qopt.quant.widths import EVERY_TENSOR, INT16
-from qopt.sim.profiles import Arithmetic
 from qopt.targets.target import Target
 from qopt.tasks import GroundTruth, Head, Labels
 
@@ -76,12 +75,11 @@ class Advisor:
         quantized: QuantizedGraph,
         first: Feed,
         judging: Judging,
-        arithmetic: Arithmetic,
         threads: int,
         progress: Progress,
     ) -> None:
         self._survey, self._quantized, self._judging = survey, quantized, judging
-        self._arithmetic, self._threads, self._progress = arithmetic, threads, progress
+        self._threads, self._progress = threads, progress
         self._report = judging.searched.report if judging.searched else None
         made = quantized.graph.info.quantization
         keep = judging.keep or (made and made.keep) or DEFAULT_KEEP
@@ -110,15 +108,14 @@ class Advisor:
         truth = None if labels is None else GroundTruth(task.head, dataset, labels)
         return Scorer(task, dataset, truth, self._progress)
 
-    def score(self, at_16_bits: QuantizedGraph | None) -> None:
+    def score(self, wide: ErrorStatistics | None) -> None:
         if (scorer := self._scorer) is None:
             return
-        simulated = partial(in_simulator, arithmetic=self._arithmetic, threads=self._threads)
         try:
-            outcome = scorer.outcome(simulated(self._quantized), "the quantized model")
+            outcome = scorer.outcome(simulated_by(self._survey.simulator), "the quantized model")
             found = verdict.measured_verdict(scorer, outcome, self._goal)
-            if at_16_bits:
-                self._at_16_bits = scorer.outcome(simulated(at_16_bits), "it in 16 bits")
+            if wide:
+                self._at_16_bits = scorer.outcome(simulated_by(wide.simulator), "it in 16 bits")
         except QoptError as error:
             if self._judging.labels is not None:
                 raise
@@ -186,7 +183,7 @@ class Advisor:
             scorer,
             partial(self._judging.rewrite, target, shapes),
             target,
-            self._arithmetic,
+            self._survey.simulator.arithmetic,
             self._judging.task,
             earlier,
             {original.name(t): original.float_name(t) for t in self._survey.tensors},

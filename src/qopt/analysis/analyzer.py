@@ -8,7 +8,7 @@ import numpy as np
 
 from qopt.analysis import fixes
 from qopt.analysis.advice import Advisor, Judging
-from qopt.analysis.costs import Analysis, Feed, start
+from qopt.analysis.costs import Analysis
 from qopt.analysis.findings import FindingWriter
 from qopt.analysis.fixes import Fix
 from qopt.analysis.original import check_is_float
@@ -17,6 +17,7 @@ from qopt.analysis.reports import AnalyzeReport
 from qopt.analysis.runnable import approximation, default_threads
 from qopt.analysis.survey import ErrorStatistics
 from qopt.data.dataset import Dataset
+from qopt.data.feeds import Feed
 from qopt.data.preprocessing import Preprocessing
 from qopt.errors import QoptError
 from qopt.graph.core import Graph
@@ -25,6 +26,7 @@ from qopt.graph.traits import FLOAT
 from qopt.options import Progress, no_progress
 from qopt.qgraph.graph import QuantizedGraph
 from qopt.reports import TargetChoice
+from qopt.rewriter.rewriting import no_collections
 from qopt.sim.profiles import Arithmetic, arithmetic_of
 from qopt.sim.simulator import GraphSimulator, check_threads
 from qopt.targets.target import Target
@@ -66,22 +68,24 @@ def analyze_graphs(
         raise QoptError("the data hold no inputs", "give at least one")
 
     def started(graph: QuantizedGraph) -> ErrorStatistics:
-        return start(original, GraphSimulator(_without_port_casts(graph), chosen), first)
+        with no_collections():
+            simulator = GraphSimulator(_without_port_casts(graph), chosen, threads)
+            return ErrorStatistics(original, simulator, first)
 
     def feeds() -> Iterator[Feed]:
         for feed in dataset:
             _check_shapes(first, feed)
             if wide:
-                wide.add_run(wide.original.exact(feed))
+                wide.add_run(wide.original.exact(feed, weight_errors=False))
             yield feed
 
     with np.errstate(all="ignore"):
         survey, wide = started(quantized), started(at_16_bits) if at_16_bits else None
-        advisor = Advisor(survey, quantized, first, judging, chosen, int(threads), progress)
+        advisor = Advisor(survey, quantized, first, judging, int(threads), progress)
         analysis = Analysis(survey, int(threads), progress)
         most_multiplier = target.scheme.most_multiplier if target else 0
         analysis.run(feeds(), dataset.count, sensitivity, most_multiplier)
-    advisor.score(at_16_bits)
+    advisor.score(wide)
     probed = len(analysis.sensitivity.feeds)
     commands = _commands(survey, quantized, target, judging, invocation)
     writer = FindingWriter(

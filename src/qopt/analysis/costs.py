@@ -4,33 +4,21 @@ import math
 from collections.abc import Iterable
 
 from qopt.analysis.findings import RankedCause, cases, widen_together
-from qopt.analysis.layer_runner import LayerRunner
 from qopt.analysis.measures import spread
-from qopt.analysis.original import FloatModel
 from qopt.analysis.outputs import cost_of
 from qopt.analysis.reports import Effect, TensorFigures
-from qopt.analysis.sensitivity import FLOAT_NOISE, Sensitivity, Source, affordable_inputs
+from qopt.analysis.sensitivity import FLOAT_NOISE, Sensitivity, Source
 from qopt.analysis.survey import ErrorStatistics
-from qopt.graph.core import Array, Graph
+from qopt.data.feeds import Feed
 from qopt.graph.protos import dtype_name
 from qopt.options import Progress
 from qopt.sim.network import Tensor
-from qopt.sim.simulator import GraphSimulator
 from qopt.tasks.sqnr import decibels
-
-Feed = dict[str, Array]
 
 # A smaller share gains under 1.3 dB, which a run on a few inputs cannot tell from chance.
 _MEASURED_SHARE = 0.25
 _MEASURED_CASES = 8
 _CANCELLED = 10
-
-
-def start(original: Graph, simulator: GraphSimulator, first: Feed) -> ErrorStatistics:
-    """Empty statistics, at the shapes of the first input."""
-    network = simulator.prepare(first)[0].network
-    runner = LayerRunner(network, simulator.arithmetic.build(network))
-    return ErrorStatistics(runner, FloatModel(original, runner, first), simulator.run)
 
 
 class Analysis:
@@ -46,7 +34,7 @@ class Analysis:
     ) -> None:
         """Sensitivities come from `probed` of the inputs, spread evenly if they are counted."""
         survey = self.survey
-        probed = affordable_inputs(survey.runner) if probed is None else probed
+        probed = self.sensitivity.affordable_inputs if probed is None else probed
         probed = min(probed, count or probed) if survey.ends.parts else 0
         chosen = {index * (count or probed) // probed for index in range(probed)}
         due = 0
@@ -58,6 +46,8 @@ class Analysis:
         self.costs = self._real(self.sensitivity.costs()) if probed else self._local_costs()
         self.cases = cases(survey, self.costs, most_multiplier)
         if probed:
+            for case in self.cases:
+                case.is_estimate = self.sensitivity.is_estimate(case.sources)
             self._measure_gains()
         widen_together(self.cases)
 
@@ -115,6 +105,7 @@ class Analysis:
         return Effect(
             alone_db=decibels(cost),
             share=cost / total,
+            estimated=self.sensitivity.is_estimate([source]),
             gain_db=decibels(1 - cost / total) if gain is None else gain,
             measured=gain is not None,
         )

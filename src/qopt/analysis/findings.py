@@ -42,6 +42,7 @@ class RankedCause:
     cause: Cause
     sources: list[Source] = field(default_factory=list)
     cost: float = 0.0
+    is_estimate: bool = False  # the cost, from gradients
     gain: float | None = None
 
     @property
@@ -142,7 +143,7 @@ class Proposal(NamedTuple):
 
 
 class FindingWriter:
-    """`costs` are at the outputs if they were `measured`, and else at each tensor itself.
+    """`costs` are `at_outputs`, or else at each tensor itself.
 
     If the score `is_kept`, there is no loss for a share of the noise to be an error in.
     """
@@ -151,12 +152,12 @@ class FindingWriter:
         self,
         survey: ErrorStatistics,
         costs: Mapping[Source, float],
-        measured: bool,
+        at_outputs: bool,
         commands: Callable[[Fix], list[str]],
         is_kept: bool,
         search: Fix,
     ) -> None:
-        self._survey, self._costs, self._measured = survey, costs, measured
+        self._survey, self._costs, self._at_outputs = survey, costs, at_outputs
         self._commands, self._is_kept, self._search = commands, is_kept, search
         self._total = sum(costs.values()) or 1.0
 
@@ -201,9 +202,10 @@ class FindingWriter:
 
     def _of_case(self, case: RankedCause) -> Proposal:
         cause, evidence = case.cause, list(case.cause.evidence)
-        if case.sources and self._measured:
+        if case.sources and self._at_outputs:
             evidence.append(
-                f"it makes {percent(case.cost / self._total)} of the noise at the outputs, "
+                f"{'estimated from gradients, ' * case.is_estimate}it makes "
+                f"{percent(case.cost / self._total)} of the noise at the outputs, "
                 f"and alone it would leave them an SQNR of {decibels(case.cost):.1f} dB"
             )
         elif case.sources:
@@ -285,7 +287,7 @@ class FindingWriter:
         rest = {source: cost for source, cost in self._costs.items() if source not in explained}
         noise = sum(rest.values())
         left = decibels(noise if explained else cost_of(self._survey.errors))
-        if not noise or left >= POOR_DB or (explained and not self._measured):
+        if not noise or left >= POOR_DB or (explained and not self._at_outputs):
             return
         ranked, half, count = sorted(rest.values(), reverse=True), noise / 2, 0
         while half > 0 and count < len(ranked):

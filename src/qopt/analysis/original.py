@@ -178,13 +178,16 @@ class FloatModel:
     def _inputs(self, feed: Mapping[str, Array]) -> Arrays:
         return {t: self._runner.decode(t, feed[t.name]) for t in self._runner.inputs}
 
-    def exact(self, feed: dict[str, Array]) -> ExactRun:
+    def exact(self, feed: dict[str, Array], weight_errors: bool = True) -> ExactRun:
         found = self._run(feed)
         masked = self._masked(found)
         exact = ExactRun(
             feed, self._inputs(feed), {}, {name: found[name] for name in self._outputs}
         )
         for layer in self._runner.layers:
+            if not (weight_errors or masked) and all(t in self.names for t in layer.outputs):
+                exact.values.update((t, self._expected(t, found)) for t in layer.outputs)
+                continue
             results = self._runner.in_float(layer, exact.values)
             for tensor, result in zip(layer.outputs, results, strict=True):
                 exact.values[tensor] = result

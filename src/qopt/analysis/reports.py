@@ -129,6 +129,7 @@ class Effect:
 
     alone_db: float  # their SQNR if it were the only one
     share: float  # of the noise of all sources
+    estimated: bool  # whether over a tenth of those two comes from gradients, and not from runs
     gain_db: float  # if it were exact
     measured: bool  # whether `gain_db` is from a run without it, or from `share`
 

@@ -95,8 +95,12 @@ def in_onnxruntime(graph: Graph) -> Runnable:
 
 
 def in_simulator(quantized: QuantizedGraph, arithmetic: Arithmetic, threads: int) -> Runnable:
+    return simulated_by(GraphSimulator(quantized, arithmetic, threads))
+
+
+def simulated_by(simulator: GraphSimulator) -> Runnable:
     """An output that holds codes is given as the values that they stand for."""
-    simulator = GraphSimulator(quantized, arithmetic, threads)
+    quantized = simulator.quantized
     outputs = [v for v in quantized.graph.outputs if v.dtype not in FLOATS]
     coded = {value.name: quantized.params[value] for value in outputs if value in quantized.params}
 
@@ -107,7 +111,7 @@ def in_simulator(quantized: QuantizedGraph, arithmetic: Arithmetic, threads: int
     def work() -> WorkShares | None:
         return work_shares(simulator.latest.network) if simulator.latest else None
 
-    return Runnable(run, arithmetic.description, work)
+    return Runnable(run, simulator.arithmetic.description, work)
 
 
 def approximation(arithmetic: Arithmetic, target: Target | None) -> str | None:

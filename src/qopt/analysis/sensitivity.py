@@ -25,11 +25,15 @@ from qopt.graph.cost import macs
 from qopt.sim.network import Tensor
 from qopt.tasks.sqnr import ErrorSum
 
-MOST_INPUTS = 8
+_MOST_INPUTS = 8
 _SUSPECTS = 16  # by the estimate, and half as many again by their own error
 # Work is counted in multiply-accumulates, so that the number of inputs depends on no clock.
 _PER_ELEMENT, _PER_LAYER = 300, 2e6
 _WORK = 3.5e11
+_WORTH_THREADS = 3 * _PER_LAYER  # for the average layer; below it they only wait for Python's lock
+# An error is followed until every value is this near the exact one, which is checked now and then.
+_FADED, _CHECKED_EVERY, _GLANCE = 1e-6, 8, 4096
+_LITTLE = 0.1
 # Below this share of a tensor's power, an error is float32's own.
 FLOAT_NOISE = 1e-11
 
@@ -39,20 +43,20 @@ class Source(NamedTuple):
     weights: bool
 
 
-def affordable_inputs(runner: LayerRunner) -> int:
-    work = [
-        sum(map(macs, layer.nodes)) + _PER_ELEMENT * prod(layer.output.shape) + _PER_LAYER
-        for layer in runner.layers
-    ]
-    each = min(len(work), _SUSPECTS) * sum(work)
-    return int(min(max(_WORK // max(each, 1), 1), MOST_INPUTS))
-
-
 class Sensitivity:
     def __init__(self, runner: LayerRunner, ends: MeasuredTensors, threads: int) -> None:
-        self._runner, self._ends, self._threads = runner, ends, threads
+        self._runner, self._ends = runner, ends
+        work = [
+            sum(map(macs, layer.nodes)) + _PER_ELEMENT * prod(layer.output.shape) + _PER_LAYER
+            for layer in runner.layers
+        ]
+        each = min(len(work), _SUSPECTS) * sum(work)
+        self.affordable_inputs = int(min(max(_WORK // max(each, 1), 1), _MOST_INPUTS))
+        self._threads = threads if sum(work) >= _WORTH_THREADS * len(work) else 1
         self._after = {layer: index + 1 for index, layer in enumerate(runner.layers)}
-        self._errors: dict[Source, list[ErrorSum]] = {}
+        # At each of the ends: the noise that was measured, and that which was estimated.
+        self._measured: dict[Source, list[ErrorSum]] = {}
+        self._estimated: dict[Source, list[ErrorSum]] = {}
         self._estimator = FirstOrder(runner, ends)
         self._signals = ends.errors()
         self.feeds: list[dict[str, Array]] = []
@@ -64,7 +68,8 @@ class Sensitivity:
         own = {s: ErrorSum().add(exact.values[s.tensor], e).ratio for s, e in errors.items()}
         errors = {source: error for source, error in errors.items() if own[source] > FLOAT_NOISE}
         for source in errors:
-            self._errors.setdefault(source, self._ends.errors())
+            self._measured.setdefault(source, self._ends.errors())
+            self._estimated.setdefault(source, self._ends.errors())
         signals = self._ends.errors()
         self._ends.add(signals, exact.values, {})
         sources = list(errors)
@@ -76,13 +81,13 @@ class Sensitivity:
             suspects += nlargest(_SUSPECTS // 2, costs, own.__getitem__)
             sources = list(dict.fromkeys(suspects))
             for source in costs.keys() - set(sources):
-                for error, end in zip(self._errors[source], signals, strict=True):
+                for error, end in zip(self._estimated[source], signals, strict=True):
                     error.noise += costs[source] * end.signal
 
         def measure(source: Source) -> None:
             with np.errstate(all="ignore"):
                 ends = self._carry(exact, source.tensor, errors[source])
-                self._ends.add(self._errors[source], exact.values, ends)
+                self._ends.add(self._measured[source], exact.values, ends)
 
         pool = ThreadPoolExecutor(self._threads)
         try:
@@ -98,20 +103,29 @@ class Sensitivity:
         assert tensor.producer is not None
         runner, changed = self._runner, {tensor: np.asarray(exact.values[tensor] + error)}
         reals = ChainMap(changed, exact.values)
-        for layer in runner.layers[self._after[tensor.producer] :]:
+        for count, layer in enumerate(runner.layers[self._after[tensor.producer] :], 1):
             if any(read in changed for read in runner.reads[layer]):
                 for made, result in zip(layer.outputs, runner.in_float(layer, reals), strict=True):
                     changed[made] = _with_exact_weights(exact, made, result)
                 runner.release(layer, changed, keep=self._ends.tensors)
+            if count % _CHECKED_EVERY == 0 and all(_has_faded(exact, *t) for t in changed.items()):
+                break
         return changed
 
-    def errors(self, source: Source) -> list[ErrorSum]:
-        """At each of the ends, over all inputs: also those on which the source was exact."""
-        pairs = zip(self._signals, self._errors[source], strict=True)
-        return [ErrorSum(whole.signal, own.noise) for whole, own in pairs]
+    def _cost(self, errors: list[ErrorSum]) -> float:
+        """Over all inputs: also those on which the source was exact."""
+        pairs = zip(self._signals, errors, strict=True)
+        return cost_of([ErrorSum(whole.signal, own.noise) for whole, own in pairs])
 
     def costs(self) -> dict[Source, float]:
-        return {source: cost_of(self.errors(source)) for source in self._errors}
+        measured = self._measured.items()
+        return {s: self._cost(errors) + self._cost(self._estimated[s]) for s, errors in measured}
+
+    def is_estimate(self, sources: Collection[Source]) -> bool:
+        """Whether more than a little of their cost comes from gradients."""
+        estimated = sum(self._cost(self._estimated[source]) for source in sources)
+        measured = sum(self._cost(self._measured[source]) for source in sources)
+        return estimated > _LITTLE * (estimated + measured) or not measured
 
     def without(self, exact: ExactRun, sources: Collection[Source], errors: list[ErrorSum]) -> None:
         """Run the integer model with these sources exact. Their readers then compute in float."""
@@ -141,6 +155,16 @@ class Sensitivity:
                 ends[tensor] = runner.decode(tensor, codes[tensor]) if kept is None else kept
             runner.release(layer, codes, unrounded)
         self._ends.add(errors, exact.values, ends)
+
+
+def _has_faded(exact: ExactRun, tensor: Tensor, values: Array) -> bool:
+    """Value by value, since a tensor's energy would hide the error of its small parts."""
+    expected = exact.values[tensor]
+    if not is_real(tensor):
+        return np.array_equal(values, expected)
+    # The first few mostly settle it.
+    parts = slice(_GLANCE), slice(None)
+    return all(np.allclose(values.flat[at], expected.flat[at], _FADED, 0) for at in parts)
 
 
 def _with_exact_weights(exact: ExactRun, tensor: Tensor, result: Array) -> Array:

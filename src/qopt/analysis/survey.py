@@ -4,18 +4,17 @@ A layer's own error leaves out the rounding of its inputs, which is theirs. So a
 at its tensor, and not again at each layer that reads it.
 """
 
-from collections.abc import Callable, Mapping
-from typing import Any
-
 import numpy as np
 
 from qopt.analysis.layer_runner import Arrays, LayerRunner, clamped, is_real, passes_on, users
 from qopt.analysis.measures import Distribution, Points
 from qopt.analysis.original import ExactRun, FloatModel, channel_axis
 from qopt.analysis.outputs import MeasuredTensors, Output
+from qopt.data.feeds import Feed
 from qopt.graph.arrays import finite
-from qopt.graph.core import Array
+from qopt.graph.core import Array, Graph
 from qopt.sim.network import Layer, Tensor
+from qopt.sim.simulator import GraphSimulator
 from qopt.tasks.sqnr import ErrorSum
 
 NEAR_ZERO_STEPS = 4
@@ -36,15 +35,13 @@ class TensorStatistics:
 
 
 class ErrorStatistics:
-    """`whole` runs the model as the simulator does, for outputs that no layer gives as reals."""
+    """They start empty, at the shapes of the `first` input."""
 
-    def __init__(
-        self,
-        runner: LayerRunner,
-        original: FloatModel,
-        whole: Callable[[Mapping[str, Array]], dict[str, Any]],
-    ) -> None:
-        self.runner, self.original, self._whole = runner, original, whole
+    def __init__(self, original: Graph, simulator: GraphSimulator, first: Feed) -> None:
+        network = simulator.prepare(first)[0].network
+        self.simulator = simulator
+        self.runner = runner = LayerRunner(network, simulator.arithmetic.build(network))
+        self.original = FloatModel(original, runner, first)
         self.ends = MeasuredTensors(runner)
         self.errors = self.ends.errors()
         self.tensors = {
@@ -82,7 +79,7 @@ class ErrorStatistics:
         for tensor, part, output in self._direct:
             expected = exact.values[tensor]
             output.add(part.take(expected), part.take(ends.get(tensor, expected)))
-        results = self._whole(exact.feed) if self._indirect else {}
+        results = self.simulator.run(exact.feed) if self._indirect else {}
         for output in self._indirect:
             output.add(exact.outputs.get(output.name), results[output.name])
         self.inputs += 1
@@ -96,9 +93,8 @@ class ErrorStatistics:
             self.first_not_finite = tensor
         if self.first_not_finite_in_float is None and np.isnan(expected.min()):
             self.first_not_finite_in_float = tensor
-        if figures.used.size and not figures.used.all():
-            unsigned = np.ravel(codes).view(f"u{codes.itemsize}")
-            figures.used |= np.bincount(unsigned, minlength=figures.used.size) > 0
+        if not figures.used.all():
+            figures.used[codes] = True  # a negative code counts from the end
 
     def add_layers(self, exact: ExactRun, keep: bool) -> Arrays:
         """Each layer on exact inputs. With `keep`, gives what each adds, but for its weights."""

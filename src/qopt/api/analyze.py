@@ -1,20 +1,18 @@
 """`analyze`: compare a quantized model with its original."""
 
 import os
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 
 from qopt.analysis.advice import Judging
 from qopt.analysis.analyzer import Invocation, analyze_graphs, check_options
 from qopt.analysis.fixes import Options
 from qopt.analysis.reports import AnalyzeReport
-from qopt.api.defaults import completed, completed_shapes, store_class_names
+from qopt.api.defaults import Completed, completed, completed_shapes, store_class_names
 from qopt.api.evaluated_models import Simulation
-from qopt.api.quantize import for_quantizing, quantize
+from qopt.api.quantize import for_quantizing
 from qopt.data.dataset import Dataset
 from qopt.data.feeds import Data
-from qopt.data.forms import repeatable
-from qopt.data.preprocessing import feeding_steps
 from qopt.graph.core import Graph
 from qopt.graph.load import Shapes, load
 from qopt.graph.source import ModelLike, open_model
@@ -28,7 +26,9 @@ from qopt.options import (
     flat_options,
     no_progress,
 )
-from qopt.rewriter.rewriting import rewrite_graph
+from qopt.qgraph.graph import QuantizedGraph
+from qopt.quant.quantizer import quantize_graph
+from qopt.rewriter.rewriting import no_collections, rewrite_graph
 from qopt.rulelang.library import shipped_folder
 from qopt.sim.simulator import load_quantized
 from qopt.sources import GivenModel
@@ -71,41 +71,19 @@ def analyze(
     shapes, data, notes = completed_shapes(model if quantized is None else quantized, shapes, data)
     notes += store_class_names(graph, model, task)
 
-    def plainly(precision: str) -> ModelLike:
-        tell(f"quantizing to {precision}", 0, None)
-        # The comparison with the original is its verification.
-        return quantize(
-            model,
-            data,
-            target,
-            sdk=sdk,
-            soc=soc,
-            shapes=shapes,
-            **asdict(pixels),
-            **asdict(task),
-            effort="plain",
-            precision=precision,
-            verify=False,
-            progress=lambda what, done, total: tell(what, done, total) if done else None,
-        ).model
-
-    wide, narrow = None, quantized
-    if narrow is None:
-        told = completed(load(open_model(model), shapes), model, repeatable(data), pixels)
-        data, pixels, notes = told.data, told.pixels, told.notes + notes
-        narrow = plainly("int8")
-        wide = load_quantized(open_model(plainly("int16")), shapes)
-    read = load_quantized(open_model(narrow), shapes)
-    chosen, profile = Simulation(request, arithmetic, 1).chip(read.graph)
-    if quantized is not None:
-        told = completed(read.graph, model, data, pixels)
-        data, pixels, notes = told.data, told.pixels, told.notes + notes
-    steps = feeding_steps(read.graph, pixels)
-    inputs = [value for value in read.graph.inputs if value.const is None]
-    feeds = Dataset(data, inputs, steps, one_by_one=True)
+    if quantized is None:
+        given = GivenModel(model, request, shapes)
+        told = completed(given.graph, model, data, pixels)
+        feeds, narrow, wide = _quantized_plainly(given, told, task, tell)
+    else:
+        with no_collections():
+            narrow, wide = load_quantized(open_model(quantized), shapes), None
+        told = completed(narrow.graph, model, data, pixels)
+        feeds = Dataset.for_model(narrow.graph, told.data, told.pixels)
+    chosen, profile = Simulation(request, arithmetic, 1).chip(narrow.graph)
     report = analyze_graphs(
         graph,
-        read,
+        narrow,
         feeds,
         chosen,
         Judging(feeds, task, partial(rewritten_for_trial, model), labels, keep),
@@ -114,9 +92,28 @@ def analyze(
         sensitivity=sensitivity,
         threads=threads,
         progress=tell,
-        invocation=Invocation(_path(model), _path(quantized), _path(target), steps),
+        invocation=Invocation(_path(model), _path(quantized), _path(target), feeds.steps),
     )
-    return replace(report, notes=[*notes, *feeds.notes, *report.notes])
+    return replace(report, notes=[*told.notes, *notes, *feeds.notes, *report.notes])
+
+
+def _quantized_plainly(
+    given: GivenModel, told: Completed, task: HeadOptions, progress: Progress
+) -> tuple[Dataset, QuantizedGraph, QuantizedGraph]:
+    """Its inputs, and the model in 8 bits and in 16. The analysis is what verifies the rewrite."""
+    graph = rewrite_graph(given, for_quantizing(given.graph, RewriteOptions(verify=False))).graph
+    feeds = Dataset.for_model(graph, told.data, told.pixels)
+
+    def tell(what: str, done: int, total: int | None) -> None:
+        if done:
+            progress(what, done, total)
+
+    def plainly(precision: str) -> QuantizedGraph:
+        progress(f"quantizing to {precision}", 0, None)
+        options = QuantizeOptions(effort="plain", precision=precision)
+        return quantize_graph(graph, given.target, feeds, options, tell, head=task).quantized
+
+    return feeds, plainly("int8"), plainly("int16")
 
 
 def rewritten_for_trial(

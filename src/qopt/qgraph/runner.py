@@ -6,12 +6,20 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx.helper import make_node
-from onnx.numpy_helper import from_array
 
 from qopt.errors import QoptError
-from qopt.graph.core import CONTRIB_DOMAIN, DEQUANTIZE, QUANTIZE, Array, Graph, Node, Value
+from qopt.graph.core import (
+    CONTRIB_DOMAIN,
+    DEQUANTIZE,
+    QUANTIZE,
+    Array,
+    Graph,
+    Node,
+    Value,
+    dtype_code,
+)
 from qopt.graph.cost import elements
-from qopt.graph.protos import node_proto, write_type
+from qopt.graph.protos import node_proto, to_tensor, write_type
 from qopt.graph.runtime import IR_VERSION, RunError, Session, memory_pool
 from qopt.qgraph.params import QuantParams
 
@@ -114,9 +122,10 @@ class Step:
         return self._name() if name in self._graph.names else name
 
     def _constant(self, array: Array, name: str = "") -> str:
-        name = name or self._name()
-        self._model.graph.initializer.append(from_array(array, name))
-        return name
+        tensor = to_tensor(array)
+        tensor.name = name or self._name()
+        self._model.graph.initializer.append(tensor)
+        return tensor.name
 
     def _convert(self, op: str, source: str, result: str, params: QuantParams) -> None:
         parameters = [self._constant(array) for array in params.arrays]
@@ -133,7 +142,7 @@ class Step:
         params = self._params_of.get(value)
         info = self._model.graph.input.add(name=self._name() if params else value.name)
         self._inputs[info.name] = value.name
-        dtype = onnx.helper.np_dtype_to_tensor_dtype(params.dtype) if params else value.dtype
+        dtype = dtype_code(params.dtype) if params else value.dtype
         write_type(Value("", dtype, other_type=value.other_type), info.type, lambda _: None)
         if params:
             self._convert(DEQUANTIZE, info.name, value.name, params)
