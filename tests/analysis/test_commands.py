@@ -43,6 +43,8 @@ def test_the_verdict_and_the_finding_come_before_the_tables():
         )
     ]
     assert places == sorted(places)
+    assert "measured for" in text
+    assert "gradients" not in text  # so small a model needs no estimates
     assert "flat" not in text
     assert "flat" in command(*ANALYZE, "--all").stdout
 

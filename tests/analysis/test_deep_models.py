@@ -35,6 +35,29 @@ def test_each_layers_weights_cost_about_what_rounding_only_them_does(deep):
     assert np.sum(shares) == pytest.approx(1)
 
 
+def test_only_the_suspects_are_called_measured(deep):
+    report = deep.scaled("t2", 40).analyze(sensitivity=1)
+    effects = [e for t in report.tensors for e in (t.sensitivity, t.weights_sensitivity) if e]
+    assert 16 <= sum(not effect.estimated for effect in effects) <= 24 < len(effects)
+    assert not row(report, "t2").sensitivity.estimated
+    assert "estimated from gradients" in report.to_html()
+
+
+def test_an_error_is_followed_while_it_shows_only_in_the_small_part_of_a_tensor():
+    moves = " ".join(f"m{i + 1} = Neg(m{i})" for i in range(20))
+    model = built(
+        "(float[1,64] x) => (float[1,64] y) <float[1,64] large, int64[1] a = {0}, "
+        "int64[1] z = {64}, int64[1] c = {1}> { t = Sigmoid(x)  m0 = Concat<axis=1>(t, large) "
+        f"{moves} y = Slice(m20, a, z, c) }}"
+    )
+    model = changed(model, large=lambda values: np.full_like(values, 1e6))
+    case = quantized(model, op_types_to_quantize=["Sigmoid"])
+    exact = np.array([tensors_of(model, feed, ["t"])["t"] for feed in case.feeds])
+    step = constant(case.qdq, "t_scale")
+    found = row(case.analyze(sensitivity=8), "t").sensitivity.alone_db
+    assert found == pytest.approx(sqnr(exact, np.rint(exact / step) * step), abs=0.5)
+
+
 @pytest.mark.parametrize(("factor", "kind"), [(40, "range_too_wide"), (0.02, "range_too_narrow")])
 def test_one_wrong_scale_among_many_is_found(deep, factor, kind):
     assert first(deep.scaled("t2", factor).analyze()) == (kind, "t2")

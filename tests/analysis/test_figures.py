@@ -266,6 +266,21 @@ def test_memory_does_not_grow_with_the_inputs():
     assert peak(44) < peak(4) + 10 * 3 * 64 * 64 * 4
 
 
+def test_a_loader_may_fill_one_array_again_and_again():
+    case = healthy()
+    shared = np.empty_like(case.feeds[0]["x"])
+
+    class Loader:
+        def __len__(self):
+            return len(case.feeds)
+
+        def __getitem__(self, index):
+            shared[...] = case.feeds[index]["x"]
+            return {"x": shared}
+
+    assert case.analyze(data=Loader()).tensors == case.analyze().tensors
+
+
 def test_the_callers_models_are_left_alone():
     case = healthy()
     before = case.model.SerializeToString(), case.qdq.SerializeToString()

@@ -72,19 +72,13 @@ def analyze_graphs(
             simulator = GraphSimulator(_without_port_casts(graph), chosen, threads)
             return ErrorStatistics(original, simulator, first)
 
-    def feeds() -> Iterator[Feed]:
-        for feed in dataset:
-            _check_shapes(first, feed)
-            if wide:
-                wide.add_run(wide.original.exact(feed, weight_errors=False))
-            yield feed
-
     with np.errstate(all="ignore"):
         survey, wide = started(quantized), started(at_16_bits) if at_16_bits else None
         advisor = Advisor(survey, quantized, first, judging, int(threads), progress)
-        analysis = Analysis(survey, int(threads), progress)
+        analysis = Analysis(survey, wide, int(threads), progress)
         most_multiplier = target.scheme.most_multiplier if target else 0
-        analysis.run(feeds(), dataset.count, sensitivity, most_multiplier)
+        feeds = map(partial(_checked, first), dataset)
+        analysis.run(feeds, dataset.count, sensitivity, most_multiplier)
     advisor.score(wide)
     probed = len(analysis.sensitivity.feeds)
     commands = _commands(survey, quantized, target, judging, invocation)
@@ -108,7 +102,7 @@ def analyze_graphs(
         sensitivity_inputs=probed,
         sqnr_db=decibels(cost_of(survey.errors)) if any(e.signal for e in survey.errors) else None,
         outputs=[o.figures(at_16.get((o.output, o.name))) for o in survey.outputs],
-        tensors=analysis.tensors(wide),
+        tensors=analysis.tensors(),
         notes=[*survey.original.notes, *_caveats(chosen, survey, target), *advisor.notes],
         **advice._asdict(),
     )
@@ -143,7 +137,8 @@ def check_options(original: Graph, sensitivity: int | None, threads: int | None)
     check_is_float(original)
 
 
-def _check_shapes(first: Feed, feed: Feed) -> None:
+def _checked(first: Feed, feed: Feed) -> Feed:
+    """A copy, since it is held while the user's loader may fill the same arrays again."""
     for name, array in feed.items():
         if array.shape != first[name].shape:
             raise QoptError(
@@ -151,6 +146,7 @@ def _check_shapes(first: Feed, feed: Feed) -> None:
                 f"{list(array.shape)}, and are analyzed at one",
                 "give arrays of one shape, or pin the size of images with --shape",
             )
+    return {name: array.copy() for name, array in feed.items()}
 
 
 def _without_port_casts(given: QuantizedGraph) -> QuantizedGraph:

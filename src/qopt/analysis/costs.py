@@ -1,14 +1,14 @@
 """Run the inputs, rank the sources of error by their cost, and give each layer its row."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from qopt.analysis.findings import RankedCause, cases, widen_together
 from qopt.analysis.measures import spread
 from qopt.analysis.outputs import cost_of
 from qopt.analysis.reports import Effect, TensorFigures
 from qopt.analysis.sensitivity import FLOAT_NOISE, Sensitivity, Source
-from qopt.analysis.survey import ErrorStatistics
+from qopt.analysis.survey import ErrorStatistics, of_input
 from qopt.data.feeds import Feed
 from qopt.graph.protos import dtype_name
 from qopt.options import Progress
@@ -22,8 +22,16 @@ _CANCELLED = 10
 
 
 class Analysis:
-    def __init__(self, survey: ErrorStatistics, threads: int, progress: Progress) -> None:
-        self.survey, self._progress = survey, progress
+    """`wide` is for the same model in 16 bits, of which only the accumulated errors are taken."""
+
+    def __init__(
+        self,
+        survey: ErrorStatistics,
+        wide: ErrorStatistics | None,
+        threads: int,
+        progress: Progress,
+    ) -> None:
+        self.survey, self._wide, self._progress = survey, wide, progress
         self.sensitivity = Sensitivity(survey.runner, survey.ends, threads)
         self.costs: dict[Source, float] = {}
         self.cases: list[RankedCause] = []
@@ -37,11 +45,11 @@ class Analysis:
         probed = self.sensitivity.affordable_inputs if probed is None else probed
         probed = min(probed, count or probed) if survey.ends.parts else 0
         chosen = {index * (count or probed) // probed for index in range(probed)}
-        due = 0
-        for index, feed in enumerate(feeds):
-            due += index in chosen
-            self._add(feed, len(self.sensitivity.feeds) < due)
-            self._progress("analyzed", index + 1, count)
+        for batch in survey.batches(feeds):
+            self._add(batch, chosen)
+            if wide := self._wide:
+                wide.add_runs([wide.original.exact(feed, weight_errors=False) for feed in batch])
+            self._progress("analyzed", survey.inputs, count)
         probed = len(self.sensitivity.feeds)
         self.costs = self._real(self.sensitivity.costs()) if probed else self._local_costs()
         self.cases = cases(survey, self.costs, most_multiplier)
@@ -51,15 +59,20 @@ class Analysis:
             self._measure_gains()
         widen_together(self.cases)
 
-    def _add(self, feed: Feed, probes: bool) -> None:
-        exact = self.survey.original.exact(feed)
-        self.survey.add_run(exact)
-        # Outputs of 0, as a detector's on an empty scene, give errors no scale: the next stands in.
-        probes = probes and any(exact.values[end].any() for end in self.survey.ends.tensors)
-        roundings = self.survey.add_layers(exact, keep=probes)
-        if probes:
-            what = f"on input {self.survey.inputs}, measured the effect of tensor"
-            for done, total in enumerate(self.sensitivity.add(exact, roundings), 1):
+    def _add(self, batch: list[Feed], chosen: Collection[int]) -> None:
+        survey, first = self.survey, self.survey.inputs
+        runs, probed = list(map(survey.original.exact, batch)), list[int]()
+        for at, exact in enumerate(runs):
+            due = sum(index <= first + at for index in chosen) - len(self.sensitivity.feeds)
+            # Outputs of 0, as on an empty scene, give errors no scale. The next input stands in.
+            if len(probed) < due and any(exact.values[end].any() for end in survey.ends.tensors):
+                probed.append(at)
+        survey.add_runs(runs)
+        roundings = survey.add_layers(runs, keep=bool(probed))
+        for at in probed:
+            what = f"on input {first + at + 1}, measured the effect of suspect"
+            suspects = self.sensitivity.add(runs[at], of_input(roundings, at))
+            for done, total in enumerate(suspects, 1):
                 self._progress(what, done, total)
 
     def _real(self, costs: dict[Source, float]) -> dict[Source, float]:
@@ -110,7 +123,8 @@ class Analysis:
             measured=gain is not None,
         )
 
-    def tensors(self, wide: ErrorStatistics | None) -> list[TensorFigures]:
+    def tensors(self) -> list[TensorFigures]:
+        wide = self._wide
         at_16 = wide.tensors.items() if wide else ()
         sqnrs = {wide.original.name(t): figures.accumulated.sqnr for t, figures in at_16 if wide}
         total, rows = sum(self.costs.values()), self.survey.original.rows

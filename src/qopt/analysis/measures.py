@@ -11,6 +11,7 @@ from qopt.graph.core import Array
 _BINS = 1024
 _SHOWN_BINS = 64
 _SAMPLED, _DRAWN = 8192, 512  # of each input, for the histogram and for the points
+_KEPT = 4 * _DRAWN  # points, before they are thinned
 _BANDS, _POINTS_PER_BAND = 32, 4
 
 
@@ -26,7 +27,7 @@ class Distribution:
         self._counts = np.zeros(_BINS, np.int64)
         self._random = np.random.default_rng(0)
 
-    def add(self, values: Array) -> None:
+    def add(self, values: Array, inputs: int = 1) -> None:
         others = tuple(axis for axis in range(values.ndim) if axis != self._axis)
         lows, highs = values.min(others), values.max(others)
         if not (np.isfinite(lows).all() and np.isfinite(highs).all()):
@@ -38,8 +39,8 @@ class Distribution:
             self._reach *= 2
         self._reach = self._reach or 2.0 ** math.frexp(self.peak or 1e-30)[1]
         sample = np.ravel(values)
-        if sample.size > _SAMPLED:
-            sample = sample[self._random.integers(0, sample.size, _SAMPLED)]
+        if sample.size > (most := _SAMPLED * inputs):
+            sample = sample[self._random.integers(0, sample.size, most)]
         self._counts += np.bincount(self._bin(sample), minlength=_BINS)
 
     def _bin(self, values: Array) -> Array:
@@ -100,14 +101,14 @@ class Points:
         self._pairs = [np.zeros((2, 0), np.float32)]
         self._count = 0
 
-    def add(self, expected: Array, actual: Array) -> None:
+    def add(self, expected: Array, actual: Array, inputs: int = 1) -> None:
         x, y = expected.ravel(), actual.ravel()
-        if x.size > _DRAWN:
-            at = np.append(self._random.integers(0, x.size, _DRAWN), [x.argmin(), x.argmax()])
+        if x.size > (most := min(_DRAWN * inputs, _KEPT)):
+            at = np.append(self._random.integers(0, x.size, most), [x.argmin(), x.argmax()])
             x, y = x[at], y[at]
         self._pairs.append(np.array([x, y]))
         self._count += x.size
-        if self._count > 4 * _DRAWN:
+        if self._count > _KEPT:
             self._pairs, self._count = [self._thinned()], 0
 
     def _thinned(self) -> Array:
@@ -122,4 +123,9 @@ class Points:
         return pairs[:, np.union1d(order[ranks < _POINTS_PER_BAND], ends)]
 
     def listed(self) -> list[list[float]]:
-        return [[float(f"{value:.4g}") for value in pair] for pair in self._thinned().T.tolist()]
+        """To four digits, which keeps the report small."""
+        pairs = self._thinned().T.astype(np.float64)
+        places = 3 - np.floor(np.log10(np.abs(pairs) + (pairs == 0)))
+        up, down = 10 ** np.maximum(places, 0), 10 ** np.maximum(-places, 0)
+        listed: list[list[float]] = (np.rint(pairs * up / down) * down / up).tolist()
+        return listed

@@ -125,7 +125,7 @@ class Sensitivity:
         """Whether more than a little of their cost comes from gradients."""
         estimated = sum(self._cost(self._estimated[source]) for source in sources)
         measured = sum(self._cost(self._measured[source]) for source in sources)
-        return estimated > _LITTLE * (estimated + measured) or not measured
+        return estimated > _LITTLE * (estimated + measured)
 
     def without(self, exact: ExactRun, sources: Collection[Source], errors: list[ErrorSum]) -> None:
         """Run the integer model with these sources exact. Their readers then compute in float."""

@@ -2,7 +2,14 @@
 
 A layer's own error leaves out the rounding of its inputs, which is theirs. So a bad scale shows
 at its tensor, and not again at each layer that reads it.
+
+For a small tensor, NumPy's calls cost more than their work. So several inputs are taken at once,
+and the arrays here are stacks, whose first axis runs over those inputs.
 """
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from math import prod
 
 import numpy as np
 
@@ -18,6 +25,8 @@ from qopt.sim.simulator import GraphSimulator
 from qopt.tasks.sqnr import ErrorSum
 
 NEAR_ZERO_STEPS = 4
+_MOST_STACKED = 32  # inputs
+_USUAL_STACK, _ALL_STACKS = 1 << 15, 1 << 22  # the most elements in the average one, and in all
 
 
 class TensorStatistics:
@@ -25,7 +34,8 @@ class TensorStatistics:
         self.accumulated, self.local = ErrorSum(), ErrorSum()
         self.rounding, self.weights, self.clipping = ErrorSum(), ErrorSum(), ErrorSum()
         self.values = self.clipped = self.near_zero = 0
-        self.distribution = Distribution(channel_axis(tensor))
+        axis = channel_axis(tensor)
+        self.distribution = Distribution(None if axis is None else axis + 1)
         self.points = Points()
         self.used = np.zeros(levels, bool)
 
@@ -63,18 +73,39 @@ class ErrorStatistics:
         found = [output for *_, output in self._direct] + self._indirect
         return sorted(found, key=lambda output: order[output.output])
 
-    def add_run(self, exact: ExactRun) -> None:
+    def batches(self, feeds: Iterable[Feed]) -> Iterator[list[Feed]]:
+        sizes = [prod(tensor.shape) for _, tensor in self.runner.results()]
+        room = min(_USUAL_STACK * len(sizes), _ALL_STACKS)
+        count, rest = min(room // max(sum(sizes), 1), _MOST_STACKED) or 1, iter(feeds)
+        while batch := list(islice(rest, count)):
+            yield batch
+
+    def add_runs(self, runs: Sequence[ExactRun]) -> None:
         """The model as the chip runs it."""
-        runner, ends = self.runner, {}
-        codes = {tensor: exact.feed[tensor.name] for tensor in runner.inputs}
+        runner, ends, codes = self.runner, {}, self._fed(runs)
         for layer in runner.layers:
-            codes.update(zip(layer.outputs, runner.in_integers(layer, codes), strict=True))
+            results = self._on_each(runner.in_integers, layer, codes, len(runs))
+            codes.update(zip(layer.outputs, results, strict=True))
             for tensor in filter(is_real, layer.outputs):
                 actual = runner.decode(tensor, codes[tensor])
-                self._add_result(tensor, exact.values[tensor], actual, codes[tensor])
+                self._add_result(tensor, _exact(runs, tensor), actual, codes[tensor])
                 if tensor in self.ends.tensors:
                     ends[tensor] = actual
             runner.release(layer, codes)
+        for at, exact in enumerate(runs):
+            self._add_outputs(exact, of_input(ends, at))
+
+    def _fed(self, runs: Sequence[ExactRun]) -> Arrays:
+        return {t: _stacked([run.feed[t.name] for run in runs]) for t in self.runner.inputs}
+
+    def _on_each(
+        self, run: Callable[[Layer, Arrays], list[Array]], layer: Layer, stacks: Arrays, count: int
+    ) -> list[Array]:
+        read = {tensor: stacks[tensor] for tensor in self.runner.reads[layer]}
+        results = (run(layer, of_input(read, at)) for at in range(count))
+        return list(map(_stacked, zip(*results, strict=True)))
+
+    def _add_outputs(self, exact: ExactRun, ends: Arrays) -> None:
         self.ends.add(self.errors, exact.values, ends)
         for tensor, part, output in self._direct:
             expected = exact.values[tensor]
@@ -88,7 +119,7 @@ class ErrorStatistics:
         figures, undone = self.tensors[tensor], self.original.undone
         needed = clamped(expected, self.runner.harmless(tensor))
         figures.accumulated.add(undone(tensor, needed), undone(tensor, actual - needed))
-        figures.points.add(expected, actual)
+        figures.points.add(expected, actual, len(actual))
         if self.first_not_finite is None and figures.accumulated.noise == np.inf:
             self.first_not_finite = tensor
         if self.first_not_finite_in_float is None and np.isnan(expected.min()):
@@ -96,35 +127,37 @@ class ErrorStatistics:
         if not figures.used.all():
             figures.used[codes] = True  # a negative code counts from the end
 
-    def add_layers(self, exact: ExactRun, keep: bool) -> Arrays:
+    def add_layers(self, runs: Sequence[ExactRun], keep: bool) -> Arrays:
         """Each layer on exact inputs. With `keep`, gives what each adds, but for its weights."""
-        runner, kept = self.runner, {}
-        codes = {tensor: exact.feed[tensor.name] for tensor in runner.inputs}
-        rounded = {tensor: exact.values[tensor] for tensor in runner.inputs}
+        runner, kept, codes = self.runner, {}, self._fed(runs)
+        rounded = {tensor: _exact(runs, tensor) for tensor in runner.inputs}
         for layer in runner.layers:
-            results = runner.in_integers(layer, codes), runner.in_float(layer, rounded)
-            for tensor, result, unrounded in zip(layer.outputs, *results, strict=True):
-                codes[tensor] = runner.encode(tensor, exact.values[tensor])
+            in_integers = self._on_each(runner.in_integers, layer, codes, len(runs))
+            in_float = self._on_each(runner.in_float, layer, rounded, len(runs))
+            for tensor, result, unrounded in zip(layer.outputs, in_integers, in_float, strict=True):
+                exact = _exact(runs, tensor)
+                codes[tensor] = runner.encode(tensor, exact)
                 rounded[tensor] = runner.decode(tensor, codes[tensor])
                 if is_real(tensor):
-                    actual = runner.decode(tensor, result)
-                    error = self._add_own(layer, tensor, exact, actual, unrounded)
+                    actual, weights = runner.decode(tensor, result), _weight_errors(runs, tensor)
+                    error = self._add_own(tensor, exact, actual, unrounded, weights)
                     if keep and error.any():
                         kept[tensor] = error
             runner.release(layer, codes, rounded)
         return kept
 
     def _add_own(
-        self, layer: Layer, tensor: Tensor, exact: ExactRun, actual: Array, unrounded: Array
+        self, tensor: Tensor, exact: Array, actual: Array, unrounded: Array, weights: Array | None
     ) -> Array:
-        figures, span = self.tensors[tensor], self.runner.span(tensor)
-        expected = clamped(exact.values[tensor], self.runner.harmless(tensor))
+        figures, span, layer = self.tensors[tensor], self.runner.span(tensor), tensor.producer
+        assert layer is not None
+        expected = clamped(exact, self.runner.harmless(tensor))
         signal = self.original.undone(tensor, expected)
 
         def add(total: ErrorSum, error: Array) -> None:
             total.add(signal, self.original.undone(tensor, error))
 
-        figures.distribution.add(exact.values[tensor])
+        figures.distribution.add(exact, len(exact))
         figures.values += expected.size
         error = actual - (unrounded if passes_on(layer) else clamped(unrounded, span))
         if held := self.runner.held.get(tensor):
@@ -137,12 +170,31 @@ class ErrorStatistics:
             if any(map(is_singular, users(tensor))):
                 near = np.abs(expected) < NEAR_ZERO_STEPS * held.scale
                 figures.near_zero += int(np.count_nonzero(near))
-        error = finite(np.asarray(error))
+        error = finite(error)
         add(figures.rounding, error)
-        if (weights := exact.weight_errors.get(tensor)) is not None:
+        if weights is not None:
             add(figures.weights, weights)
         add(figures.local, error if weights is None else error + weights)
         return error
+
+
+def of_input(stacks: Arrays, at: int) -> Arrays:
+    return {tensor: stack[at, ...] for tensor, stack in stacks.items()}
+
+
+def _stacked(arrays: Sequence[Array]) -> Array:
+    return arrays[0][None] if len(arrays) == 1 else np.array(arrays)
+
+
+def _exact(runs: Sequence[ExactRun], tensor: Tensor) -> Array:
+    return _stacked([run.values[tensor] for run in runs])
+
+
+def _weight_errors(runs: Sequence[ExactRun], tensor: Tensor) -> Array | None:
+    if not any(tensor in run.weight_errors for run in runs):
+        return None
+    none = np.broadcast_to(np.float32(0), tensor.shape)
+    return _stacked([run.weight_errors.get(tensor, none) for run in runs])
 
 
 def is_singular(layer: Layer) -> bool:

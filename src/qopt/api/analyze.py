@@ -60,8 +60,8 @@ def analyze(
 ) -> AnalyzeReport:
     """Say where `quantized` loses the accuracy of the float `model`, why, and what fixes it.
 
-    Without `quantized`, the model is quantized plainly, in 8 bits and in 16. Sensitivities are
-    measured on `sensitivity` of the inputs, by default on as many as the model's size affords.
+    Without `quantized`, the model is quantized plainly, in 8 bits and in 16. Sensitivities come
+    from `sensitivity` of the inputs, by default from as many as the model's size affords.
     Fixes are tried if less than `keep` of the score is left, which `labels` make the real one.
     """
     tell = progress or no_progress

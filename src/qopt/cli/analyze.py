@@ -26,7 +26,7 @@ _LEGEND = (
     "SQNR is the signal-to-noise ratio in dB, so higher is better; `own` counts only this layer's "
     "error. `levels` are the integer values in use, and `spread` is the largest channel's range "
     "over the median one's. `noise` is its share of the outputs' noise, and the gains are the dB "
-    "that the outputs would win if it were exact (~ marks an estimate)."
+    "that the outputs would win if it were exact. A ~ marks an estimate."
 )
 _FILES = ("model", "quantized", "data", "labels", "class_names")
 
@@ -48,7 +48,7 @@ _FILES = ("model", "quantized", "data", "labels", "class_names")
     "--sensitivity",
     type=int,
     metavar="N",
-    help="Measure on N inputs how much each layer harms the outputs; 0 skips that slow step.  "
+    help="Use N inputs to find how much each layer harms the outputs; 0 skips that slow step.  "
     "[default: 1 to 8, by the model's size]",
 )
 @options.threads
@@ -128,12 +128,29 @@ def _heading(report: AnalyzeReport) -> None:
     tensors, inputs = counted(len(report.tensors), "tensor"), counted(report.inputs, "input")
     say(f"Compared {tensors} with the float model's, on {inputs}.")
     if probed := report.sensitivity_inputs:
-        say(f"  Each one's effect on the outputs was measured on {probed:,} of them.")
+        effects = [effect for tensor in report.tensors for effect in _effects(tensor)]
+        estimated = sum(effect.estimated for effect in effects)
+        paragraph(
+            f"  On {probed:,} of them, the effect on the outputs was measured for "
+            f"{counted(len(effects) - estimated, 'source')} of error"
+            f"{f', and estimated from gradients for {estimated:,}' if estimated else ''}.",
+            2,
+        )
     paragraph(f"  The {report.arithmetic} arithmetic is bit-exact with {report.exact_with}.", 2)
 
 
+def _effects(tensor: TensorFigures) -> list[Effect]:
+    return [effect for effect in (tensor.sensitivity, tensor.weights_sensitivity) if effect]
+
+
 def _noise_share(tensor: TensorFigures) -> float:
-    return sum(e.share for e in (tensor.sensitivity, tensor.weights_sensitivity) if e)
+    return sum(effect.share for effect in _effects(tensor))
+
+
+def _noise(tensor: TensorFigures) -> str:
+    """Marked by the larger of its two sources."""
+    larger = max(_effects(tensor), key=lambda effect: effect.share, default=None)
+    return "~" * bool(larger and larger.estimated) + percent(_noise_share(tensor))
 
 
 def _gain(effect: Effect | None) -> str:
@@ -153,7 +170,7 @@ def _tensors(report: AnalyzeReport, everything: bool) -> None:
             percent(t.clipped),
             "" if t.levels is None else str(t.levels),
             "" if t.channel_spread is None else f"{t.channel_spread:.3g}",
-            percent(_noise_share(t)),
+            _noise(t),
             *map(_gain, (t.sensitivity, t.weights_sensitivity)),
         )
         for t in tensors

@@ -28,7 +28,7 @@ const number = optional((v) => {
 });
 const span = optional(([low, high]) => `${number(low)} to ${number(high)}`);
 const effect = optional(
-  (e) => `${percent(e.share) || "0%"} of the noise; exact, ${e.measured ? "" : "about "}${e.gain_db.toFixed(1)} dB more`,
+  (e) => `${e.estimated ? "an estimated " : ""}${percent(e.share) || "0%"} of the noise; exact, ${e.measured ? "" : "about "}${e.gain_db.toFixed(1)} dB more`,
 );
 const noiseShare = (t) => (t.sensitivity?.share ?? 0) + (t.weights_sensitivity?.share ?? 0);
 const isPoor = (v) => v != null && v < POOR_DB;
@@ -52,9 +52,9 @@ const KINDS = {
       ["Clipped", "Share of the exact values outside the range", (t) => t.clipped, percent, -1, (v) => v > 0.01],
       ["Levels", "Integer levels that were really used", (t) => t.levels, plain, 1, (v) => v != null && v < 16],
       ["Channel spread", "The largest channel over the median one", (t) => t.channel_spread, (v) => (v >= 100 ? number(Math.round(v)) : fixed(1)(v)), -1],
-      ["Noise share", "Of the outputs' noise, with its weights", (t) => noiseShare(t) || null, percent, -1, (v) => v >= 0.25],
-      ["Gain", "dB that the outputs gain if this tensor is exact", (t) => t.sensitivity?.gain_db, fixed(1), -1],
-      ["Weights gain", "dB that the outputs gain if these weights are exact", (t) => t.weights_sensitivity?.gain_db, fixed(1), -1],
+      ["Noise share", "Of the outputs' noise, with its weights; the smaller shares are estimated", (t) => noiseShare(t) || null, percent, -1, (v) => v >= 0.25],
+      ["Gain", "dB that the outputs gain if this tensor is exact; mostly estimated", (t) => t.sensitivity?.gain_db, fixed(1), -1],
+      ["Weights gain", "dB that the outputs gain if these weights are exact; mostly estimated", (t) => t.weights_sensitivity?.gain_db, fixed(1), -1],
     ],
     facts: (t) => [
       ["Layer", `${t.ops.join(" + ")}, ${t.dtype}[${t.shape.join(", ")}]`],
