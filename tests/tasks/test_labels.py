@@ -240,7 +240,7 @@ def test_files_of_class_names(write):
     names = ("no", "\U0001f600", "7")
     assert given_names(write("a.json", json.dumps(dict(enumerate(names)), indent="\t"))) == names
     assert given_names(write("a.txt", "a \n \nb\t\n"), characters=True) == ("a", " ", "b")
-    for text in ('["a", null]', '{"0": ["n01", "tench"]}', '{"0": "a", "2": "c"}'):
+    for text in ('["a", null]', '{"0": []}', '{"0": "a", "2": "c"}'):
         with pytest.raises(QoptError, match="no class names, or lacks one"):
             given_names(write("a.json", text))
 

@@ -221,6 +221,32 @@ def test_class_names_come_from_the_metadata_or_a_file(tmp_path):
         recognize(graph, class_names=["a", "b"])
 
 
+@pytest.mark.parametrize(
+    ("suffix", "text"),
+    [
+        ("txt", "0 cat\n1 sea lion\n2 no\n"),
+        ("txt", "Classes\n\n2: no\r\n0: cat\r\n1: sea lion"),
+        ("txt", "1. cat\n2. sea lion\n3. no"),
+        ("txt", "cat, sea lion, no\n"),
+        ("txt", "{0: 'cat',\n 1: 'sea lion',\n 2: 'no'}"),
+        ("csv", 'My classes;\nid;name\n0;cat\n1;"sea lion"\n;\n2;no'),
+        ("json", '{"no": 2, "cat": 0, "sea lion": 1}'),
+        ("json", '{"0": ["n01", "cat"], "1": ["n02", "sea lion"], "2": ["n03", "no"]}'),
+    ],
+)
+def test_class_names_are_read_as_tools_write_them(tmp_path, suffix, text):
+    (path := tmp_path / f"names.{suffix}").write_text(text)
+    assert recognize(graph_of(yolov8()), class_names=path).class_names == ("cat", "sea lion", "no")
+
+
+@pytest.mark.parametrize(
+    "names", ["1 cent/2 cents/3 coins", "0 km/1 km/2 km", "0.5/1.0/2.5", "0 stop/30 slow/50 go"]
+)
+def test_numbers_that_are_part_of_the_names_stay(tmp_path, names):
+    (path := tmp_path / "names.txt").write_text(names.replace("/", "\n"))
+    assert recognize(graph_of(yolov8()), class_names=path).class_names == tuple(names.split("/"))
+
+
 def test_a_task_overrides_the_graph_if_the_outputs_allow_it():
     graph = graph_of(built(OTHERS["heatmaps or classes"][0]))
     assert recognize(graph, "Segmentation").classes == 21

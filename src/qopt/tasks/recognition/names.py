@@ -1,7 +1,10 @@
 """The names of a model's classes, or a text model's characters: from its metadata or a file."""
 
+import ast
+import csv
 import json
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +16,8 @@ from qopt.graph.core import Graph
 from qopt.tasks.head import Head
 
 Names = str | os.PathLike[str] | Sequence[str]
+_NUMBERED = re.compile(r'"?(\d+)"?(\s*[:,;=|\t]\s*|\.? +)(\S.*)')
+_MOST_HEADINGS = 2  # a title and a header
 
 
 def metadata(graph: Graph, key: str) -> str:
@@ -21,21 +26,27 @@ def metadata(graph: Graph, key: str) -> str:
 
 def stored_names(graph: Graph) -> tuple[str, ...]:
     """PP-OCR stores `character`, a line for each; Ultralytics stores `names`, a Python dict."""
-    import ast
-
     if characters := metadata(graph, "character"):
         return _lines(characters)
+    return _literal(metadata(graph, "names"))
+
+
+def _literal(text: str) -> tuple[str, ...]:
     try:
-        return listed(ast.literal_eval(metadata(graph, "names")))
+        return listed(ast.literal_eval(text))
     except (ValueError, SyntaxError, TypeError, RecursionError):
         return ()
 
 
 def listed(names: Any) -> tuple[str, ...]:
-    """From a list, or a mapping whose keys count from 0; otherwise none."""
+    """From a list, or a mapping to or from numbers that count from 0; otherwise none."""
     if isinstance(names, dict):
         by_number = {str(key): name for key, name in names.items()}
+        if not all(map(str.isdigit, by_number)):
+            by_number = {str(number): name for name, number in names.items()}
         names = [by_number.get(str(number)) for number in range(len(names))]
+        # ImageNet's index gives each class as [synset, name].
+        names = [name[-1] if name and isinstance(name, list) else name for name in names]
     if not isinstance(names, list | tuple) or not all(
         isinstance(n, str | int | float) for n in names
     ):
@@ -65,7 +76,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def given_names(names: Names, characters: bool = False) -> tuple[str, ...]:
-    """From a sequence, a file with one on each line, or the `names` of a YAML or JSON file."""
+    """From a sequence, a text file, or the `names` of a YAML or JSON file."""
     if not isinstance(names, str | os.PathLike):
         return tuple(map(str, names))
     path = Path(names)
@@ -79,10 +90,34 @@ def given_names(names: Names, characters: bool = False) -> tuple[str, ...]:
     elif characters:
         found = tuple(line.strip(" \t") or line[0] for line in _lines(read_text(path)))
     else:
-        found = tuple(filter(None, map(str.strip, _lines(read_text(path)))))
+        found = _in_text(read_text(path).strip())
     if not found:
         raise QoptError(f"{path} holds no class names", "write one name on each line")
     return found
+
+
+def _in_text(text: str) -> tuple[str, ...]:
+    """A name on each line, with or without its number; all on one line; or a Python literal."""
+    if text.startswith(("{", "[")) and (found := _literal(text)):
+        return found
+    lines = [line.strip() for line in _lines(text) if line.strip(" \t,;")]
+    if len(lines) == 1:
+        return tuple(filter(None, map(str.strip, re.split(r"[,;\t]", lines[0]))))
+    return next(filter(None, (_numbered(lines[n:]) for n in range(_MOST_HEADINGS + 1))), (*lines,))
+
+
+def _numbered(lines: list[str]) -> tuple[str, ...]:
+    """None if the numbers may be part of the names, as in "1 euro" or "20 km/h"."""
+    rows = [row for line in lines if (row := _NUMBERED.fullmatch(line))]
+    names = {int(row[1]): row[3] for row in rows}
+    if len(names) < max(len(lines), 2) or len(set(names.values())) * 2 <= len(names):
+        return ()
+    first, last = min(names), max(names)
+    if first > (rows[0][2].strip(" ") != "") or last >= 2 * len(names):
+        return ()
+    # A list may leave out the numbers that its data set does not use.
+    cells = (names.get(number, str(number)) for number in range(first, last + 1))
+    return tuple(next(csv.reader([cell]))[0] if cell[0] == '"' else cell for cell in cells)
 
 
 def _lines(text: str) -> tuple[str, ...]:
