@@ -29,6 +29,14 @@ def test_random_networks_are_not_spoiled(seed):
         assert not is_spoiled(*figures), (precision, figures)
 
 
+def test_a_product_that_lies_at_the_end_of_its_range_is_not_clipped():
+    original = model("""(float[1,8,4,4] x) => (float[1,8,4,4] y)
+        <float[8,8,1,1] w, float[8] b={9,9,9,9,9,9,9,9}, float low={0}, float high={0.5}> {
+        a = Conv(x, w, b) c = Clip(a, low, high) m = Mul(c, c) y = Add(m, x) }""")
+    result = quantized(original, "tidl", precision="int8")
+    assert activations(result.model)["m"].range[1] == pytest.approx(0.25, rel=2e-3)
+
+
 @pytest.mark.parametrize(("soc", "sdk"), [CHIPS[0], CHIPS[-1]])
 @pytest.mark.parametrize("size", ["7,7", "30,30", "12,80", "17,17"])
 def test_a_global_pool_of_any_size(size, soc, sdk):

@@ -63,7 +63,9 @@ def aligned(
         # The chip takes the least step that holds the range, so a larger one needs no asking.
         above = np.array(offset(group) % 1)
         is_below = error(group, above - 1 - _MARGIN) < error(group, above)
-        moves[group] = min(float(above) - bool(is_below) - _MARGIN, 0)
+        move = min(float(above) - bool(is_below) - _MARGIN, 0)
+        # Where many values lie at the very end, the margin costs more than a step twice as large.
+        moves[group] = move if error(group, np.array(move)) <= error(group, above + 1) else 0
     return {
         group: replace(chosen[group], scale=float(np.float32(chosen[group].scale * 2**move)))
         for group, move in moves.items()
