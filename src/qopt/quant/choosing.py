@@ -106,11 +106,15 @@ class Chooser:
         return Choice(self._plan(asked), asked, quality, notes=notes)
 
     def _is_worth_fitting(self, trials: Trials) -> bool:
-        if self._goals.aims_at(self._measure(trials.search, self._asked)):
+        quality = self._measure(trials.search, self._asked)
+        if self._goals.aims_at(quality):
             return False
         found = noises(self._plan(self._asked), self._basis.statistics)
         of_weights = sum(n for cause, n in found.items() if isinstance(cause, WeightedLayer))
-        return of_weights >= _WORTH_FITTING * sum(found.values())
+        share = of_weights / (sum(found.values()) or 1)
+        # Where 16-bit layers keep their 8-bit weights, nothing else removes this part of the loss.
+        lasting = 0 if self._basis.placement.scheme.wide_weights else share * (1 - quality.kept)
+        return share >= _WORTH_FITTING or lasting > (1 - (self._goals.keep or 0)) / 2
 
     def _fit(self, trials: Trials) -> None:
         tick = partial(self._progress, "fitting layer")
