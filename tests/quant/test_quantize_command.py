@@ -148,6 +148,17 @@ def test_doubtful_data_get_a_warning(change, kinds):
     assert [warning.kind for warning in result.report.warnings] == kinds
 
 
+def test_photos_count_one_by_one_in_a_batch_and_a_std_for_0_to_1_is_named():
+    original = model("(float[4,3,8,8] x) => (y) <float[4,3,3,3] w> { y = Conv(x, w) }")
+    pixels = np.random.default_rng(0).integers(0, 256, (18, 8, 8, 3), np.uint8)
+    photos = [Image.fromarray(one) for one in pixels]
+    assert not quantized(original, feeds=photos, mean=128, std=128).report.warnings
+    (few,) = quantized(original, feeds=photos[:9], mean=128, std=128).report.warnings
+    assert "(9)" in few.message
+    (scale,) = quantized(original, feeds=photos, mean=0.5, std=0.5).report.warnings
+    assert "are for pixels of 0 to 255" in scale.message
+
+
 def test_nan_inside_the_model_gets_a_warning():
     result = quantized(model("(float[1,8] x) => (float[1,8] y) { y = Log(x) }"))
     assert [warning.kind for warning in result.report.warnings] == ["not_finite"]

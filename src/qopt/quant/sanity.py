@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from qopt.data.dataset import Dataset
+from qopt.data.preprocessing import Preprocessing
 from qopt.errors import QoptError
 from qopt.graph.core import DEQUANTIZE, QUANTIZE, Graph, Value
 from qopt.graph.cost import macs
@@ -49,10 +50,13 @@ def data_warnings(
         )
     if not inputs.has_data:
         return
-    if (count := inputs.size()) < FEWEST_INPUTS:
+    count = seen = inputs.size()
+    if count < FEWEST_INPUTS and inputs.prepared:  # a batch holds several photos
+        seen = sum(len(inputs.row_files(example)) for example in inputs.examples())
+    if seen < FEWEST_INPUTS:
         yield DataWarning(
             kind="few",
-            message=f"ranges from so few inputs ({count}) may clip other inputs; give 100 or more",
+            message=f"ranges from so few inputs ({seen}) may clip other inputs; give 100 or more",
         )
     fed = [v for v in placement.graph.inputs if v in statistics and v not in inputs.ranges]
     for value in fed:
@@ -65,7 +69,8 @@ def data_warnings(
                 kind="constant", message=f"{value.name!r} is {what}: give real, varied data"
             )
         elif layer := _first_layer(placement, value):
-            yield from _scaling(value, low, high, layer, statistics)
+            std = inputs.steps.get(value.name, Preprocessing()).std
+            yield from _scaling(value, layer, statistics, max(std))
     # A Softmax's NaN for a row that is all masked is meant, if the model looks for it.
     guarded = {node.reads[0] for node in placement.nodes if node.kind == "IsNaN"}
     suspects = (v for v, seen in statistics.items() if seen.broken and v in placement.group_of)
@@ -110,14 +115,15 @@ def _first_layer(placement: Placement, start: Value) -> WeightedLayer | None:
 
 
 def _scaling(
-    value: Value, low: float, high: float, layer: WeightedLayer, statistics: Statistics
+    value: Value, layer: WeightedLayer, statistics: Statistics, std: float
 ) -> Iterator[DataWarning]:
-    seen = statistics[layer.y]
+    seen, low, high = statistics[layer.y], statistics[value].low.min(), statistics[value].high.max()
     spread, size = np.sqrt(seen.variance.mean()), np.sqrt(seen.power.mean())
     # A layer's padding makes even a constant vary, so an offset input is judged by itself.
     ripple, offset = np.sqrt(statistics[value].variance.max()), np.abs(statistics[value].mean).max()
     if size > (_LOUD if max(high, -low) > _LIKE_PIXELS else _TOO_LOUD):
-        sign = f"gives values of about {size:.3g}: --mean and --std may be missing or wrong"
+        fault = "may be missing or wrong" if std >= 1 else "are for pixels of 0 to 255, not 0 to 1"
+        sign = f"gives values of about {size:.3g}: --mean and --std {fault}"
     elif spread < _TOO_QUIET:
         sign = f"varies by only {spread:.2g}: the data may have been scaled twice"
     elif ripple < _FAINT * min(offset, 1):
