@@ -19,6 +19,14 @@ MAX_TEXT_BYTES = 4 << 20
 # Other encodings would be guesses, and a wrong guess changes a name without a word.
 _ENCODINGS = ["utf_8", "utf_16", "utf_32"]
 
+MODEL, ARCHIVE, PAGE = "a model", "an .npz file", "a web page"
+_KINDS = {
+    MODEL: ((".onnx",), b"\x08"),  # the tag of its first field
+    ARCHIVE: ((".npz",), b"pk"),
+    PAGE: ((".html", ".htm"), b"<!doctype html"),
+}
+_CHECKPOINTS = (".pt", ".pth", ".keras")  # which begin as an .npz file does
+
 
 def refuse_lfs_pointer(path: Path) -> None:
     """For a file that could not be read as what it should be."""
@@ -82,6 +90,19 @@ def is_among(path: Path, others: Iterable[Path]) -> bool:
 def refuse_to_replace(path: Path, inputs: Iterable[Path]) -> None:
     if is_among(path, inputs):
         raise QoptError(f"writing {path} would destroy part of the input", "choose another name")
+
+
+def refuse_another_kind(path: Path, kind: str) -> None:
+    """As in `-o model.onnx`. An earlier result under an unusual name is known by its start."""
+    suffixes, start = _KINDS[kind]
+    suffix = Path(os.path.realpath(path)).suffix.lower()
+    if path.is_file() and suffix not in suffixes:
+        with path.open("rb") as file:
+            if suffix in _CHECKPOINTS or file.read(len(start)).lower() not in (b"", start):
+                raise QoptError(
+                    f"writing {path} would destroy a file that is not {kind}",
+                    f"choose another name, such as {path.stem}{suffixes[0]}",
+                )
 
 
 def refuse_to_lose(path: Path, models: Iterable[Path], loss: str) -> None:

@@ -39,14 +39,22 @@ def listed(given: PathLike | Iterable[PathLike]) -> tuple[str, ...]:
     return tuple(os.fspath(item) for item in several)
 
 
+def check_keep(keep: object) -> None:
+    if keep is not None and not (isinstance(keep, int | float) and 0 < keep <= 1):
+        raise QoptError(f"--keep cannot be {keep!r}", "give a share from 0 to 1, such as 0.97")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """A repeated option may be given as one value or as any iterable, and is kept as a tuple."""
 
     def __post_init__(self) -> None:
         for field in fields(self):
+            value = getattr(self, field.name)
             if field.default == ():
-                object.__setattr__(self, field.name, listed(getattr(self, field.name)))
+                object.__setattr__(self, field.name, listed(value))
+            elif isinstance(field.default, bool) and isinstance(value, str):  # "false" is true
+                raise QoptError(f"{field.name} cannot be {value!r}", "give True or False")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,11 +145,7 @@ class QuantizeOptions(Options):
             raise QoptError(f"--max-16bit cannot be {share!r}", "give a share from 0 to 1, as 0.2")
         if sqnr is not None and not (isinstance(sqnr, int | float) and math.isfinite(sqnr)):
             raise QoptError(f"--min-sqnr cannot be {sqnr!r}", "give decibels, as 25")
-        keep = self.keep
-        if keep is not None and not (isinstance(keep, int | float) and 0 < keep <= 1):
-            raise QoptError(
-                f"--keep cannot be {keep!r}", "give a share of the score, as 0.97 or 97%"
-            )
+        check_keep(self.keep)
         if self.metric is not None and (self.labels is not None or not callable(self.metric)):
             raise QoptError(
                 "the metric must be a function, and takes the place of labels",
@@ -191,6 +195,8 @@ def flat_options(call: Callable[..., Result]) -> Callable[..., Result]:
         for keyword in keywords:
             if keyword not in names:
                 raise unknown_name(f"option of {call.__name__}", keyword, names)
+        if not isinstance(shapes := keywords.get("shapes") or {}, Mapping):
+            raise QoptError(f"shapes cannot be {shapes!r}", "give {input name: [1, 3, 224, 224]}")
         for name, group in groups.items():
             given = [field.name for field in fields(group) if field.name in keywords]
             keywords[name] = group(**{key: keywords.pop(key) for key in given})

@@ -233,3 +233,9 @@ def test_memory_does_not_grow_with_the_inputs():
     peak(2)
     outputs = 2 * 50 * 4 * 64 * 64 * 4
     assert peak(70) - peak(20) < outputs / 3
+
+
+def test_a_low_top_1_points_to_the_assumed_order_of_the_classes():
+    for given, is_noted in ((labels(), False), ([5 - label for label in labels()], True)):
+        report = qopt.evaluate("float.onnx", data="photos", labels=given, **PIXELS)
+        assert any("--class-names" in note for note in report.notes) == is_noted

@@ -1,6 +1,7 @@
 """Preprocessing and class names that come from a model's exporter."""
 
 import json
+import os
 import tomllib
 from pathlib import Path
 
@@ -56,6 +57,7 @@ def quantized(data="photos", **options):
         (HALVES | {"size": {"shortest_edge": 20}, "do_center_crop": True, "crop_size": 16}, (*SCALED, "crop:0.8")),
         (HALVES | {"size": 16, "crop_pct": 0.9, "feature_extractor_type": "ConvNextFeatureExtractor"}, (*SCALED, "crop:0.9")),
         ({"size": 16, "do_flip_channel_order": True}, ([0], [255], True, "stretch")),
+        (VIT | {"do_center_crop": True, "crop_size": 16}, (*SCALED, "stretch")),
         (VIT | {"do_rescale": False}, ([0.5] * 3, [0.25] * 3, False, "stretch")),
         (VIT | {"size": {"height": 16.0, "width": 16.0}}, (*SCALED, "stretch")),
         (VIT | {"size": 224}, None),
@@ -107,15 +109,35 @@ def test_it_gives_the_model_that_the_flags_give_also_from_a_generator():
     assert quantized(map(Image.open, sorted(Path("photos").iterdir()))).model == wanted
 
 
-def test_a_flag_or_arrays_leave_it_out():
+def test_a_scale_or_arrays_leave_it_out():
     save(ULTRALYTICS)
-    assert read_info(quantized(resize="crop").model).preprocessing["pixel_values"].std == (1,)
+    swapped = quantized(swap_rb=True)
+    assert read_info(swapped.model).preprocessing["pixel_values"].std == (1,)
+    assert "metadata has --std 255 --resize letterbox" in swapped.report.notes[0]
+    same = quantized(std=[255] * 3, resize="letterbox").report
+    assert not any("metadata" in note for note in same.notes)
     assert read_info(quantized(inputs()).model).preprocessing == {}
 
 
+def test_another_way_to_resize_keeps_the_exporters_scale():
+    save(ULTRALYTICS)
+    assert quantized(resize="crop").model == quantized(std=255, resize="crop").model
+    report = qopt.evaluate("m.onnx", "m.onnx", data="photos", resize="crop")
+    assert report.models[0].preprocessing == ["--std", "255", "--resize", "crop:1"]
+
+
+def test_a_crop_after_stretching_is_said_to_differ():
+    save(preprocessor_config=VIT | {"size": {"height": 20, "width": 20}, "do_center_crop": True, "crop_size": 16})  # fmt: skip
+    assert "crop:0.8 from preprocessor_config.json; it stretches" in quantized().report.notes[0]
+
+
 def test_a_file_that_is_not_used_is_named():
+    save(config=TIMM | {"num_classes": 1000})
+    assert quantized().report.notes[0].startswith("config.json is damaged, does not")
     save(preprocessor_config=VIT | {"do_pad": True})
-    assert quantized().report.notes[0].startswith("preprocessor_config.json is damaged, does not")
+    for options in ({}, {"resize": "letterbox"}):
+        with pytest.raises(qopt.QoptError, match=r"preprocessor_config\.json is damaged, does not"):
+            quantized(**options)
     for result in (quantized(std=255), quantized(inputs())):
         assert not any("preprocessor_config" in note for note in result.report.notes)
 
@@ -158,6 +180,20 @@ def test_convert_records_it_and_the_class_names():
     np.testing.assert_equal((recipe["mean"], recipe["std"]), SCALED[:2])
     stored = {entry.key: entry.value for entry in onnx.load("out/quantized.onnx").metadata_props}
     assert stored["names"] == "{0: 'e', 1: 'd', 2: 'c', 3: 'b', 4: 'a'}"
+
+
+def test_python_arguments_of_the_wrong_form_get_a_message():
+    save()
+    for wrong, message in (
+        ({"data": None}, "no data"),
+        ({"shapes": [1, 3, 16, 16]}, "shapes cannot be"),
+        ({"swap_rb": "false"}, "give True or False"),
+        ({"data": iter([lambda: 0])}, "cannot keep the data"),
+    ):
+        with pytest.raises(qopt.QoptError, match=message):
+            qopt.evaluate("m.onnx", "m.onnx", **{"data": "photos"} | wrong)
+    report = qopt.evaluate("m.onnx", "m.onnx", data=os.scandir("photos"))
+    assert report.inputs == len(os.listdir("photos"))
 
 
 FREE = NET.replace("float[1,3,16,16]", "float[N,3,H,W]")

@@ -95,6 +95,29 @@ def test_a_file_that_was_read_is_not_replaced(folder, line):
     assert contents(folder) == before
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "simulate q.onnx --data x.npy -o other.onnx",
+        "simulate q.onnx --data x.npy -o best.pt",
+        "quantize m.onnx out.onnx -t tidl --data x.npy --save-stats other.onnx",
+        "quantize m.onnx best.pt -t tidl --data x.npy",
+        "rewrite m.onnx x.npy -t tidl",
+        "rewrite m.onnx out.onnx -t tidl --end r3 --tail best.pt",
+    ],
+)
+def test_a_result_does_not_replace_a_file_of_another_kind(folder, line):
+    Path("best.pt").write_bytes(b"PK\x03\x04 weights")
+    before = contents(folder)
+    assert "would destroy a file that is not" in shell(line, 2)
+    assert contents(folder) == before
+
+
+def test_a_result_replaces_an_earlier_one_whatever_its_name():
+    for _ in range(2):
+        shell("quantize m.onnx out.int8 -t tidl --data x.npy --effort plain --save-stats out.json")
+
+
 def test_the_python_calls_refuse_as_the_commands_do(folder):
     onnx.save(model("(float[1,8] x) => (y) { y = Erf(x) }"), "erf.onnx")
     approximated = qopt.rewrite("erf.onnx", "tidl", enable="erf_to_tanh")
@@ -114,9 +137,10 @@ def test_a_trace_does_not_replace_the_data_or_remove_the_output(folder):
     onnx.save(quantized("tidl"), "q.onnx")
     shell("simulate q.onnx --data x.npy --trace t")
     np.save("t/0000.npy", inputs(1))
+    Path("new").mkdir()
     before = contents(folder)
     assert "is read" in shell("simulate q.onnx --data t/0000.npy --trace t", 2)
-    assert "one file" in shell("simulate q.onnx --data x.npy --trace t -o t/trace.json", 2)
+    assert "one file" in shell("simulate q.onnx --data x.npy --trace new -o new/trace.json", 2)
     assert contents(folder) == before
 
 

@@ -204,7 +204,9 @@ def test_bad_model_exits_2_and_loses_nothing(folder, message):
     assert_refused(folder, message, "rewrite", "bad.onnx", "out.onnx", "-t", "tidl")
     assert_refused(folder, message, "check", "bad.onnx", "-t", "tidl")
     assert_refused(folder, message, "verify", "in.onnx", "bad.onnx")
-    assert_refused(folder, message, "simulate", "bad.onnx", "--data", ".", "-o", "out.onnx")
+    (folder / "out.npz").write_bytes(b"old")
+    assert_refused(folder, message, "simulate", "bad.onnx", "--data", ".", "-o", "out.npz")
+    assert (folder / "out.npz").read_bytes() == b"old"
 
 
 @pytest.mark.parametrize("name", ["x.npy", "x.npz", "x.png", "x.raw", "x.txt", "x.rules"])

@@ -259,6 +259,8 @@ def cut_short(path, content):
         ("a.txt", lambda p: Path(p).write_text("# nothing"), "lists no files"),
         ("a.pdf", lambda p: Path(p).write_text(""), "holds no data"),
         ("d", lambda p: Path(p).mkdir(), "holds no data"),
+        ("d", lambda p: grey("d/a.heic", 0), "holds no data, only 'a.heic'"),
+        ("data.yaml", lambda p: Path(p).write_text(""), "this file as --labels"),
         ("d", lambda p: [grey(f"d/a.{s}", 0) for s in ("png", "raw")], "as many images as raw"),
         ("gone", lambda p: None, "no such file"),
     ],
@@ -389,10 +391,43 @@ def test_every_python_form_gives_the_same_batches():
     labelled = [(image, "cat") for image in images]
     forms = [stack, Tensor(stack), list(stack), iter(stack), paths, {"x": paths}, images]
     records = [{"x": Tensor(row), "label": 7} for row in (stack[:2], stack[[2, 2]])]
-    for data in [*forms, loader, labelled, records]:
+    hub = [{"image": image, "label": 7} for image in images + images[-1:]]
+    assert firsts(feeds(PHOTO, hub)) == [0, 1, 2, 2]
+    for data in [*forms, loader, labelled, records, "*.png"]:
         batches = [item["x"][:, 0, 0, 0].tolist() for item in feeds("float[2,3,4,6] x", data)]
         assert batches == [[0, 1], [2, 2]]
     with pytest.raises(QoptError, match="item 1 of the data has 2 members, of which 2 suit"):
         feeds(PHOTO, [(stack[0], stack[1])])
     with pytest.raises(QoptError, match="'xx'"):
-        list(feeds(PHOTO, [{"xx": stack[0], "label": 7}]))
+        list(feeds(PHOTO, [{"xx": stack[0], "mask": stack[1]}]))
+
+
+def test_masks_and_earlier_exports_in_a_folder_are_not_photos():
+    for name in ("images/val/a.jpg", "images/val/b.jpg", "images/val/lone_mask.png"):
+        grey(f"d/{name}", 1)
+    for name in ("masks/val/a.png", "images/val/b_mask.png", "out/a.result.png"):
+        grey(f"d/{name}", 99)
+    Path("d/out/qopt.json").write_text("{}")
+    stream = feeds(PHOTO, "d")
+    assert (firsts(stream), stream.notes) == ([1, 1, 1], ["read the images in d, and skipped b_mask.png and 1 more"])  # fmt: skip
+    assert firsts(feeds(PHOTO, "d/masks")) == [99]
+
+
+def test_a_signed_tiff_keeps_its_sign():
+    save_tiff("a.tif", np.full((4, 6), -100, np.int8))
+    assert only("float[1,1,4,6] x", "a.tif").max() == -100
+
+
+@pytest.mark.parametrize(("value", "is_noted"), [(0.5, True), (200, False), (4000, True)])
+def test_a_deep_image_that_does_not_suit_the_std_is_pointed_out(value, is_noted):
+    save_tiff("a.tif", np.full((4, 6), value, np.float32))
+    stream = feeds("float[1,1,4,6] x", "a.tif", std=255)
+    assert firsts(stream) == [pytest.approx(value / 255)]
+    assert bool(stream.notes) == is_noted
+
+
+def test_a_std_for_an_input_of_bytes_is_named_as_the_cause():
+    grey("a.png", 7)
+    with pytest.raises(QoptError, match="takes integers, and --std"):
+        only("uint8[1,4,6,3] x", "a.png", std=255)
+    assert only("uint8[1,4,6,3] x", "a.png", std=7).max() == 1

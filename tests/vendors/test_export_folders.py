@@ -61,6 +61,8 @@ def test_the_readme_tells_the_targets_known_risks(out):
     ("pixels", "unscaled", "too_small"),
     [
         ({}, True, False),
+        ({"swap_rb": True}, True, False),
+        ({"mean": 0, "std": 1}, False, False),
         ({"std": 255}, False, False),
         ({"mean": [104, 117, 123]}, False, False),
         ({"std": 1 / 255}, False, True),

@@ -8,9 +8,12 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from qopt.analysis.fixes import feeding_options
 from qopt.data.dataset import Dataset
-from qopt.data.exporters import exported_settings, settings_file
+from qopt.data.exporters import PROCESSOR, Exported, exported_settings, settings_file
+from qopt.data.image_inputs import channels_of
 from qopt.data.preprocessing import preprocessing_for
 from qopt.errors import QoptError
 from qopt.graph.core import Graph, Value
@@ -32,29 +35,47 @@ class Completed:
 
 
 def completed(graph: Graph, model: ModelLike | None, data: Any, pixels: DataOptions) -> Completed:
-    """Any flag, and anything that the model remembers, wins. Arrays are prepared already."""
-    is_told = pixels.normalizes or pixels.resize is not None or graph.info.preprocessing
-    if is_told or data is None:
+    """The flags, and anything that the model remembers, win. Arrays are prepared already."""
+    if graph.info.preprocessing or data is None:
         return Completed(pixels, data)
     found = exported_settings(graph, _path(model))
-    file = None if found else settings_file(graph, _path(model))
+    file = None if found or pixels.normalizes else settings_file(graph, _path(model))
     if not (found or file):
         return Completed(pixels, data)
     data, probed = _with_probe(data)
     if not _are_images(probed, graph.fed_inputs):
         return Completed(pixels, data)
     if found is None:
-        note = (
-            f"{file} is damaged, does not fit the model, or asks for a step that qopt lacks, so "
-            "the model gets raw pixels; give --mean, --std and --resize"
-        )
-        return Completed(pixels, data, [note])
-    steps = preprocessing_for(graph.fed_inputs, found.pixels)
-    note = (
-        f"took {shlex.join(feeding_options(steps)) or 'raw pixels'} from {found.source}; "
-        "any of --mean, --std, --swap-rb and --resize replaces all of that"
-    )
-    return Completed(found.pixels, data, [note], [file.absolute() for file in found.files])
+        cause = f"{file} is damaged, does not fit the model, or asks for a step that qopt lacks"
+        fix = "give --mean, --std and --resize as in training, or --std 1 for raw pixels"
+        if file and file.name == PROCESSOR:  # a config.json may well be another model's
+            raise QoptError(cause, fix)
+        return Completed(pixels, data, [f"{cause}, so the model gets raw pixels; {fix}"])
+    if pixels.normalizes:
+        return Completed(pixels, data, _overruled(graph, found, pixels))
+    taken = found.pixels if pixels.resize is None else replace(found.pixels, resize=None)
+    note = f"took {_as_flags(graph, taken)} from {found.source}"
+    if found.stretches_first and pixels.resize is None:
+        note += "; it stretches a photo before it crops it, and qopt keeps the proportions"
+    pixels = replace(taken, resize=pixels.resize or taken.resize)
+    return Completed(pixels, data, [note], [file.absolute() for file in found.files])
+
+
+def _as_flags(graph: Graph, pixels: DataOptions) -> str:
+    return shlex.join(feeding_options(preprocessing_for(graph.fed_inputs, pixels))) or "raw pixels"
+
+
+def _overruled(graph: Graph, found: Exported, pixels: DataOptions) -> list[str]:
+    """A note if the flags leave out or change a step, as --swap-rb alone would drop a --std."""
+    (image,) = graph.fed_inputs
+    ours, theirs = (preprocessing_for([image], p)[image.name] for p in (pixels, found.pixels))
+    numbers = [step.per_channel(image.name, channels_of(image) or 0) for step in (ours, theirs)]
+    if ours.fit == theirs.fit and np.allclose(numbers[0], numbers[1], rtol=1e-2):
+        return []
+    return [
+        f"your options prepare the images with {_as_flags(graph, pixels)}, and {found.source} has "
+        f"{_as_flags(graph, found.pixels)}; leave them out to use that"
+    ]
 
 
 def completed_shapes(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from operator import attrgetter
 
 from qopt.analysis.answers import Answers, figures, kept_figure, recognized
 from qopt.analysis.fixes import feeding_options
@@ -16,7 +17,15 @@ from qopt.data.forms import repeatable
 from qopt.errors import QoptError
 from qopt.graph.load import Shapes
 from qopt.graph.source import ModelLike
-from qopt.options import DataOptions, HeadOptions, PathLike, Progress, flat_options, no_progress
+from qopt.options import (
+    DataOptions,
+    HeadOptions,
+    PathLike,
+    Progress,
+    check_keep,
+    flat_options,
+    no_progress,
+)
 from qopt.sim.simulator import check_threads
 from qopt.targets.choice import TargetRequest
 from qopt.tasks import GroundTruth, Labels, Score
@@ -24,7 +33,7 @@ from qopt.tasks import GroundTruth, Labels, Score
 __all__ = ["EvaluateReport", "evaluate"]
 
 _FEW_INPUTS = 100
-_HOPELESS = 5  # percent
+_HOPELESS, _POOR_TOP_1 = 5, 50  # percent
 
 
 @flat_options
@@ -52,6 +61,8 @@ def evaluate(
     threads = default_threads() if threads is None else threads
     _check_request(bool(others), labels, keep, threads)
     simulation = Simulation(TargetRequest(target, sdk, soc), arithmetic, threads)
+    if data is None:
+        raise QoptError("there are no data to score the models on", "add --data PATH")
     data = repeatable(data)
     opened = open_all((model, *others), shapes, data, task, simulation)
     take_exported_preprocessing(opened, data, pixels)
@@ -85,16 +96,8 @@ class _Entry:
 
     def sees_as(self, other: "_Entry") -> bool:
         """Whether the two give the same kind of answer, in the same pixels."""
-        a, b = (
-            (
-                one.head.task,
-                one.head.classes,
-                one.head.keypoint_shape,
-                one.head.input_size,
-                one.fits,
-            )
-            for one in (self, other)
-        )
+        form = attrgetter("task", "classes", "keypoint_shape", "input_size")
+        a, b = ((form(one.head), one.fits) for one in (self, other))
         if a != b or self.head.task != "unknown":
             return a == b
         if self.opened.is_folder or other.opened.is_folder:  # an export may rename the outputs
@@ -152,8 +155,7 @@ def _check_request(has_others: bool, labels: Labels | None, keep: object, thread
         raise QoptError(
             "there is nothing to compare the model with", "add --labels, or a second model"
         )
-    if keep is not None and not (isinstance(keep, int | float) and 0 < keep <= 1):
-        raise QoptError(f"--keep cannot be {keep!r}", "give a share from 0 to 1, as 0.97 or 97%")
+    check_keep(keep)
     if keep is not None and not has_others:
         raise QoptError("--keep is a share of the first model's score", "add a second model")
 
@@ -184,6 +186,12 @@ def _report(entries: Sequence[_Entry], keep: float | None) -> EvaluateReport:
         notes.append(
             f"{first.opened.label} gets almost nothing right; check --mean, --std, --swap-rb and "
             "--resize, and that the labels count the classes as the model does"
+        )
+    is_nameless = first.head.task == "classification" and not first.head.class_names
+    if labelled and is_nameless and first.scores[0].value < _POOR_TOP_1:
+        notes.append(
+            f"{first.opened.label} has no class names, so the order of its classes was assumed; "
+            "if the score is too low, give them in the model's order with --class-names"
         )
     if inputs < _FEW_INPUTS:
         notes.append(

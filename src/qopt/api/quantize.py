@@ -64,8 +64,6 @@ class QuantizeResult:
     def save(self, path: PathLike, stats: PathLike | None = None) -> list[Path]:
         """Write the model, and the calibration's statistics if `stats` says where."""
         refuse_to_replace(Path(path), self._sources)
-        if stats is not None and Path(stats).resolve() == Path(path).resolve():
-            raise QoptError("the model and its statistics would be one file", "give them two names")
         with staging() as stage:
             replace_model(self._graph, Path(path), stage, self._sources)
             if stats is not None:

@@ -124,9 +124,7 @@ def targets(as_json: bool) -> None:
             ("--soc", target.socs, target.default_soc),
         ):
             if choices:
-                say(
-                    f"  {flag}  "
-                    + ", ".join(f"{c} (default)" if c == default else c for c in choices)
-                )
+                marked = (f"{c} (default)" if c == default else c for c in choices)
+                say(f"  {flag}  {', '.join(marked)}")
         say(f"  It is simulated with --arithmetic {load_target(target.name).scheme.arithmetic}.")
         say(f"  What it accepts is judged by {target.basis}.")

@@ -8,7 +8,7 @@ from click.core import ParameterSource
 
 from qopt.cli.terminal import say
 from qopt.errors import QoptError, some_names
-from qopt.files import refuse_to_replace
+from qopt.files import ARCHIVE, MODEL, refuse_another_kind, refuse_to_replace
 
 _GROUPS = {
     "Chip": "target sdk soc arithmetic",
@@ -28,7 +28,8 @@ _GROUP_OF = {name: title for title, names in _GROUPS.items() for name in names.s
 _OTHERS = "Other options"
 SECTIONS = (*_GROUPS, _OTHERS)
 _MOST_UNGROUPED = 8
-_DESTINATIONS = ("out", "output", "save_stats", "tail", "html", "report")
+_RESULTS = {"out": MODEL, "tail": MODEL, "output": ARCHIVE, "save_stats": ARCHIVE}
+_DESTINATIONS = (*_RESULTS, "html", "report")
 _CHOICE = ("chosen_16bit", "chosen_weights")
 _STEERING = ("precision", "effort", "max_16bit", "min_sqnr")  # a recorded choice would undo them
 
@@ -51,6 +52,8 @@ class Command(click.Command):
         if (recipe := ctx.params.pop("recipe")) is not None:
             _protect(Path(recipe), ctx)
             _let_flags_steer(ctx)
+        if self.name != "export":  # which reads its --tail
+            _check_kinds(ctx.params)
         return super().invoke(ctx)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -91,6 +94,13 @@ def _protect(recipe: Path, ctx: click.Context) -> None:
         raise QoptError(
             f"{recipe} is read, and lies in the folder to be written", "give a new or empty folder"
         )
+
+
+def _check_kinds(arguments: dict[str, Any]) -> None:
+    for name, kind in _RESULTS.items():
+        # For a path that another argument names too, the command has a more exact message.
+        if (path := arguments.get(name)) and list(arguments.values()).count(path) == 1:
+            refuse_another_kind(Path(path), kind)
 
 
 def _let_flags_steer(ctx: click.Context) -> None:

@@ -56,10 +56,7 @@ def convert(strict: bool, as_json: bool, **arguments: Any) -> None:
       qopt convert model.onnx out/ --target tidl --data photos/ --mean imagenet --std imagenet
     """
     with showing_progress() as progress:
-        report = qopt.convert(
-            progress=progress,
-            **arguments,
-        )
+        report = qopt.convert(progress=progress, **arguments)
     if as_json:
         say_json(report.to_dict())
     else:

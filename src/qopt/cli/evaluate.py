@@ -80,11 +80,8 @@ def _summary(report: EvaluateReport) -> None:
     for model in report.models[1:]:
         _verdict(model, report)
     for model in report.models:
-        fed = (
-            f". Its images were prepared with {shlex.join(model.preprocessing)}"
-            if model.preprocessing
-            else ""
-        )
+        flags = shlex.join(model.preprocessing)
+        fed = f". Its images were prepared with {flags}" if flags else ""
         paragraph(f"{model.path} ran in {model.computed_in}{fed}.", 2)
         if model.own_decoding_score is not None:
             say(

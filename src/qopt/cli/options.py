@@ -107,6 +107,12 @@ def _precision(_: Any, __: Any, given: tuple[str, ...]) -> dict[str, str]:
     return kinds
 
 
+def _precision_option(help: str) -> Decorator[Any]:
+    return click.option(
+        "--precision", multiple=True, callback=_precision, metavar="[NAME=]P", help=help
+    )
+
+
 def _decibels(_: Any, option: click.Parameter, text: str | None) -> float | None:
     try:
         return None if text is None else float(text.strip().lower().removesuffix("db"))
@@ -165,8 +171,7 @@ shape = click.option(
 arithmetic = click.option(
     "--arithmetic",
     metavar="P",
-    help="The integer arithmetic to simulate: onnx, tflite, or one from `qopt "
-    "targets`.  "
+    help="The integer arithmetic to simulate: onnx, tflite, or one from `qopt targets`.  "
     "[default: the target's, or else onnx]",
 )
 threads = click.option(
@@ -269,12 +274,7 @@ calibration = _together(
         metavar="NAME=LO:HI",
         help="Calibrate an input on noise in this range, to test only compilation and speed.",
     ),
-    click.option(
-        "--keep",
-        callback=_share,
-        metavar="SHARE",
-        help="Use 16 bits where needed to keep this share of the score.  [default: 97%]",
-    ),
+    share("--keep", "Use 16 bits where needed to keep this share of the score.  [default: 97%]"),
     labels,
     click.option(
         "--effort",
@@ -287,20 +287,13 @@ calibration = _together(
         metavar="M",
         help="Choose the ranges by least error, percentile or minmax.  [default: error]",
     ),
-    click.option(
-        "--precision",
-        multiple=True,
-        callback=_precision,
-        metavar="[NAME=]P",
-        help="Use int8, int16 or fp16 for all tensors that are not named, or for this tensor, node "
-        "or "
-        "input. An input stands for all that it alone feeds.",
+    _precision_option(
+        "Use int8, int16 or fp16 for all tensors that are not named, or for this tensor, node "
+        "or input. An input stands for all that it alone feeds.",
     ),
-    click.option(
+    share(
         "--max-16bit",
-        callback=_share,
-        metavar="SHARE",
-        help="Use 16 bits where they help most, for at most this share of the tensors and of the "
+        "Use 16 bits where they help most, for at most this share of the tensors and of the "
         "multiply-accumulates.",
     ),
     click.option(
@@ -329,12 +322,8 @@ calibration = _together(
 optional_data = _together(
     _source("Calibration inputs for the vendor's tool", required=False), _pixels, _resizing
 )
-float_precision = click.option(
-    "--precision",
-    multiple=True,
-    callback=_precision,
-    metavar="[NAME=]P",
-    help="Have the vendor's tool use int8, int16 or fp16 for a float model, or one tensor.",
+float_precision = _precision_option(
+    "Have the vendor's tool use int8, int16 or fp16 for a float model, or one tensor.",
 )
 handover = _together(
     click.option(
@@ -344,17 +333,10 @@ handover = _together(
         help="Keep this node, or every node of this operator, on the CPU.",
     ),
     switch_off("nms", "Leave a detector's decoding to the host, not to the vendor's decoder."),
-    click.option(
-        "--score-threshold",
-        callback=_share,
-        metavar="SHARE",
-        help="Drop detections below this score.  [default: the vendor's]",
-    ),
-    click.option(
+    share("--score-threshold", "Drop detections below this score.  [default: the vendor's]"),
+    share(
         "--iou-threshold",
-        callback=_share,
-        metavar="SHARE",
-        help="Drop the weaker of two boxes that overlap by more.  [default: the vendor's]",
+        "Drop the weaker of two boxes that overlap by more.  [default: the vendor's]",
     ),
     click.option(
         "--max-detections",

@@ -6,10 +6,8 @@ import click
 
 from qopt.cli.terminal import say
 from qopt.errors import QoptError
-from qopt.files import check_writable, refuse_to_replace, staging
+from qopt.files import PAGE, check_writable, refuse_another_kind, refuse_to_replace, staging
 from qopt.reports import PageReport
-
-_DOCTYPE = b"<!doctype html"
 
 option = click.option("--html", metavar="PAGE.html", help="Also write the report as one web page.")
 
@@ -28,14 +26,7 @@ def check(html: str | None, *others: object) -> None:
     if Path(html).suffix.lower() == ".onnx" or Path(html).resolve() in map(Path.resolve, paths):
         raise QoptError(f"the page cannot be {html}, a model's name", "name it as report.html")
     # This also covers the files that those arguments stand for: weights, photos, rules, traces.
-    if Path(html).exists() and not _is_page(Path(html)):
-        raise QoptError(f"{html} exists and is not a web page", "give the page another name")
-
-
-def _is_page(path: Path) -> bool:
-    with path.open("rb") as file:
-        start = file.read(len(_DOCTYPE)).lower()
-    return start in (b"", _DOCTYPE) or path.resolve().suffix.lower() in (".html", ".htm")
+    refuse_another_kind(Path(html), PAGE)
 
 
 def write(html: str | None, report: PageReport) -> None:

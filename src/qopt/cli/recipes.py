@@ -25,7 +25,7 @@ class Recipe:
     """`values` are by parameter, as click's defaults. `unused` keys belong to other commands."""
 
     def __init__(self, path: Path, command: click.Command, program: click.Group) -> None:
-        self.path, self._command = path, command
+        self.path, self._command, self._tables = path, command, list(program.commands)
         self.values: dict[str, Any] = {}
         self.unused: list[str] = []
         shared = self._load()
@@ -83,7 +83,7 @@ class Recipe:
                 f"{self.path} gives {key!r}, which is not an option",
                 "delete that line, and give it on the command line",
             )
-        error = unknown_name("key", key, _options(command))
+        error = unknown_name("key", key, [*_options(command), *self._tables])
         fix = error.help or f"`qopt {command.name} --help` lists the options"
         return QoptError(f"{self.path}: {error.message}", fix)
 

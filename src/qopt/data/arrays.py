@@ -110,7 +110,8 @@ def cut(sizes: Sizes, value: Value, where: str, splits: bool) -> tuple[int, Size
     turned = len(shape) == 4 and len(sizes) > 2 and fits((sizes[-1], *sizes[-3:-1]), shape[1:])
     raise QoptError(
         f"{where} has shape {list(sizes)}, and {value.name!r} takes {show_shape(shape)}",
-        "move the channels before the height: arrays are fed as they are"
+        "arrays are fed as they are, so normalize them and move the channels before the height; "
+        "or give PIL images, which qopt prepares"
         if turned
         else "save arrays of that shape, alone or stacked along a first axis",
     )

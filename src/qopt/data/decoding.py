@@ -110,7 +110,8 @@ def _tiff(path: Path) -> Raster | None:
         is_plain = first.photometric in (_TIFF_GREY, _TIFF_RGB)
         alphas = tuple(first.extrasamples) in _TIFF_ALPHAS
         is_picture = len(pages) == 1 and first.samplesperpixel == colours + alphas
-        if len(pages) == 1 and first.bitspersample <= 8 and (is_picture or not is_plain):
+        has_bytes = first.bitspersample <= 8 and first.dtype != np.int8
+        if len(pages) == 1 and has_bytes and (is_picture or not is_plain):
             return None
         if len({(page.imagelength, page.imagewidth) for page in pages}) > 1:
             raise ValueError("its pages differ in size")

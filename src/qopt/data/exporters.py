@@ -24,7 +24,7 @@ from qopt.options import DataOptions
 
 _KEEPING_VALUES = ("Cast", "Identity", "Transpose", "Reshape", QUANTIZE, DEQUANTIZE)
 _NORMALIZING = ("Add", "Sub", "Mul", "Div", "BatchNormalization")
-_HUGGING_FACE_INPUT, _PROCESSOR = "pixel_values", "preprocessor_config.json"
+_HUGGING_FACE_INPUT, PROCESSOR = "pixel_values", "preprocessor_config.json"
 _OTHER_STEPS = ("do_pad", "keep_aspect_ratio", "rescale_offset", "include_top")
 _CONVNEXT_STRETCHES_FROM = 384
 # Another program's file of the same name may hold anything.
@@ -38,6 +38,7 @@ class Exported:
     shape: tuple[int, ...] | None  # of the input, with its free dimensions filled in
     class_names: tuple[str, ...] = ()
     files: tuple[Path, ...] = ()
+    stretches_first: bool = False  # and then crops, whereas qopt's crop keeps the proportions
 
 
 def exported_settings(graph: Graph, path: Path | None) -> Exported | None:
@@ -63,7 +64,7 @@ def settings_file(graph: Graph, path: Path | None) -> Path | None:
     if (image := _raw_image(graph)) is None:
         return None
     for folder in filter(None, _folders(path)):
-        if image.name == _HUGGING_FACE_INPUT and (file := folder / _PROCESSOR).is_file():
+        if image.name == _HUGGING_FACE_INPUT and (file := folder / PROCESSOR).is_file():
             return file
         with suppress(*_UNFIT):
             if (file := folder / "config.json").is_file() and '"pretrained_cfg"' in read_text(file):
@@ -113,8 +114,8 @@ def _ultralytics(graph: Graph, image: Value, _: Path | None) -> Exported | None:
 def _hugging_face(graph: Graph, image: Value, folder: Path | None) -> Exported | None:
     if folder is None or image.name != _HUGGING_FACE_INPUT:
         return None
-    config = _json(file := folder / _PROCESSOR)
-    size, fit = _hugging_face_fit(config)
+    config = _json(file := folder / PROCESSOR)
+    size, share, stretches = _hugging_face_fit(config)
     if any(map(config.get, _OTHER_STEPS)):
         return None
     swaps = config.get("do_flip_channel_order", False)
@@ -131,12 +132,13 @@ def _hugging_face(graph: Graph, image: Value, folder: Path | None) -> Exported |
     names: tuple[str, ...] = ()
     with suppress(*_UNFIT):
         names = _class_names(graph, _json(folder / "config.json")["id2label"])
-    pixels = DataOptions(mean=mean, std=std, swap_rb=bool(swaps), resize=str(fit))
-    return Exported(pixels, str(file), shape, names, (file, folder / "config.json"))
+    pixels = DataOptions(mean=mean, std=std, swap_rb=bool(swaps), resize=_resize(share, stretches))
+    files = file, folder / "config.json"
+    return Exported(pixels, str(file), shape, names, files, stretches and share != 1)
 
 
-def _hugging_face_fit(config: dict[str, Any]) -> tuple[tuple[int, int], Fit]:
-    """The height and width that the processor gives, and how a photo gets them."""
+def _hugging_face_fit(config: dict[str, Any]) -> tuple[tuple[int, int], float, bool]:
+    """The height and width that it gives, the share that it crops, and whether it stretches."""
 
     def sides(size: Any) -> tuple[int, int]:
         if isinstance(size, int):
@@ -146,16 +148,21 @@ def _hugging_face_fit(config: dict[str, Any]) -> tuple[tuple[int, int], Fit]:
         return size["height"], size["width"]
 
     size, share = sides(config["size"]), config.get("crop_pct")
+    has_both_sides = isinstance(config["size"], dict) and bool(config["size"].get("height"))
     kind = config.get("image_processor_type") or config.get("feature_extractor_type", "")
-    if kind.startswith("ConvNext"):
-        return size, Fit("crop", share or 0.875) if size[0] < _CONVNEXT_STRETCHES_FROM else Fit()
+    if kind.startswith("ConvNext") and size[0] < _CONVNEXT_STRETCHES_FROM:
+        return size, share or 0.875, False
     if config.get("do_center_crop"):
         cropped = sides(config["crop_size"])
         share = 0.875 if kind.startswith("Levit") else share or 1
-        return cropped, Fit("crop", share * cropped[0] / size[0])
-    if not isinstance(config["size"], int) and not config["size"].get("height"):
+        return cropped, share * cropped[0] / size[0], has_both_sides
+    if not (has_both_sides or isinstance(config["size"], int) or kind.startswith("ConvNext")):
         raise ValueError("the size follows each photo's proportions")
-    return size, Fit()
+    return size, 1, True
+
+
+def _resize(share: float, stretches: bool) -> str:
+    return str(Fit() if stretches and share == 1 else Fit("crop", share))
 
 
 def _timm(graph: Graph, image: Value, folder: Path | None) -> Exported | None:
@@ -170,14 +177,13 @@ def _timm(graph: Graph, image: Value, folder: Path | None) -> Exported | None:
         return None
     if not _has_classes(graph, config["num_classes"] or config["num_features"]):
         return None
-    mode = data.get("crop_mode", "center")
-    if mode != "center" and (mode, share) != ("squash", 1):
+    if (mode := data.get("crop_mode", "center")) not in ("center", "squash"):
         return None
-    fit = Fit("crop", share) if mode == "center" else Fit()
+    stretches = mode == "squash"
     mean, std = (_scaled(data[key], 255) for key in ("mean", "std"))
     names = _class_names(graph, config.get("label_names") or [])
-    pixels = DataOptions(mean=mean, std=std, resize=str(fit))
-    return Exported(pixels, str(file), shape, names, (file,))
+    pixels = DataOptions(mean=mean, std=std, resize=_resize(share, stretches))
+    return Exported(pixels, str(file), shape, names, (file,), stretches and share != 1)
 
 
 def _json(file: Path) -> Any:

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from qopt.data.arrays import StoredArray, archive_keys, cut
-from qopt.data.forms import as_array, holds_files, input_among, is_image, is_single
+from qopt.data.forms import as_array, holds_files, input_among, is_image, is_single, suits
 from qopt.data.images import ImageReader
 from qopt.data.listing import IMAGES, VIDEOS, find_files, kind_of
 from qopt.data.pairing import paired
@@ -152,7 +152,7 @@ class Reader:
             return
         else:
             raise QoptError(
-                f"the data cannot be a {type(data).__name__}",
+                f"the data cannot be of the type {type(data).__name__}",
                 "give a path, an array, {input name: path or array}, or an iterable of those",
             )
         self.count = next(iter(self._streams.values())).measure()[0] if self._streams else 0
@@ -193,10 +193,16 @@ class Reader:
     def _inputs_among(self, item: Mapping[Any, Any]) -> Mapping[Any, Any]:
         """A loader's items hold labels too. While an input is missing, a key may be misspelt."""
         others = [key for key in item if key is not None and key not in self._inputs]
-        if not others or not self._inputs.keys() <= item.keys():
+        kept = {name: name for name in self._inputs}
+        if len(kept) == 1 and len(others) == len(item):  # as in {"image": ..., "label": ...}
+            (value,) = self._inputs.values()
+            if len(suited := [key for key in others if suits(item[key], value)]) == 1:
+                kept[value.name] = suited[0]
+        if not others or not set(kept.values()) <= item.keys():
             return item
-        self._note(f"skipped {some_names(list(map(str, others)))} in the data: no such input")
-        return {name: item[name] for name in self._inputs}
+        if skipped := [str(key) for key in others if key not in kept.values()]:
+            self._note(f"skipped {some_names(skipped)} in the data: no such input")
+        return {name: item[key] for name, key in kept.items()}
 
     @property
     def notes(self) -> list[str]:
@@ -271,10 +277,8 @@ class Reader:
         for name, stream in streams.items():
             if repeats := stream.measure()[1]:
                 self._note(f"the last batch is filled with {repeats} more of its last row")
-            if (
-                self._steps.get(name, Preprocessing()) != Preprocessing()
-                and name not in self.images
-            ):
+            has_steps = self._steps.get(name, Preprocessing()) != Preprocessing()
+            if has_steps and name not in self.images:
                 self._note(f"the arrays for {name!r} are fed as they are: only images are prepared")
         return streams
 

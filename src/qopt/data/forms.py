@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,9 @@ def is_image(given: object) -> bool:
 def repeatable(data: Any) -> Any:
     """Data that several `Dataset`s can read. What has no index may change its order, or run out."""
     is_stream = isinstance(data, Iterable) and not hasattr(data, "__getitem__")
-    return Spool(data) if is_stream and not is_single(data) else data
+    if not is_stream or is_single(data):
+        return data
+    return Spool(Path(item) if isinstance(item, os.DirEntry) else item for item in data)
 
 
 def is_single(given: object) -> bool:
@@ -52,7 +55,7 @@ def input_among(item: Any, value: Value, where: str) -> Any:
     is_tuple = isinstance(item, list | tuple) and any(map(is_single, item))
     if not is_tuple or not is_plain(value.dtype) or all(isinstance(m, np.generic) for m in item):
         return item
-    suited = [member for member in item if _suits(member, value, where)]
+    suited = [member for member in item if suits(member, value)]
     if len(suited) != 1:
         raise QoptError(
             f"{where} has {len(item)} members, of which {len(suited)} suit {value.name!r}",
@@ -61,13 +64,13 @@ def input_among(item: Any, value: Value, where: str) -> Any:
     return suited[0]
 
 
-def _suits(member: Any, value: Value, where: str) -> bool:
+def suits(member: Any, value: Value) -> bool:
     if isinstance(member, str | os.PathLike):
         return os.path.isfile(member)
     if is_image(member) or not is_single(member):
         return is_image(member)
     try:
-        cut(as_array(member, value, where).shape, value, where, splits=False)
+        cut(as_array(member, value, "").shape, value, "", splits=False)
     except QoptError:
         return False
     return True

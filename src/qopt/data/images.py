@@ -13,13 +13,13 @@ from qopt.errors import QoptError
 from qopt.graph.core import Array, Layout, Value
 from qopt.graph.dims import Dim, show_shape
 from qopt.graph.layout import channel_count, layout_by_shape
-from qopt.graph.protos import dtype_name
+from qopt.graph.protos import FLOATS, dtype_name
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 IMAGE_SUFFIXES = (
-    *(".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".png"),
+    *(".avif", ".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".png"),
     *(".pbm", ".pgm", ".pnm", ".ppm", ".tif", ".tiff", ".webp"),
 )
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
@@ -41,6 +41,7 @@ class ImageReader:
         self._spare_axes = [i - 1 for i in range(1, len(shape)) if i not in axes and self.has_batch]
         self._steps = steps
         self._step.per_channel(value.name, channels)
+        self._takes_integers = value.dtype not in FLOATS
         self._takes_bytes = dtype_name(value.dtype) == "uint8"
         self._first_by_depth: dict[bool, str] = {}  # by whether it kept more than 8 bits
         self.notes: dict[str, str] = {}  # one of each kind
@@ -78,6 +79,11 @@ class ImageReader:
         if isinstance(image, Raster) and image.values.dtype.kind != "f":
             pixels = pixels.round()
         pixels = self._step.apply(pixels, 2).transpose(self._order)
+        if self._takes_integers and self._step.std != (1,) and (pixels % 1).any():
+            raise QoptError(
+                f"input {self._name!r} takes integers, and --std makes fractions of {where}",
+                "leave out --mean and --std: such a model scales the pixels itself",
+            )
         return np.expand_dims(pixels if self._has_channels else pixels[..., 0], self._spare_axes)
 
     def _check_depth(self, deep: bool, where: str) -> None:
@@ -93,6 +99,10 @@ class ImageReader:
     def _in_its_units(self, raster: Raster, where: str) -> Raster:
         """As it is stored, unless the input is known to take colours of 0 to 255."""
         if self._channels not in (3, 4) or not raster.is_picture or raster.top in (None, 255):
+            if self._step.is_for_8_bits and not 1 < (most := raster.values.max()) <= 255:
+                self.notes.setdefault(
+                    "range", f"{where} has values up to {most:g}, and --std is one for 0 to 255"
+                )
             return raster
         assert raster.top is not None
         is_grey = raster.values.shape[2] < 3
@@ -168,10 +178,10 @@ def _converted(values: Array, channels: int, opaque: int) -> Array:
 
 def _target_size(size: tuple[int, int], width: Dim, height: Dim) -> tuple[int, int]:
     """A free side keeps the image's proportions."""
+    if isinstance(width, int) and isinstance(height, int):
+        return width, height
     if isinstance(width, int):
-        return width, height if isinstance(height, int) else max(
-            round(size[1] * width / size[0]), 1
-        )
+        return width, max(round(size[1] * width / size[0]), 1)
     if isinstance(height, int):
         return max(round(size[0] * height / size[1]), 1), height
     return size

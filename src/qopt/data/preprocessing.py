@@ -71,6 +71,7 @@ class Preprocessing:
     swap_rb: bool = False
     fit: Fit = Fit()
     folded_std: tuple[float, ...] = field(default=(), compare=False)  # what the model applies
+    is_stated: bool = field(default=False, compare=False)  # the user gave a mean or a std
 
     @property
     def is_for_8_bits(self) -> bool:
@@ -140,7 +141,10 @@ def preprocessing_for(inputs: Sequence[Value], options: DataOptions) -> dict[str
             raise QoptError("--swap-rb is for images, and no input is known as one", "leave it out")
         for value in [value for value in meant if channels_of(value) in (3, 4)] or meant:
             chosen.setdefault(value.name, {})["swap_rb"] = True
-    steps = {name: Preprocessing(**settings) for name, settings in chosen.items()}
+    steps = {
+        name: Preprocessing(**settings, is_stated="mean" in settings or "std" in settings)
+        for name, settings in chosen.items()
+    }
     return _resized(steps, names, options.resize)
 
 

@@ -57,5 +57,9 @@ class Spool(Computed[T]):
                 f"cannot keep the data in {tempfile.gettempdir()}: {error.strerror}",
                 "set TMPDIR to a folder with room",
             ) from None
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise QoptError(
+                f"cannot keep the data for a second reading: {error}", "give them as a list"
+            ) from None
         self._offsets.append(self._file.tell())
         self._count += 1

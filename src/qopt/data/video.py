@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 VIDEO_SUFFIXES = (
-    *(".avi", ".h264", ".h265", ".m4v", ".mjpeg", ".mkv"),
-    *(".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".webm"),
+    *(".264", ".265", ".3gp", ".avi", ".flv", ".h264", ".h265", ".hevc", ".m2ts", ".m4v"),
+    *(".mjpeg", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".ts", ".webm", ".wmv"),
 )
 MOST_FRAMES = 256  # of all the videos in a folder or a list
 # Where a stream was cut, up to so many frames may refer to pictures that are gone.

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from qopt.data.listing import LABEL_ENDINGS
 from qopt.errors import QoptError
 from qopt.graph.core import Array
 from qopt.tasks.framing import photo_size
@@ -13,8 +14,6 @@ from qopt.tasks.labels.matching import ByName, files_under
 from qopt.tasks.predictions import DenseMap, Raster, Segments, Size
 
 _SUFFIXES = (".png", ".tif", ".tiff", ".bmp", ".gif", ".pgm", ".npy")
-# What data sets add to the name of an image, or put in place of its ending.
-_ENDINGS = ("_mask", "_label", "_gt", "_seg", "_depth", "_gtfine_labeltrainids")
 _NOT_COUNTED = 255
 _ASPECT_TOLERANCE = 0.03
 
@@ -24,7 +23,7 @@ def label_files(folder: Path, images: Sequence[Path]) -> list[Path]:
     for file in files_under(folder, _SUFFIXES):
         if file.resolve() not in photos:
             name = str(file.absolute().with_suffix("")).casefold()
-            bare = [name.removesuffix(ending) for ending in _ENDINGS if name.endswith(ending)]
+            bare = [name.removesuffix(ending) for ending in LABEL_ENDINGS if name.endswith(ending)]
             entries += [(key, file) for key in (name, *bare, *(f"{b}_leftimg8bit" for b in bare))]
     return ByName(folder, entries).each(images)
 

@@ -131,7 +131,7 @@ def input_taken_two_ways(parts: Sequence[Graph]) -> str | None:
 def unscaled_notes(pictures: Mapping[Value, Picture]) -> Iterator[str]:
     """A vendor's tool calibrates on whatever it gets, so nothing later shows a missing scale."""
     for value, picture in pictures.items():
-        is_bare = not (picture.normalizes or picture.folded)
+        is_bare = not (picture.normalizes or picture.folded or picture.step.is_stated)
         if is_bare and picture.is_8_bit_colour and value.dtype in FLOATS:
             yield (
                 f"{value.name!r} gets pixels of 0 to 255 as they are; that is right only if the "
