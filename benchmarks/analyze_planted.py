@@ -4,7 +4,7 @@ turn, and count how often `qopt analyze` names that tensor first. Exits with 1 o
 import sys
 
 import onnx
-from simulator_models import arguments, feeds, quantized
+from simulator_models import argument_parser, feeds, quantized
 
 import qopt
 
@@ -32,15 +32,17 @@ def planted(model: onnx.ModelProto, name: str, factor: float) -> onnx.ModelProto
 
 
 if __name__ == "__main__":
-    given, misses = arguments(__doc__, "resnet18 efficientnet_lite0"), 0
+    parser = argument_parser(__doc__, "resnet18 efficientnet_lite0")
+    parser.add_argument("--every", type=int, default=1, help="plant at every n-th activation only")
+    given, misses = parser.parse_args(), 0
     for name in given.models:
         model, data = (
             onnx.load(quantized(given, name, "uint8")),
             list(feeds(given, name, FIRST_IMAGE, IMAGES)),
         )
-        for label, factor in FACTORS.items():
-            hits = 0
-            for scale, tensor in scales(model).items():
+        for turn, (label, factor) in enumerate(FACTORS.items()):
+            hits, places = 0, list(scales(model).items())[turn % given.every :: given.every]
+            for scale, tensor in places:
                 wrong = planted(model, scale, factor)
                 report = qopt.analyze(
                     given.corpus / f"{name}.onnx", wrong, data=data, sensitivity=1, threads=1
@@ -48,6 +50,6 @@ if __name__ == "__main__":
                 found = [(finding.kind, finding.tensor) for finding in report.findings]
                 hits += (hit := bool(found) and found[0][1] == tensor)
                 print(f"  {'ok  ' if hit else 'MISS'} {tensor} {label}: {found}", file=sys.stderr)
-            misses += len(scales(model)) - hits
-            print(f"{name}, scale {label}: first in {hits} of {len(scales(model))}", flush=True)
+            misses += len(places) - hits
+            print(f"{name}, scale {label}: first in {hits} of {len(places)}", flush=True)
     sys.exit(bool(misses))
