@@ -429,6 +429,17 @@ def test_a_measured_gain_rounds_before_a_later_clip():
     assert effect.gain_db == pytest.approx(sqnr(exact, without) - sqnr(exact, given), abs=0.2)
 
 
+def test_a_lost_score_is_explained_even_if_the_outputs_have_a_high_sqnr():
+    # What varies in y is about as large as one of its steps.
+    text = "(float[8,64] x) => (float[8,64] y) <float gain = {0.003}, float lift = {1}> "
+    case = quantized(built(text + "{ small = Mul(x, gain)  y = Add(small, lift) }"))
+    report = case.analyze()
+    assert report.sqnr_db > 45
+    assert report.verdict.kept < 95
+    assert (report.findings[0].tensor, report.findings[0].severity) == ("y", "error")
+    assert case.analyze(keep=0.1).findings == []
+
+
 def test_an_error_of_which_a_few_tensors_make_half_is_not_called_spread():
     # Rounding to 7 times the usual step leaves about 25 dB, and six such tensors about 17.
     case = quantized(chain(12))

@@ -28,6 +28,7 @@ from qopt.targets.target import Target
 from qopt.tasks import GroundTruth, Head, Labels
 
 _FOR_PICTURES = 24  # inputs, where the quantizer has already found that the score is kept
+_CLEAR_MISS = 1.5  # times the loss that the goal allows
 _ALL_16_BITS = fixes.requantize(
     "Use 16 bits everywhere.", effort="plain", precision={EVERY_TENSOR: INT16}
 )
@@ -127,6 +128,13 @@ class Advisor:
     @property
     def is_kept(self) -> bool:
         return self._verdict is not None and self._verdict.ok
+
+    @property
+    def is_lost(self) -> bool:
+        """Clearly, since on few inputs a near miss may be chance."""
+        if self._verdict is None or self._verdict.ok:
+            return False
+        return 100 - self._verdict.kept > _CLEAR_MISS * (100 - self._goal)
 
     @property
     def kept_at_16_bits(self) -> bool:

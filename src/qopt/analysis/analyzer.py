@@ -68,28 +68,36 @@ def analyze_graphs(
         raise QoptError("the data hold no inputs", "give at least one")
 
     def started(graph: QuantizedGraph) -> ErrorStatistics:
-        with no_collections():
-            simulator = GraphSimulator(_without_port_casts(graph), chosen, threads)
-            return ErrorStatistics(original, simulator, first)
+        simulator = GraphSimulator(_without_port_casts(graph), chosen, threads)
+        return ErrorStatistics(original, simulator, first)
 
     with np.errstate(all="ignore"):
-        survey, wide = started(quantized), started(at_16_bits) if at_16_bits else None
-        advisor = Advisor(survey, quantized, first, judging, int(threads), progress)
+        with no_collections():
+            survey, wide = started(quantized), started(at_16_bits) if at_16_bits else None
+            advisor = Advisor(survey, quantized, first, judging, int(threads), progress)
         analysis = Analysis(survey, wide, int(threads), progress)
-        most_multiplier = target.scheme.most_multiplier if target else 0
         feeds = map(partial(_checked, first), dataset)
-        analysis.run(feeds, dataset.count, sensitivity, most_multiplier)
-    advisor.score(wide)
+        analysis.run(feeds, dataset.count, sensitivity)
+        advisor.score(wide)
+        analysis.rank(target.scheme.most_multiplier if target else 0, advisor.is_lost)
     probed = len(analysis.sensitivity.feeds)
     commands = _commands(survey, quantized, target, judging, invocation)
     writer = FindingWriter(
-        survey, analysis.costs, bool(probed), commands, advisor.is_kept, advisor.search
+        survey,
+        analysis.costs,
+        bool(probed),
+        commands,
+        advisor.is_kept,
+        advisor.is_lost,
+        advisor.search,
     )
     is_16_bit = {params.bits for params in survey.runner.held.values()} == {16}
     in_16_bits = wide or (survey if is_16_bit else None)
     proposals = writer.findings(analysis.cases, None if advisor.kept_at_16_bits else in_16_bits)
     advice = advisor.advise(proposals, target, commands, _pinned(survey))
     at_16 = {(output.output, output.name): output for output in (wide.outputs if wide else ())}
+    with no_collections():
+        tensors = analysis.tensors()
     return AnalyzeReport(
         ok=not advice.findings,
         model=invocation.model,
@@ -102,7 +110,7 @@ def analyze_graphs(
         sensitivity_inputs=probed,
         sqnr_db=decibels(cost_of(survey.errors)) if any(e.signal for e in survey.errors) else None,
         outputs=[o.figures(at_16.get((o.output, o.name))) for o in survey.outputs],
-        tensors=analysis.tensors(),
+        tensors=tensors,
         notes=[*survey.original.notes, *_caveats(chosen, survey, target), *advisor.notes],
         **advice._asdict(),
     )

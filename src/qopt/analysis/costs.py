@@ -37,9 +37,7 @@ class Analysis:
         self.cases: list[RankedCause] = []
         self._gains: dict[frozenset[Source], float] = {}
 
-    def run(
-        self, feeds: Iterable[Feed], count: int | None, probed: int | None, most_multiplier: int
-    ) -> None:
+    def run(self, feeds: Iterable[Feed], count: int | None, probed: int | None) -> None:
         """Sensitivities come from `probed` of the inputs, spread evenly if they are counted."""
         survey = self.survey
         probed = self.sensitivity.affordable_inputs if probed is None else probed
@@ -52,7 +50,10 @@ class Analysis:
             self._progress("analyzed", survey.inputs, count)
         probed = len(self.sensitivity.feeds)
         self.costs = self._real(self.sensitivity.costs()) if probed else self._local_costs()
-        self.cases = cases(survey, self.costs, most_multiplier)
+
+    def rank(self, most_multiplier: int, is_lost: bool) -> None:
+        probed = bool(self.sensitivity.feeds)
+        self.cases = cases(self.survey, self.costs, most_multiplier, is_lost and probed)
         if probed:
             for case in self.cases:
                 case.is_estimate = self.sensitivity.is_estimate(case.sources)

@@ -1,8 +1,9 @@
 """Which causes are worth telling, and in what order.
 
-A source is named only if it harms the outputs. The ordinary price of few bits must also stand out
-from the other sources, so that no layer takes the blame for what all of them do. A finding's rank
-and severity follow its share of the noise at the outputs.
+A source is named only if it harms the outputs, or makes much of the noise in a model that has lost
+its score. The ordinary price of few bits must also stand out from the other sources, so that no
+layer takes the blame for what all of them do. A finding's rank and severity follow its share of
+the noise at the outputs.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -53,7 +54,7 @@ class RankedCause:
 
 
 def cases(
-    survey: ErrorStatistics, costs: Mapping[Source, float], most_multiplier: int
+    survey: ErrorStatistics, costs: Mapping[Source, float], most_multiplier: int, is_lost: bool
 ) -> list[RankedCause]:
     """Worst first: the faults that are certain, and then the rest by their cost."""
     causes, found = Causes(survey), dict[tuple[str, str], RankedCause]()
@@ -61,14 +62,19 @@ def cases(
     certain = list(filter(None, map(causes.ranges.wrong_data, survey.tensors)))
     certain += causes.chip.multipliers(most_multiplier) if most_multiplier else []
     found.update(((cause.kind, name(cause.tensor)), RankedCause(cause)) for cause in certain)
+    total, usual = sum(costs.values()), median(costs.values()) if costs else 0.0
+
+    def loses_score(cost: float) -> bool:
+        """At any SQNR, since some tasks need far more than others."""
+        return is_lost and cost >= _LARGE_SHARE * total > 0
+
     for source, cost in sorted(costs.items(), key=lambda item: -item[1]):
-        if decibels(cost) < _HARMLESS_DB:
+        if decibels(cost) < _HARMLESS_DB or loses_score(cost):
             cause = causes.of(source)
             case = found.setdefault((cause.kind, name(cause.tensor)), RankedCause(cause))
             case.sources.append(source)
             case.cost += cost
     _blame_wrong_scales(survey, found)
-    total, usual = sum(costs.values()), median(costs.values()) if costs else 0.0
 
     def is_told(case: RankedCause) -> bool:
         if case.cause.kind in _RANGES and any(c.kind == "data_range" for c in certain):
@@ -78,7 +84,7 @@ def cases(
         if case.cause.gross:
             matters = case.cost >= _TRIFLING_SHARE * total or decibels(case.cost) < _NOTICEABLE_DB
             return matters or case.cause.kind in CERTAIN
-        return stands_out and decibels(case.cost) < limit
+        return stands_out and (decibels(case.cost) < limit or loses_score(case.cost))
 
     def rank(case: RankedCause) -> tuple[int, float]:
         first = certain.index(case.cause) if case.cause in certain else len(certain)
@@ -155,10 +161,12 @@ class FindingWriter:
         at_outputs: bool,
         commands: Callable[[Fix], list[str]],
         is_kept: bool,
+        is_lost: bool,
         search: Fix,
     ) -> None:
         self._survey, self._costs, self._at_outputs = survey, costs, at_outputs
         self._commands, self._is_kept, self._search = commands, is_kept, search
+        self._is_lost = is_lost
         self._total = sum(costs.values()) or 1.0
 
     def findings(self, told: list[RankedCause], wide: ErrorStatistics | None) -> list[Proposal]:
@@ -287,7 +295,8 @@ class FindingWriter:
         rest = {source: cost for source, cost in self._costs.items() if source not in explained}
         noise = sum(rest.values())
         left = decibels(noise if explained else cost_of(self._survey.errors))
-        if not noise or left >= POOR_DB or (explained and not self._at_outputs):
+        matters = left < POOR_DB or (self._is_lost and not explained)
+        if not (noise and matters) or (explained and not self._at_outputs):
             return
         ranked, half, count = sorted(rest.values(), reverse=True), noise / 2, 0
         while half > 0 and count < len(ranked):

@@ -116,11 +116,13 @@ class Points:
         pairs = pairs[:, np.isfinite(pairs).all(axis=0)]
         if (values := pairs[0]).size <= _BANDS * _POINTS_PER_BAND:
             return pairs
+        ends = np.array([values.argmin(), values.argmax()])
         bands = np.searchsorted(np.linspace(values.min(), values.max(), _BANDS + 1), values)
         order = np.argsort(bands + self._random.random(values.size))
         ranks = np.arange(values.size) - np.searchsorted(bands[order], bands[order])
-        ends = [values.argmin(), values.argmax()]
-        return pairs[:, np.union1d(order[ranks < _POINTS_PER_BAND], ends)]
+        is_kept = np.zeros(values.size, bool)
+        is_kept[order[ranks < _POINTS_PER_BAND]] = is_kept[ends] = True
+        return pairs[:, is_kept]
 
     def listed(self) -> list[list[float]]:
         """To four digits, which keeps the report small."""
