@@ -83,7 +83,8 @@ def by_protobuf(text):
     for name, fields in {
         "Nms": "nms_threshold:f top_k:i",
         "Output": "num_classes:i share_location:b background_label_id:i nms_param:Nms "
-        "code_type:Code keep_top_k:i confidence_threshold:f",
+        "code_type:Code keep_top_k:i confidence_threshold:f num_keypoint:i "
+        "keypoint_confidence:b",
         "Level": "input:s anchor_width:f* anchor_height:f*",
         "Prior": "min_size:f* max_size:f* aspect_ratio:f* flip:b clip:b variance:f* step:f",
         "Yolo": f"{block} yolo_param:Level*",
@@ -100,7 +101,7 @@ def by_protobuf(text):
     return found.get("tidl_yolo") or found["caffe_ssd"]
 
 
-def described(coding, side, classes, roles, anchors, background=None):
+def described(coding, side, classes, roles, anchors, **more):
     """`anchors` are by stride, and `roles` are those of each raw tensor."""
     levels = tuple(
         Level(
@@ -111,7 +112,7 @@ def described(coding, side, classes, roles, anchors, background=None):
         )
         for stride, own_anchors in anchors.items()
     )
-    head = Head("detection", "net", (), (side, side), classes=classes, background=background)
+    head = Head("detection", "net", (), (side, side), classes=classes, **more)
     made = meta_arch.describe(
         replace(head, coding=coding, levels=levels), meta_arch.USUAL_THRESHOLDS, str
     )
@@ -160,6 +161,18 @@ def test_the_file_agrees_with_tis_for_yolox():
         ],
         "detection_output_param": usual_output("CODE_TYPE_YOLO_X"),
         "output": ["detections"],
+    }
+
+
+def test_the_file_agrees_with_tis_for_yolox_pose():
+    """As tools/export_onnx.py of edgeai-yolox writes it, but for the thresholds."""
+    roles = [("keypoints",), ("classes",), ("box",), ("objectness",)]
+    made, found = described(Coding("yolox"), 640, 1, roles, {8: ()}, keypoint_shape=(17, 3))
+    assert made.made["head_stride_8"].raws == ["box8", "objectness8", "classes8", "keypoints8"]
+    assert (made.type, found["output"]) == (6, ["detections"])
+    assert found["detection_output_param"] == usual_output("CODE_TYPE_YOLO_X", 1) | {
+        "num_keypoint": 17,
+        "keypoint_confidence": True,
     }
 
 
@@ -248,6 +261,44 @@ def test_the_model_has_what_the_importer_needs_and_gives_the_same_boxes(name, ou
     assert {node.name for node in optimized} == {node.name for node in graph.node}
 
 
+def yolox_pose(offset=-0.5, values=3):
+    """By default with the formulas of TI's edgeai-yolox."""
+    n, rows = heads.Net(), []
+    for stride in heads.STRIDES:
+        x, grid = n.features(stride), heads.cells(stride)
+        box, own = n.branch(x), n.branch(x)
+        parts = n.conv(box, 4), n.conv(box, 1), n.conv(own, 1), n.conv(own, 5 * values)
+        raw = n("Reshape", n("Concat", *parts, axis=1), [1, 6 + 5 * values, -1])
+        xy, wh, scores, points = n.split(
+            n("Transpose", raw, perm=[0, 2, 1]), [2, 2, 2, 5 * values], 2
+        )
+        points = n("Reshape", points, [-1, 5, values])
+        places, *seen = n.split(points, [2, 1], 2) if values == 3 else [points]
+        places = n("Mul", n("Add", n("Mul", places, 2.0), grid[:, None] + offset), float(stride))
+        points = n("Concat", places, *(n("Sigmoid", each) for each in seen), axis=2)
+        xy, wh = (n("Mul", each, float(stride)) for each in (n("Add", xy, grid), n("Exp", wh)))
+        points = n("Reshape", points, [1, -1, 5 * values])
+        rows.append(n("Concat", xy, wh, n("Sigmoid", scores), points, axis=2))
+    return n.model(n("Concat", *rows, axis=1))
+
+
+@pytest.mark.parametrize("make", [yolox_pose, lambda: heads.yolov5(1, extra="keypoints")])
+def test_a_yolos_keypoints_follow_its_box_in_each_row(make, out, tmp_path, capsys):
+    report = qopt.export(model := make(), out, "tidl", **PIXELS, **BEST)
+    assert (report.ok, "param.yaml" in report.files) == (True, False)
+    (table_of_all,), (rows,) = run(model, FEED)[0], run(out / "model.onnx", FEED)
+    assert rows[:, :6] == pytest.approx(own_rows(model), abs=0.02)
+    scores = table_of_all[:, 4] * table_of_all[:, 5]
+    wanted = table_of_all[np.abs(scores - rows[:, 4:5]).argmin(1), 6:]
+    assert rows[:, 6:] == pytest.approx(wanted, abs=0.02)
+    (found,) = open_folder(out).predictor(FEED)
+    assert found.keypoints.reshape(wanted.shape) == pytest.approx(wanted, abs=0.02)
+    graph = checked(out / "model.onnx").graph
+    wide = compile_options(out)[FEATURES].split(",")
+    assert sum(node.op_type == "Conv" and node.output[0] in wide for node in graph.node) in (6, 12)
+    assert len(printed_by(out, capsys, save_photo(tmp_path / "photo.png"), "--pc")) == 8
+
+
 def test_an_unused_row_holds_minus_one_and_the_score_zero(out):
     model = heads.yolov5()
     least = float(own_rows(model)[2:4, 4].mean())
@@ -306,6 +357,8 @@ def test_a_converted_detector_goes_as_float_and_is_scored_in_tidls_arithmetic(cu
     ("make", "options", "reason"),
     [
         (lambda: heads.yolov8(1, "keypoints"), {}, "no keypoints"),
+        (lambda: yolox_pose(offset=0), {}, "other keypoints"),
+        (lambda: yolox_pose(values=2), {}, "no keypoints"),
         (lambda: heads.yolov8(1, "masks"), {}, "no masks"),
         (lambda: heads.yolov8(1, "angle"), {}, "no angles"),
         (lambda: heads.yolov8(bins=1), {}, "16 bins for each side of a box, and the model has 1"),

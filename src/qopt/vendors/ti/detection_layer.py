@@ -49,6 +49,7 @@ class DetectionLayer:
     thresholds: Thresholds
     top_k: int  # the candidates of each class that NMS gets
     outputs: Sequence[str]
+    keypoints: int  # each is an x, a y and a confidence
 
     @property
     def tensors(self) -> list[str]:
@@ -87,6 +88,7 @@ def _makes_sense(layer: DetectionLayer) -> bool:
     limits = layer.thresholds
     return (
         layer.code_type in (SSD, DISTANCES, YOLOV5, YOLOX)
+        and (not layer.keypoints or layer.code_type in (YOLOV5, YOLOX))
         and len(layer.outputs) == (2 if layer.code_type == SSD else 1)
         and min(limits.most, layer.top_k, layer.classes, len(layer.strides)) > 0
         and all(0 <= share <= 1 for share in (limits.score, limits.iou))
@@ -121,6 +123,7 @@ def _read(top: Message) -> DetectionLayer:
         ),
         top_k=int(nms.text("top_k")),
         outputs=block.texts("output"),
+        keypoints=int(output.text("num_keypoint") or 0),
     )
 
 
@@ -133,7 +136,7 @@ def _with_priors(boxes: str, classes: str, prior: Message) -> Stride:
 
 
 def append(graph: Graph, layer: DetectionLayer, select: bool = True) -> None:
-    """Make the layer's outputs the graph's; without `select`, all candidates' boxes and scores."""
+    """Make the layer's outputs the graph's; without `select`, what `_candidates` gives."""
     builder, tensors = Builder(graph, layer.outputs[0]), graph.values()
     decoded = [_candidates(builder, layer, stride, tensors) for stride in layer.strides]
     outputs = [builder.one("Concat", *parts, axis=0) for parts in zip(*decoded, strict=True)]
@@ -146,8 +149,8 @@ def append(graph: Graph, layer: DetectionLayer, select: bool = True) -> None:
 
 def _candidates(
     b: Builder, layer: DetectionLayer, stride: Stride, tensors: Mapping[str, Value]
-) -> tuple[Value, Value]:
-    """Corners in input pixels as [candidates, 4], and scores as [candidates, classes]."""
+) -> list[Value]:
+    """Corners in input pixels, the classes' scores and any keypoints, with a row for each."""
     rows, columns = map(int, (tensors[stride.boxes].shape or ())[2:])
     anchors = np.array(stride.anchors or [(1.0, 1.0)])[:, None]
     cell = np.indices((rows, columns))[::-1].reshape(2, -1).T
@@ -160,7 +163,7 @@ def _candidates(
     def affine(x: Value, factor: Any, shift: Any) -> Value:
         return b.one("Add", b.one("Mul", x, factor), shift)
 
-    t = table(stride.boxes)
+    t = raw = table(stride.boxes)
     if layer.code_type in (YOLOV5, YOLOX):
         chances = b.one("Sigmoid", t)
         objectness = _columns(b, chances, 4, 5)
@@ -176,7 +179,7 @@ def _candidates(
         sides = b.one("MatMul", weights, np.arange(float(BINS)))
         centre = (cell + stride.offset) * step
         boxes = affine(sides, np.hstack([-step, step]), np.hstack([centre, centre]))
-        return boxes, b.one("Reshape", scores, [-1, layer.classes])
+        return [boxes, b.one("Reshape", scores, [-1, layer.classes])]
     xy, wh = _columns(b, t, 0, 2), _columns(b, t, 2, 4)
     if layer.code_type == YOLOV5:
         middle = affine(xy, 2 * step, (cell - 0.5) * step)
@@ -187,33 +190,43 @@ def _candidates(
         middle = affine(xy, stride.variances[:2] * anchors, (cell + stride.offset) * step)
         half = b.one("Mul", b.one("Exp", b.one("Mul", wh, stride.variances[2:])), anchors / 2)
     boxes = b.one("Concat", b.one("Sub", middle, half), b.one("Add", middle, half), axis=2)
-    return b.one("Reshape", boxes, [-1, 4]), b.one("Reshape", scores, [-1, layer.classes])
+    tables = [b.one("Reshape", boxes, [-1, 4]), b.one("Reshape", scores, [-1, layer.classes])]
+    if count := layer.keypoints:
+        points = _columns(b, raw, 5 + layer.classes, 5 + layer.classes + 3 * count)
+        origin = np.pad((cell - 0.5) * step, [(0, 0), (0, 1)])
+        places = affine(points, np.tile([*2 * step, 0], count), np.tile(origin, count))
+        points = affine(b.one("Sigmoid", points), np.tile([0, 0, 1.0], count), places)
+        tables.append(b.one("Reshape", points, [-1, 3 * count]))
+    return tables
 
 
 def _columns(b: Builder, table: Value, start: int, stop: int) -> Value:
     return b.one("Slice", table, starts=[start], ends=[stop], axes=[len(table.shape or ()) - 1])
 
 
-def _selected(b: Builder, layer: DetectionLayer, boxes: Value, scores: Value) -> Value:
-    """The best rows of x1, y1, x2, y2, score and class, after NMS within each class."""
+def _selected(
+    b: Builder, layer: DetectionLayer, boxes: Value, scores: Value, *points: Value
+) -> Value:
+    """The best rows of x1, y1, x2, y2, score, class and keypoints, after NMS within each class."""
     limits, count = layer.thresholds, min(layer.top_k, int((boxes.shape or ())[0]))
     if layer.background >= 0:
         scores = b.one("Mul", scores, 1.0 * (np.arange(layer.classes) != layer.background))
-    by_class = b.one("Transpose", scores, perm=[1, 0])
-    scores, which = b.op("TopK", [by_class, [count]], {"axis": 1})
-    boxes = b.one("Gather", boxes, which, axis=0)
+    scores, which = b.op("TopK", [b.one("Transpose", scores, perm=[1, 0]), [count]], {"axis": 1})
+    boxes, *extras = (b.one("Gather", table, which, axis=0) for table in (boxes, *points))
     # Each class has its own candidates, so it is an image of the batch to ONNX's operator.
     batched = b.one("Reshape", scores, [layer.classes, 1, count])
     kept = b.one("NonMaxSuppression", boxes, batched, [count], [limits.iou], [limits.score])
     label, place = (b.one("Gather", kept, column, axis=1) for column in (0, 2))
     flat = b.one("Add", b.one("Mul", label, count), place)
     label = b.one("Cast", b.one("Reshape", label, [-1, 1]), to=TensorProto.FLOAT)
-    found = (
-        b.one("Gather", b.one("Reshape", values, [-1, width]), flat, axis=0)
-        for values, width in ((boxes, 4), (scores, 1))
-    )
-    unused = np.tile(_UNUSED_ROW, (limits.most, 1))
-    rows = b.one("Concat", b.one("Concat", *found, label, axis=1), unused, axis=0)
+
+    def found(values: Value, width: int) -> Value:
+        return b.one("Gather", b.one("Reshape", values, [-1, width]), flat, axis=0)
+
+    extras = [found(extra, 3 * layer.keypoints) for extra in extras]
+    rows = b.one("Concat", found(boxes, 4), found(scores, 1), label, *extras, axis=1)
+    unused = np.tile([*_UNUSED_ROW, *[-1] * 3 * layer.keypoints], (limits.most, 1))
+    rows = b.one("Concat", rows, unused, axis=0)
     _, best = b.op("TopK", [b.one("Gather", rows, 4, axis=1), [limits.most]], {"axis": 0})
     best.shape = (limits.most,)  # ONNX infers none from rows of a free length
     return b.one("Gather", rows, best, axis=0)

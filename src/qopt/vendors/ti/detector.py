@@ -10,7 +10,7 @@ from qopt.data.feeds import Feed
 from qopt.errors import QoptError
 from qopt.files import read_text
 from qopt.graph.build import Builder
-from qopt.graph.core import Graph, Value
+from qopt.graph.core import Graph, Node, Value
 from qopt.graph.extract import copy_of, extract
 from qopt.graph.opsets import move_to_opset
 from qopt.graph.spelling import Unbuildable
@@ -40,7 +40,7 @@ class Detector:
     meta_arch: MetaArch
     layer: DetectionLayer
     raws: list[Value]
-    in_16_bits: list[Value]  # all the raw tensors or none, since the layer reads one type
+    in_16_bits: list[Value]  # all the last layers or none, since the layer reads one type
 
     def model(self, graph: Graph) -> Graph:
         """The graph with the outputs that the layer gives."""
@@ -65,10 +65,10 @@ def hand_over(handover: Handover) -> Detector | None:
     try:
         described = meta_arch.describe(head, handover.thresholds.over(usual), unused_name)
         layer = detection_layer.read(described.text, FILE)
+        _check_one_subgraph(handover)
         if not _is_proved(handover, layer, described.made):
             return None
         raws = decoder.raw_tensors_from_layers(handover)
-        _check_one_subgraph(handover, raws)
         move_to_opset(graph, max(graph.opset, detection_layer.LEAST_OPSET))
     except UnfitHead as reason:
         decoder.decline(handover, _DECODER, str(reason))
@@ -76,6 +76,7 @@ def hand_over(handover: Handover) -> Detector | None:
     except Unbuildable as lack:
         decoder.decline(handover, _DECODER, f"its outputs need {lack}")
         return None
+    handover.host = _host_before(handover, raws)
     handover.end_at(raws)
     if not handover.tails:  # the folder must still show what the given model's outputs were
         handover.tails.append(extract(graph, raws, raws))
@@ -87,7 +88,9 @@ def hand_over(handover: Handover) -> Detector | None:
         )
     # TI gives every YOLO's last layers 16 bits, and keeps an SSD's at 8.
     is_16_bit = layer.code_type != detection_layer.SSD or any(map(handover.is_16_bit, raws))
-    return Detector(described, layer, raws, raws if is_16_bit else [])
+    joins = [raw.producer for raw in raws if raw.producer and raw.producer.kind == "Concat"]
+    last_layers = [value for node in joins for value in node.reads] + raws
+    return Detector(described, layer, raws, last_layers if is_16_bit else [])
 
 
 def _is_proved(handover: Handover, layer: DetectionLayer, made: Made) -> bool:
@@ -101,8 +104,9 @@ def _is_proved(handover: Handover, layer: DetectionLayer, made: Made) -> bool:
 
     def formulas(raw: Tensors) -> decoder.Decoded:
         results = run(dict(raw))
-        boxes, scores = (results[value.name] for value in part.outputs)
-        return decoder.Decoded(boxes, scores * (np.arange(layer.classes) != layer.background))
+        boxes, scores, *points = (results[value.name] for value in part.outputs)
+        scores = scores * (np.arange(layer.classes) != layer.background)
+        return decoder.Decoded(boxes, scores, *(p.reshape(len(p), -1, 3) for p in points))
 
     return decoder.proves(handover, _DECODER, formulas)
 
@@ -120,10 +124,17 @@ def _end_at_heads(graph: Graph, layer: DetectionLayer, made: Made) -> None:
     end_with(builder, [values[name] for name in layer.tensors])
 
 
-def _check_one_subgraph(handover: Handover, raws: Sequence[Value]) -> None:
+def _host_before(handover: Handover, raws: Sequence[Value]) -> list[Node]:
+    """A raw tensor may be a Concat, which is the layer's to read and no part of the decoding."""
+    return [node for node in handover.host if node.results[0] not in raws]
+
+
+def _check_one_subgraph(handover: Handover) -> None:
     """The importer may cut the model at any node for the Arm cores, so none may lie among these."""
+    values = handover.graph.values()
+    raws = [values[name] for name in handover.head.raw_tensors]
     body = extract(handover.graph, [], raws)
-    partition = Partition(Judge(body, keep_on_host(handover.target, handover.host)))
+    partition = Partition(Judge(body, keep_on_host(handover.target, _host_before(handover, raws))))
     before_all = set(partition.nodes)
     for raw in body.outputs:
         before_all &= set(needed(partition.nodes, [raw])) - {raw.producer}
@@ -137,12 +148,14 @@ def _check_one_subgraph(handover: Handover, raws: Sequence[Value]) -> None:
 def head_of_outputs(head: Head, layer: DetectionLayer) -> Head:
     """How to read the layer's outputs."""
     first, last = layer.outputs[0], layer.outputs[-1]
-    width = 6 if first == last else 5
+    width = 6 + 3 * layer.keypoints if first == last else 5
     layout = {
         "box": Columns(first, "ack", width, 0, 4, "xyxy"),
         "classes": Columns(first, "ack", width, 4, 5, "sigmoid"),
-        "label": Columns(last, "ack", 6, 5, 6) if first == last else Columns(last, "ack", 1, 0, 1),
+        "label": Columns(last, "ack", *((width, 5, 6) if first == last else (1, 0, 1))),
     }
+    if layer.keypoints:
+        layout["keypoints"] = Columns(first, "ack", width, 6, width, "pixels")
     outputs = tuple(layer.outputs)
     return replace(
         head, outputs=outputs, batch_axis=None, levels=(), selection="nms", layouts=(layout,)

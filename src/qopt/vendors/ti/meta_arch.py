@@ -23,7 +23,8 @@ _USUAL_TOP_K = 200
 _MOST_LEVELS, _MOST_ANCHORS, _MOST_CLASSES, _MOST_CELLS = 16, 16, 256, 65536
 _TYPES = {SSD: 3, YOLOV5: 6, YOLOX: 6, DISTANCES: 8}
 _CODE_TYPES = {"ssd": SSD, "yolov5": YOLOV5, "yolox": YOLOX, "distances": DISTANCES}
-_YOLO_ROLES: list[Role] = ["box", "objectness", "classes"]
+_YOLO_ROLES: list[Role] = ["box", "objectness", "classes", "keypoints"]
+_MOST_KEYPOINTS = 32
 _EXTRAS = {"keypoints": "keypoints", "coefficients": "masks", "angle": "angles"}
 _PRIOR_TOLERANCE = 1e-3
 
@@ -62,7 +63,8 @@ def describe(head: Head, thresholds: Thresholds, unused_name: Callable[[str], st
     """Raises `UnfitHead`. `unused_name` gives a name for a new tensor, like the one it is given."""
     assert head.coding
     assert head.input_size
-    _check_limits(head)
+    points = _keypoints(head)
+    _check_limits(head, points)
     code_type, made = _CODE_TYPES[head.coding.box], Made()
     if code_type in (YOLOV5, YOLOX):
         block, fields = "tidl_yolo", _yolo(head, made, unused_name)
@@ -83,6 +85,7 @@ def describe(head: Head, thresholds: Thresholds, unused_name: Callable[[str], st
             "code_type": Word(code_type),
             "keep_top_k": thresholds.most,
             "confidence_threshold": thresholds.score,
+            **({"num_keypoint": points, "keypoint_confidence": True} if points else {}),
         },
         "name": head.family,
         "in_width": head.input_size[1],
@@ -92,13 +95,21 @@ def describe(head: Head, thresholds: Thresholds, unused_name: Callable[[str], st
     return MetaArch(prototxt.write({"name": head.family, block: fields}), _TYPES[code_type], made)
 
 
-def _check_limits(head: Head) -> None:
+def _keypoints(head: Head) -> int:
+    """How many the layer gives. It reads them only behind a YOLO's classes, with a confidence."""
+    count, values = head.keypoint_shape or (0, 0)
+    return count if values == 3 and head.levels[0].tensor("objectness") else 0
+
+
+def _check_limits(head: Head, keypoints: int) -> None:
     for role in head.levels[0].raw_layout().keys() & _EXTRAS.keys():
-        raise UnfitHead(f"it would give no {_EXTRAS[role]} for this head")
+        if role != "keypoints" or not keypoints:
+            raise UnfitHead(f"it would give no {_EXTRAS[role]} for this head")
     for what, count, most in (
         ("strides", len(head.levels), _MOST_LEVELS),
         ("anchors in a cell", max(level.per_cell for level in head.levels), _MOST_ANCHORS),
         ("classes", head.classes, _MOST_CLASSES),
+        ("keypoints", keypoints, _MOST_KEYPOINTS),
         ("cells at one stride", max(level.cells for level in head.levels), _MOST_CELLS),
     ):
         if count > most:
@@ -109,7 +120,8 @@ def _yolo(head: Head, made: Made, unused_name: Callable[[str], str]) -> Fields:
     params = []
     for level in head.levels:
         raws = sorted(level.tensors, key=lambda raw: _YOLO_ROLES.index(raw.roles[0][0]))
-        in_order = [role for raw in raws for role, _ in raw.roles] == _YOLO_ROLES
+        roles = [role for raw in raws for role, _ in raw.roles]
+        in_order = roles in (_YOLO_ROLES, _YOLO_ROLES[:-1])
         if not in_order or (len(raws) > 1 and level.per_cell > 1):
             raise UnfitHead("it needs each anchor's box, objectness and classes side by side")
         name = raws[0].name

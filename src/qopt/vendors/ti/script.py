@@ -259,9 +259,9 @@ def compare(npu: Any, cpu: Any, files: list[Path], names: list[str]) -> None:
 
 
 def objects(session: Any, feeds: dict[str, Any]) -> Any:
-    """The used rows of the detection layer's outputs: x1, y1, x2, y2, score and class."""
+    """The used rows of the detection layer's outputs: x1, y1, x2, y2, score, class, and so on."""
     table, *labels = session.run(None, feeds)
-    rows = np.column_stack([table.reshape(-1, 6 - len(labels)), *map(np.ravel, labels)])
+    rows = np.column_stack([table.reshape(-1, table.shape[-1]), *map(np.ravel, labels)])
     return rows[rows[:, 4] > 0]
 
 
