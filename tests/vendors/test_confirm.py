@@ -444,6 +444,18 @@ def test_a_part_between_the_hosts_front_and_tail(out, monkeypatch):
     assert kinds(confirmed(out, "emulator")) == {"outputs": "error", "score": "error"}
 
 
+@pytest.mark.parametrize(("listed", "expected"), [(True, set()), (False, {"outputs"})])
+def test_hailos_outputs_are_found_by_their_nodes(out, monkeypatch, listed, expected):
+    proto = heads.built(lambda n: [n.conv(n.features(8), 3), n.conv(n.features(8), 3)])
+    qopt.export(proto, out, "hailo", data=detector_images(), task="unknown")
+    hailo = Hailo(out, monkeypatch, lambda frame: frame)
+    in_order, layers = hailo.results, hailo.network["layers"]
+    hailo.results = lambda tensors: in_order(tensors)[::-1]
+    last = [layer["input"][0] for layer in layers.values() if layer["type"] == "output_layer"]
+    hailo.network["net_params"] = {"output_layers_order": last[::-1] if listed else []}
+    assert kinds(confirmed(out, "emulator")).keys() - {"score"} == expected
+
+
 def hailort(monkeypatch, answer):
     """`answer` gives the only output for a frame."""
     port = types.SimpleNamespace(shape=[1], set_format_type=lambda kind: None)

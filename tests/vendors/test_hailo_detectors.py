@@ -317,13 +317,15 @@ def test_a_released_folders_plan_still_names_its_heads(out):
     assert re.findall(r"change_output_activation\((\w+), sigmoid\)", script) == classes
 
 
-def stand_in_for_hailort(out, monkeypatch, results):
-    """`results` gives the outputs by name, for the frame that the program has bound."""
-    hailo = mock.MagicMock()
+def stand_in_for_hailort(out, monkeypatch, results, sources=None):
+    """`results` gives the outputs by name for the bound frame, and `sources` their ONNX nodes."""
+    hailo = mock.MagicMock(HailoRTException=KeyError)
     model = hailo.VDevice().__enter__().create_infer_model()
-    names = list(results(np.zeros((64, 96, 3), np.uint8)))
-    model.output_names, model.output().shape = sorted(names, reverse=True), [1]
-    model.hef.get_sorted_output_names.return_value = names
+    first = results(np.zeros((64, 96, 3), np.uint8))
+    model.output_names = sorted(first, reverse=True)
+    model.output = lambda name: mock.Mock(shape=getattr(first[name], "shape", [1]))
+    model.hef.get_sorted_output_names.return_value = list(first)
+    model.hef.get_original_names_from_vstream_name = (sources or {}).__getitem__
     bindings = model.configure().__enter__().create_bindings()
 
     def output(name):
@@ -375,3 +377,42 @@ def test_the_program_draws_the_same_boxes_on_the_pc_and_from_the_chips_outputs(
 
         stand_in_for_hailort(out, monkeypatch, results)
         np.testing.assert_allclose(table(printed_by(out, capsys, photo)), on_pc, atol=0.11)
+
+
+@pytest.mark.parametrize(("classes", "listed"), [(64, 6), (64, 5), (5, 0)])
+def test_the_program_finds_the_outputs_in_any_order(
+    classes, listed, out, tmp_path, capsys, monkeypatch
+):
+    """With 64 classes, only their nodes tell a stride's boxes from its scores."""
+    qopt.export(heads.yolov8(classes), out, "hailo", nms=False, max_detections=5, std=50)
+    part, photo = checked(out / "model.onnx"), save_photo(tmp_path / "photo.png", (96, 64))
+    makers = {node.output[0]: node.name for node in part.graph.node}
+    ends = [makers[output.name] for output in part.graph.output]
+
+    def backwards(frame):
+        maps = run(part, {"x": np.float32(frame.transpose(2, 0, 1)[None] / 50)})
+        return {f"model/conv{i}": maps[i][0].transpose(1, 2, 0) for i in reversed(range(6))}
+
+    sources = {f"model/conv{i}": ["an earlier node", ends[i]] for i in range(6 - listed, 6)}
+    stand_in_for_hailort(out, monkeypatch, backwards, sources)
+    on_pc = table(printed_by(out, capsys, photo, "--pc"))
+    assert len(on_pc) == 5
+    np.testing.assert_allclose(table(printed_by(out, capsys, photo)), on_pc, atol=0.11)
+
+
+@pytest.mark.parametrize("nms", [True, False])
+@pytest.mark.parametrize("make", [heads.yolox, heads.yolov8])
+def test_a_folder_is_scored_with_the_scores_in_the_chips_steps(make, nms, out):
+    data = {"x": np.random.default_rng(0).standard_normal((2, 3, 64, 96), np.float32)}
+    options = {"effort": "plain", "precision": "int8", "analysis": False, "nms": nms}
+    qopt.convert(model := make(), out, "hailo", data=data, **options)
+    folder, feed = open_folder(out), {"x": data["x"][:1]}
+    logits = folder.head.levels[0].tensor("classes")
+    model.graph.output.append(onnx.ValueInfoProto(name=logits))
+    found, wanted = (
+        255 / (1 + np.exp(-np.float64(x)))
+        for x in (folder.folder.runner([logits])(feed)[logits], run(model, feed)[-1])
+    )
+    assert np.abs(found - wanted).mean() < 2
+    # Without NMS, a YOLOv8's sigmoid is the host's.
+    assert np.allclose(found, found.round(), atol=1e-3) is (nms or make is heads.yolox)

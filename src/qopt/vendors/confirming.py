@@ -14,8 +14,9 @@ from qopt.tasks.predictions import Prediction
 from qopt.tasks.scoring.scores import agreement
 from qopt.tasks.scoring.uncertainty import share_kept
 from qopt.vendors.common.departures import compare_layers, compare_outputs
+from qopt.vendors.common.exported import Source, fed_source
 from qopt.vendors.common.folder import damaged
-from qopt.vendors.common.recorded import RecordedFolder, Source, recorded_source
+from qopt.vendors.common.recorded import RecordedFolder
 from qopt.vendors.common.results import RECORD, Observed, Results, open_results
 from qopt.vendors.reports import (
     ERROR,
@@ -282,7 +283,7 @@ class _Comparison:
         feeds = self.seen.feeds
         if source is None:
             feeds = [feed | run for feed, run in zip(feeds, self.seen.outputs, strict=True)]
-            source = recorded_source(feeds[0].keys())
+            source = fed_source(feeds[0].keys())
         predict = self.vendor.predictor(self.folder.taking(source), self.folder.plan)
         return [prediction for feed in feeds for prediction in predict(feed)]
 

@@ -14,7 +14,7 @@ from qopt.targets.target import Target
 from qopt.tasks.head import DETECTION_TASKS
 from qopt.vendors import recording
 from qopt.vendors.common import agreement, photo, text
-from qopt.vendors.common.folder import MANIFEST, Draft
+from qopt.vendors.common.folder import MANIFEST, REFERENCE, Draft
 from qopt.vendors.common.handover import Handover, Written
 from qopt.vendors.common.inputs import input_taken_two_ways
 from qopt.vendors.reports import Agreement, ExportReport
@@ -52,7 +52,7 @@ def write_folder(
     steps = {value.name: picture.step.record for value, picture in handover.pictures.items()}
     unfit_names = len(handover.renamed_tensors) + len(handover.renamed_nodes)
     written = vendor.write(handover, draft)
-    where = "reference/" if written.head else ""
+    where = REFERENCE if written.head else ""
     tails = {f"{where}tail{i + 1 if i else ''}.onnx": tail for i, tail in enumerate(handover.tails)}
     for name, tail in tails.items():
         draft.model(name, tail)
@@ -80,6 +80,7 @@ def write_folder(
         "plan": written.plan,
         "models": [*written.float_models, *tails],
         "preprocessing": msgspec.to_builtins(steps),
+        "sigmoid_steps": written.sigmoid_steps,
         "head": asdict(handover.task),
         "thresholds": asdict(handover.thresholds_for(written)),
     }

@@ -12,7 +12,7 @@ from qopt.qgraph.writer import write_qdq
 from qopt.quant.opset import copy_for_pairs
 from qopt.reports import SpeedEstimate
 from qopt.vendors.common import recorder
-from qopt.vendors.common.folder import QUANTIZED, Draft
+from qopt.vendors.common.folder import QUANTIZED, REFERENCE, Draft
 from qopt.vendors.common.handover import MODEL, Handover, Written, keep_on_host
 from qopt.vendors.common.recorded import Foreseen
 from qopt.vendors.common.results import RECORD
@@ -72,6 +72,6 @@ def _quantized_model(handover: Handover, written: Written, draft: Draft) -> str 
         graph = copy_for_pairs(handover.graph, is_16_bit)
     except QoptError:
         return None
-    file = f"reference/{QUANTIZED}"
+    file = REFERENCE + QUANTIZED
     draft.model(file, write_qdq(replace(handover.quantized, graph=graph).copy()))
     return file

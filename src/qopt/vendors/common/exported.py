@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from qopt.data.feeds import Feed
 from qopt.data.image_inputs import image_layout
 from qopt.data.preprocessing import Preprocessing, feeding_steps
 from qopt.errors import QoptError, some_names
-from qopt.graph.core import QUANTIZE, Graph, Value
+from qopt.graph.core import QUANTIZE, Array, Graph, Value
 from qopt.graph.extract import extract
 from qopt.graph.info import InputRecord, ModelInfo
 from qopt.graph.join import joined
@@ -31,15 +32,17 @@ from qopt.sim.profiles import Arithmetic, choose_arithmetic
 from qopt.sim.simulator import GraphSimulator
 from qopt.tasks.decoding import decode
 from qopt.tasks.detections import Thresholds
+from qopt.tasks.formulas import sigmoid
 from qopt.tasks.head import Head, Tensors
 from qopt.tasks.predictions import Prediction
-from qopt.vendors.common.folder import QUANTIZED, REWRITTEN, damaged, read_manifest
+from qopt.vendors.common.folder import QUANTIZED, REFERENCE, REWRITTEN, damaged, read_manifest
 from qopt.vendors.common.handover import MODEL
 from qopt.vendors.common.heads import find_head
 from qopt.vendors.common.inputs import Picture, input_taken_two_ways
 
 Runner = Callable[[Feed], Tensors]
 _MOST_THREADS = 4
+_LEAST_SHARE = 1e-12  # stands for a sigmoid of 0, whose logit is not finite
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,19 @@ class Predictor:
         return self.predict(feed, own if score is None else replace(own, score=score))
 
 
+@dataclass(frozen=True)
+class Source:
+    """Gives some of a model's tensors for a feed."""
+
+    names: Collection[str]
+    runner: Callable[[Sequence[str]], Runner]
+
+
+def fed_source(names: Collection[str]) -> Source:
+    """For feeds that hold these tensors already."""
+    return Source(names, lambda wanted: lambda feed: {name: feed[name] for name in wanted})
+
+
 class _Renamed(msgspec.Struct):
     tensors: dict[str, str] = {}
 
@@ -72,6 +88,7 @@ class _Manifest(msgspec.Struct):
     preprocessing: dict[str, InputRecord] | None = None
     head: dict[str, Any] = {}
     thresholds: Thresholds = Thresholds()
+    sigmoid_steps: dict[str, int] = {}
 
 
 class ExportedFolder:
@@ -107,9 +124,16 @@ class ExportedFolder:
             value.name = self._new_names.get(name, name)
         return graph
 
+    @property
+    def _quantized_file(self) -> str | None:
+        files = (QUANTIZED, f"{REFERENCE}{QUANTIZED}", MODEL)
+        return next((file for file in files if (self.path / file).exists()), None)
+
     @cached_property
-    def _quantized(self) -> tuple[QuantizedGraph, Arithmetic] | None:
-        graph = self.graph(QUANTIZED if (self.path / QUANTIZED).exists() else MODEL)
+    def in_integers(self) -> tuple[QuantizedGraph, Arithmetic] | None:
+        if self._quantized_file is None:
+            return None
+        graph = self.graph(self._quantized_file)
         if not any(node.kind == QUANTIZE for node in graph):
             return None
         return read_qdq(graph), choose_arithmetic(None, None, None, graph.header)
@@ -117,11 +141,11 @@ class ExportedFolder:
     @property
     def runs_in(self) -> str:
         """What computes the tensors."""
-        return self._quantized[1].description if self._quantized else "onnxruntime, in float"
+        return self.in_integers[1].description if self.in_integers else "onnxruntime, in float"
 
     @property
     def _fed(self) -> Graph:
-        return self._quantized[0].graph if self._quantized else self._float
+        return self.in_integers[0].graph if self.in_integers else self._float
 
     @property
     def info(self) -> ModelInfo:
@@ -130,7 +154,7 @@ class ExportedFolder:
 
     @property
     def quantized(self) -> QuantizedGraph | None:
-        return self._quantized[0] if self._quantized else None
+        return self.in_integers[0] if self.in_integers else None
 
     @cached_property
     def head(self) -> Head:
@@ -179,27 +203,50 @@ class ExportedFolder:
             raise QoptError(
                 f"the models in {self.path} have no tensor {some_names(missing)}", "export again"
             )
-        ends = [values[name] for name in dict.fromkeys(names)]
-        if self._quantized is None:
-            if name := input_taken_two_ways(self._parts):
-                raise QoptError(
-                    f"the model in {self.path} takes {name!r} as pixels, and its tail does not",
-                    "evaluate the model that was exported, or a folder of `qopt convert`",
-                )
-            run = float_runner(extract(self._float, [], ends))
-            return lambda feed: run(self._as_fed(feed))
-        quantized, arithmetic = self._quantized
-        simulated = {name for name, v in quantized.graph.values().items() if v.const is None}
-        rest = extract(self._float, [v for n, v in values.items() if n in simulated], ends)
-        threads = min(os.cpu_count() or 1, _MOST_THREADS)
-        part = _ending_at(quantized, [value.name for value in rest.inputs])
-        simulator, run_rest = GraphSimulator(part, arithmetic, threads), float_runner(rest)
+        if self.in_integers:
+            source = self._simulator(self._fed.inputs)
+        elif name := input_taken_two_ways(self._parts):
+            raise QoptError(
+                f"the model in {self.path} takes {name!r} as pixels, and its tail does not",
+                "evaluate the model that was exported, or a folder of `qopt convert`",
+            )
+        else:
+            source = fed_source([value.name for value in self._float.fed_inputs])
+        run = run_after(source, self._float, names)
+        return lambda feed: run(self._as_fed(feed))
 
-        def simulate(feed: Feed) -> Tensors:
-            fed = self._as_fed(feed)
-            return run_rest(fed | simulator.run({v.name: fed[v.name] for v in simulator.inputs}))
+    def _simulator(self, inputs: Sequence[Value]) -> Source:
+        """Of the quantized model, from these tensors on."""
+        assert self.in_integers
+        quantized, arithmetic = self.in_integers
+        values = {n: v for n, v in quantized.graph.values().items() if v.const is None}
+        starts = [values[value.name] for value in inputs if value.name in values]
+        # The quantizer rounded these logits, and the chip rounds their sigmoids instead.
+        steps = {
+            name: count
+            for name, count in self._manifest.sigmoid_steps.items()
+            if values.get(name) in quantized.params
+        }
+        params = {value: p for value, p in quantized.params.items() if value.name not in steps}
+        later = set[str]()
+        for node in quantized.graph.ordered():
+            if any(value.name in steps or value.name in later for value in node.reads):
+                later.update(value.name for value in node.results)
 
-        return simulate
+        def runner(names: Sequence[str]) -> Runner:
+            part = extract(quantized.graph, starts, [values[name] for name in names])
+            model = replace(quantized, graph=part, params=params).copy()
+            simulator = GraphSimulator(model, arithmetic, min(os.cpu_count() or 1, _MOST_THREADS))
+
+            def run(feed: Feed) -> Tensors:
+                tensors = simulator.run({v.name: feed[v.name] for v in simulator.inputs})
+                for name in steps.keys() & tensors.keys():
+                    tensors[name] = _rounded_behind_sigmoid(tensors[name], steps[name])
+                return tensors
+
+            return run
+
+        return Source(values.keys() - later | {value.name for value in inputs}, runner)
 
     def own_predictor(self) -> Predictor:
         """Through the model's own decoding, as the folder's models and tails hold it."""
@@ -230,10 +277,27 @@ def float_runner(graph: Graph) -> Runner:
     return run
 
 
-def _ending_at(quantized: QuantizedGraph, names: Collection[str]) -> QuantizedGraph:
-    values = quantized.graph.values()
-    graph = extract(quantized.graph, [], [values[name] for name in names])
-    return replace(quantized, graph=graph).copy()
+def run_after(
+    source: Source, graph: Graph, names: Sequence[str], never: Collection[str] = ()
+) -> Runner:
+    """Gives these tensors of the graph, computing in float only what the source does not have."""
+    values = graph.values()
+    known = [value for name, value in values.items() if name in source.names]
+    rest = extract(graph, known, [values[name] for name in dict.fromkeys(names)])
+    needed = [value.name for value in rest.inputs if value.name not in rest.defaults]
+    missing = [name for name in needed if name not in source.names]
+    missing += [value.name for node in rest for value in node.results if value.name in never]
+    if missing:
+        raise QoptError(f"the decoding needs {some_names(missing)}, which the results lack")
+    run_source, run_rest = source.runner(needed), float_runner(rest)
+    return lambda feed: run_rest(dict(run_source(feed)))
+
+
+def _rounded_behind_sigmoid(logits: Array, steps: int) -> Array:
+    """The logits whose sigmoids are those of the given ones, in whole steps."""
+    shares = np.rint(sigmoid(logits) * steps) / np.float64(steps)
+    shares = shares.clip(_LEAST_SHARE, 1 - _LEAST_SHARE)
+    return np.asarray(np.log(shares / (1 - shares)), logits.dtype)
 
 
 def _released_models(path: Path) -> list[str]:

@@ -21,6 +21,7 @@ from qopt.graph.save import save
 
 MANIFEST = "qopt.json"
 REWRITTEN, QUANTIZED = "rewritten.onnx", "quantized.onnx"  # what `convert` adds
+REFERENCE = "reference/"  # for the models that only qopt reads
 VERSION = 1
 _DRAFT = ".qopt-"
 _LITTER = (_DRAFT, ".DS_Store", "Thumbs.db", "desktop.ini", "__pycache__")

@@ -187,6 +187,8 @@ class Written:
     feed: Callable[[Feed], Feed] = dict  # what those take, from what the given model takes
     thresholds: Thresholds | None = None  # of the vendor's decoder, if the folder uses that
     photo: dict[str, Any] = field(default_factory=dict)  # for the vendor's photo.py template
+    # The logits that the chip gives behind a sigmoid, each with the steps of that from 0 to 1.
+    sigmoid_steps: dict[str, int] = field(default_factory=dict)
     # How to read the outputs of `float_models`, if they replace the tails. Those then go to
     # reference/, for comparing only, and may read the models' inner tensors.
     head: Head | None = None

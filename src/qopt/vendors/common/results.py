@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import msgspec
 import numpy as np
@@ -19,6 +19,7 @@ from qopt.graph.dims import show_shape
 from qopt.tasks.predictions import Prediction
 from qopt.vendors.common.recorder import ABOUT, RESULTS_VERSION
 
+T = TypeVar("T")
 RECORD = "record.py"
 RECORD_AGAIN = f"copy the file again, or run the folder's {RECORD} again"
 _UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, RuntimeError)
@@ -78,6 +79,12 @@ class Results:
 
     def text(self, name: str) -> str | None:
         return self.content(name).decode(errors="replace") if name in self.about.files else None
+
+    def json(self, name: str, kind: type[T]) -> T | None:
+        if name not in self.about.files:
+            return None
+        with self._reading(name):
+            return msgspec.json.decode(self.content(name), type=kind)
 
     def damaged(self, why: str) -> QoptError:
         return QoptError(f"{self.path} is damaged: {why}", RECORD_AGAIN)

@@ -44,6 +44,12 @@ class Detector:
         ]
 
     @property
+    def with_sigmoid(self) -> list[End]:
+        """In the graph, or from the model script."""
+        ends = (end for level in self.levels for end in level)
+        return [end for end in ends if end.output is not end.raw or end.raw in self.lacking_sigmoid]
+
+    @property
     def of_one_width(self) -> list[list[End]]:
         """HailoRT reads these as one type."""
         if self.decoder == nms.SSD:

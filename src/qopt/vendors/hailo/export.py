@@ -37,6 +37,7 @@ NET, FRONT = "model", "front.onnx"
 _USUAL_SOC = "hailo8"  # for a target of the user's own that lists no chips
 _MOST_FLOAT_BYTES = 2 << 30
 _LEAST_USUAL_SHARE = 0.9
+_STEPS, _WIDE_STEPS = 2**8 - 1, 2**15 - 1
 # The Model Zoo's functions that size an image in these ways, and leave its pixels from 0 to 255.
 _ZOO_RESIZES = {"stretch": "regnet_detection", "crop": "fastvit", "letterbox": "yolo_v5"}
 
@@ -69,8 +70,17 @@ def write(handover: Handover, draft: Draft) -> Written:
     decoder, config = (detector.decoder, detector.config) if detector else (None, None)
     if config:
         draft.json(NMS, config)
+    sigmoid_steps = {
+        end.raw.name: _WIDE_STEPS if _node(end.output) in plan.wide_ends else _STEPS
+        for end in (detector.with_sigmoid if detector else ())
+    }
     if handover.was_quantized:
         handover.notes.append(_what_reaches_the_chip(handover, plan))
+    if handover.was_quantized and sigmoid_steps:
+        handover.notes.append(
+            "the chip computes the heads' sigmoids and rounds their results, which the quantized "
+            "model may leave in float; `qopt evaluate` of the folder rounds them too"
+        )
     batch, soc = levels.batch_size(part), handover.target.soc or _USUAL_SOC
     common = shortcuts.TRANSFORMER_LINES if is_transformer else ()
     script = script_name(levels.usual_level(images).number)
@@ -121,12 +131,13 @@ def write(handover: Handover, draft: Draft) -> Written:
         | {"parse": {"soc": soc, "starts": starts, "ends": ends, "signals": signals}},
         float_models=[FRONT, MODEL] if front else [MODEL],
         thresholds=thresholds_in(config) if config else None,
+        sigmoid_steps=sigmoid_steps,
         photo={
             "has_nms": bool(decoder),
             "takes_bytes": any(picture.is_8_bit_colour for picture in pictures.values()),
             "chip_inputs": [(value.name, axis_order(part, value)) for value in part.inputs],
             "chip_outputs": [
-                (v.name, v.shape, dtype_name(v.dtype)) for v in part.outputs if v.producer
+                (_node(v), v.name, v.shape, dtype_name(v.dtype)) for v in part.outputs if v.producer
             ],
         },
     )

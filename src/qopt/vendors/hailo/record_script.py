@@ -31,6 +31,7 @@ from typing import Any
 import numpy as np
 
 NETWORK = "network.hn"
+SOURCES = "sources.json"  # for each output, the ONNX nodes that it comes from
 MOST_MILLISECONDS = 10_000
 
 
@@ -108,11 +109,13 @@ def on_emulator(given: argparse.Namespace) -> None:
         runner = client.ClientRunner(har=har)
         network = runner.get_hn_dict()
         record.add_file(NETWORK, json.dumps(network).encode())
+        order = network.get("net_params", {}).get("output_layers_order", [])
+        sources = [network["layers"].get(name, {}).get("original_names") or [] for name in order]
+        record.add_file(SOURCES, json.dumps(sources).encode())
         with runner.infer_context(client.InferenceContext.SDK_QUANTIZED) as context:
             results = runner.infer(context, data, batch_size=1)
             results = results if isinstance(results, list) else [results]
             for index in range(len(only)):
-                # They come in the order of the end nodes.
                 outputs = {str(place): result[index] for place, result in enumerate(results)}
                 record.add_run({name: stack[index] for name, stack in stacks.items()}, outputs)
             if given.layers:
@@ -139,6 +142,10 @@ def run_hef(record: Recording, hailo: Any, model: Any, stacks: dict[str, Any]) -
         kind = hailo.FormatType.UINT8 if is_pixels else hailo.FormatType.FLOAT32
         model.input(layer).set_format_type(kind)
     names = model.hef.get_sorted_output_names() if model.output_names[1:] else model.output_names
+    if names[1:]:
+        with record.optional("the outputs' nodes"):
+            sources = list(map(model.hef.get_original_names_from_vstream_name, names))
+            record.add_file(SOURCES, json.dumps(sources).encode())
     for name in names:
         model.output(name).set_format_type(hailo.FormatType.FLOAT32)
     seconds = []

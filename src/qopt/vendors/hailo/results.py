@@ -2,18 +2,20 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from qopt.graph.core import Array, Graph, Value
+from qopt.graph.cost import elements
 from qopt.graph.protos import numpy_dtype
 from qopt.tasks.predictions import Detections, Prediction
 from qopt.vendors.common.results import Observed, Results, checked_feed, in_shape_of
 from qopt.vendors.hailo.export import axis_order
 from qopt.vendors.hailo.finish import Input, Plan
 from qopt.vendors.hailo.network import Layer, layers_in
-from qopt.vendors.hailo.record_script import NETWORK
+from qopt.vendors.hailo.record_script import NETWORK, SOURCES
 
 _REFUSAL = re.compile(r"(\w+Error) in op (\S+?):(?: +(.*))?$", re.MULTILINE)
 _NMS_ROW = 5  # y1, x1, y2, x2 as shares of the input, and a score
@@ -36,7 +38,7 @@ def observe(chip: Graph, plan: Plan, results: Results) -> Observed:
         seen.notes.append("Hailo runs one input at a time, and the model takes a larger batch.")
         return seen
     values, ends = chip.values(), [value for value in chip.outputs if value.producer]
-    runs = list(results.runs())
+    runs, sources = list(results.runs()), results.json(SOURCES, list[set[str]]) or []
     for inputs, outputs in runs:
         feed = {
             entry.name: _as_the_model_takes_it(chip, values[entry.name], entry, inputs[entry.name])
@@ -44,10 +46,8 @@ def observe(chip: Graph, plan: Plan, results: Results) -> Observed:
             if entry.name in inputs and list(inputs[entry.name].shape) == entry.shape
         }
         seen.feeds.append(checked_feed(results, chip.inputs, feed))
-        pairs = zip(ends, outputs.values(), strict=True) if len(outputs) == len(ends) else ()
         # Without NMS, such a network's outputs may or may not have had the script's sigmoids.
-        named = {} if plan.heads else {v.name: in_shape_of(v, a, True) for v, a in pairs}
-        seen.outputs.append(named)
+        seen.outputs.append({} if plan.heads else _named(ends, list(outputs.values()), sources))
     arrays = [array for _, outputs in runs for array in outputs.values()]
     is_nms = len(arrays) == len(runs) and all(
         a.ndim == 3 and a.shape[1] == _NMS_ROW for a in arrays
@@ -58,6 +58,25 @@ def observe(chip: Graph, plan: Plan, results: Results) -> Observed:
     elif plan.heads and runs:
         seen.notes.append("The network gave no NMS results; use one of the folder's model scripts.")
     return seen
+
+
+def _named(
+    ends: Sequence[Value], arrays: Sequence[Array], sources: Sequence[set[str]]
+) -> dict[str, Array]:
+    """Each output is found by its node, else by its size, else by its place, as in photo.py."""
+    if len(arrays) != len(ends):
+        return {}
+    nodes, named = [value.producer.name for value in ends if value.producer], {}
+    listed = dict(enumerate(sources))
+    left = {place: listed.get(place, set()) & {*nodes} for place in range(len(arrays))}
+    for value, node in zip(ends, nodes, strict=True):
+        ranks = {
+            place: (node in own, not own, arrays[place].size == elements(value))
+            for place, own in left.items()
+        }
+        del left[place := max(ranks, key=ranks.__getitem__)]
+        named[value.name] = in_shape_of(value, arrays[place], channels_last=True)
+    return named
 
 
 def _as_the_model_takes_it(chip: Graph, value: Value, entry: Input, fed: Array) -> Array:

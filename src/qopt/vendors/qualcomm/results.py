@@ -20,11 +20,7 @@ class _Part(msgspec.Struct):
 def observe(folder: RecordedFolder, results: Results) -> Observed:
     chip = folder.chip
     seen, values = Observed(layers=results.arrays(results.about.layers)), chip.values()
-    if text := results.text(PARTITION):
-        try:
-            parts = msgspec.json.decode(text, type=list[_Part])
-        except msgspec.DecodeError as error:
-            raise results.damaged(f"its {PARTITION} cannot be read ({error})") from None
+    if parts := results.json(PARTITION, list[_Part]):
         seen.on_npu = {_COPY.sub("", name): part.on_npu for part in parts for name in part.nodes}
         seen.subgraphs = sum(part.on_npu for part in parts)
     for inputs, outputs in results.runs():
