@@ -112,8 +112,10 @@ class Chooser:
         found = noises(self._plan(self._asked), self._basis.statistics)
         of_weights = sum(n for cause, n in found.items() if isinstance(cause, WeightedLayer))
         share = of_weights / (sum(found.values()) or 1)
-        # Where 16-bit layers keep their 8-bit weights, nothing else removes this part of the loss.
-        lasting = 0 if self._basis.placement.scheme.wide_weights else share * (1 - quality.kept)
+        # Where 16-bit layers keep their 8-bit weights, nothing else removes this part of the loss,
+        # which may fall as slowly as the noise's amplitude.
+        is_lasting = not self._basis.placement.scheme.wide_weights
+        lasting = is_lasting * share**0.5 * (1 - quality.kept)
         return share >= _WORTH_FITTING or lasting > (1 - (self._goals.keep or 0)) / 2
 
     def _fit(self, trials: Trials) -> None:
