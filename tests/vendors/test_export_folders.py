@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import yaml
 from handed_models import (
     PIXELS,
     by_onnxruntime,
@@ -353,7 +354,8 @@ def test_a_small_map_with_many_channels_is_not_taken_for_an_image(out, target, s
     else:
         (entry,) = read_json(out / "config.json")["model"]["inputs"]
         stored = np.fromfile(out / "calibration/0_x/0000.raw", "<f4").reshape(entry["shape"])
-        assert 'layout: "NCHW"' in (out / "modelconverter.yaml").read_text()
+        (entry,) = yaml.safe_load((out / "modelconverter.yaml").read_text())["inputs"]
+        assert entry["layout"] == "NCHW"
     np.testing.assert_array_equal(stored, x.transpose(0, 2, 3, 1))
 
 

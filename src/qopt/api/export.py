@@ -3,8 +3,6 @@
 import os
 from pathlib import Path
 
-import msgspec
-
 from qopt.api.defaults import completed, completed_shapes, store_class_names
 from qopt.data.dataset import Dataset
 from qopt.data.feeds import Data
@@ -31,7 +29,6 @@ from qopt.targets.choice import TargetRequest
 from qopt.vendors.common.folder import (
     check_destination,
     check_writable_folder,
-    damaged,
     drafting,
     read_manifest,
 )
@@ -39,7 +36,7 @@ from qopt.vendors.common.inputs import refuse_other_preprocessing
 from qopt.vendors.exporting import exporting_vendor, write_folder
 from qopt.vendors.preparing import prepare
 from qopt.vendors.reports import ExportReport, FinishReport
-from qopt.vendors.vendor import vendor_named
+from qopt.vendors.vendor import vendor_of_folder
 
 
 @flat_options
@@ -133,12 +130,8 @@ def finish(folder: PathLike, file: PathLike) -> FinishReport:
     """Complete an exported folder with a file that the vendor's tool has made from it."""
     folder, file = Path(folder), Path(file)
     manifest = read_manifest(folder)
-    if (vendor := vendor_named(str(manifest.get("vendor")))) is None:
-        raise damaged(folder)
-    if not file.is_file():
-        raise QoptError(f"cannot read {file}: no such file", "check the path")
-    check_takes_files(folder, folder)
-    try:
+    with vendor_of_folder(folder, str(manifest.get("vendor"))) as vendor:
+        if not file.is_file():
+            raise QoptError(f"cannot read {file}: no such file", "check the path")
+        check_takes_files(folder, folder)
         return vendor.finish(folder, manifest.get("plan"), file)
-    except msgspec.ValidationError:
-        raise damaged(folder) from None

@@ -4,8 +4,6 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import msgspec
-
 from qopt.errors import QoptError, some_names
 from qopt.graph.core import Value
 from qopt.graph.dims import show_shape
@@ -15,7 +13,6 @@ from qopt.tasks.scoring.scores import agreement
 from qopt.tasks.scoring.uncertainty import share_kept
 from qopt.vendors.common.departures import compare_layers, compare_outputs
 from qopt.vendors.common.exported import Source, fed_source
-from qopt.vendors.common.folder import damaged
 from qopt.vendors.common.recorded import RecordedFolder
 from qopt.vendors.common.results import RECORD, Observed, Results, open_results
 from qopt.vendors.reports import (
@@ -27,7 +24,7 @@ from qopt.vendors.reports import (
     ConfirmReport,
     Disagreement,
 )
-from qopt.vendors.vendor import Vendor, trace_formats, vendor_named
+from qopt.vendors.vendor import Vendor, trace_formats, vendor_of_folder
 
 _LEAST_SHARE_KEPT = 99.0  # percent of the foreseen score
 _NO_CHANCE = 50.0  # keeping less is never excused, however few the inputs
@@ -35,9 +32,7 @@ _MOST_ERROR_LENGTH = 2000
 
 
 def confirm_folder(folder: RecordedFolder, path: Path) -> ConfirmReport:
-    if (vendor := vendor_named(folder.vendor)) is None:
-        raise damaged(folder.path)
-    with open_results(path) as results:
+    with vendor_of_folder(folder.path, folder.vendor) as vendor, open_results(path) as results:
         about = results.about
         if (about.vendor, about.models) != (folder.vendor, folder.checksums):
             raise QoptError(
@@ -45,10 +40,7 @@ def confirm_folder(folder: RecordedFolder, path: Path) -> ConfirmReport:
                 "exported again",
                 f"give the folder whose {RECORD} wrote it",
             )
-        try:
-            seen = vendor.observe(folder, folder.plan, results)
-        except msgspec.ValidationError:
-            raise damaged(folder.path) from None
+        seen = vendor.observe(folder, folder.plan, results)
         if seen.on_npu is None and not seen.feeds and not about.error:
             raise QoptError(
                 f"{path} holds nothing to compare. {' '.join(seen.notes)}".strip(),

@@ -4,15 +4,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-import msgspec
-
 from qopt.data.preprocessing import Preprocessing
 from qopt.graph.core import Value
 from qopt.options import HeadOptions
 from qopt.tasks.head import Head
 from qopt.vendors.common.exported import ExportedFolder, Predictor
-from qopt.vendors.common.folder import damaged
-from qopt.vendors.vendor import vendor_named
+from qopt.vendors.vendor import vendor_of_folder
 
 
 @dataclass(frozen=True)
@@ -36,13 +33,9 @@ class OpenFolder:
 def open_folder(path: Path, task: HeadOptions | None = None) -> OpenFolder:
     """What `task` holds replaces what the export was told."""
     folder, notes = ExportedFolder(Path(path), task), []
-    if (vendor := vendor_named(folder.vendor)) is None:
-        raise damaged(folder.path)
     steps = folder.preprocessing
-    try:
+    with vendor_of_folder(folder.path, folder.vendor) as vendor:
         predictor = vendor.predictor(folder, folder.plan)
-    except msgspec.ValidationError:
-        raise damaged(folder.path) from None
     if not folder.records_preprocessing:
         for name in vendor.inputs_fed_bgr(folder):
             steps[name] = replace(steps.get(name, Preprocessing()), swap_rb=True)

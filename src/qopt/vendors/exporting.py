@@ -72,7 +72,7 @@ def write_folder(
         no_program = "the model and its tail take the photo in two forms"
     if not no_program:
         draft.text(photo.PROGRAM, photo.program(handover, written, list(for_host)))
-    draft.text("README.md", _readme(handover, written, for_host, no_program))
+    draft.text("README.md", _readme(handover, written, for_host, no_program, vendor.records))
     renamed = {"tensors": handover.renamed_tensors, "nodes": handover.renamed_nodes}
     draft.facts = {
         "vendor": handover.target.vendor,
@@ -136,7 +136,9 @@ def _remark(handover: Handover, refused: int, unfit_names: int, obstacles: list[
     handover.notes += handover.dataset.notes
 
 
-def _readme(handover: Handover, written: Written, tails: dict[str, Graph], no_program: str) -> str:
+def _readme(
+    handover: Handover, written: Written, tails: dict[str, Graph], no_program: str, records: bool
+) -> str:
     own = {value.name for value in handover.graph.inputs}
     return text.readme(
         handover.target.vendor,
@@ -147,6 +149,7 @@ def _readme(handover: Handover, written: Written, tails: dict[str, Graph], no_pr
         calibration=handover.inputs_written,
         tails=tails,
         no_program=no_program,
+        records=records,
         head=handover.head,
         tails_read_inputs=any(v.name in own for tail in tails.values() for v in tail.inputs),
         sizings={v.name: p.sizing for v, p in handover.pictures.items() if p.sizing},

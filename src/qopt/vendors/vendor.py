@@ -8,19 +8,23 @@ from __future__ import annotations
 
 import importlib
 import pkgutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
+
+import msgspec
 
 import qopt.vendors
 from qopt.errors import QoptError, unknown_name
 from qopt.targets.target import SETTINGS_FILE, Target, load_target, shipped_targets
+from qopt.vendors.common.folder import Draft, damaged
 
 if TYPE_CHECKING:
     from qopt.analysis.trace_files import Formats, TraceFormat
     from qopt.graph.core import Graph
     from qopt.reports import CheckReport
     from qopt.vendors.common.exported import ExportedFolder, Predictor
-    from qopt.vendors.common.folder import Draft
     from qopt.vendors.common.handover import Handover, Written
     from qopt.vendors.common.recorded import RecordedFolder
     from qopt.vendors.common.results import Observed, Results
@@ -74,6 +78,17 @@ def vendor_named(name: str) -> Vendor | None:
     if name not in _packages():
         return None
     return getattr(importlib.import_module(f"{qopt.vendors.__name__}.{name}"), "VENDOR", None)
+
+
+@contextmanager
+def vendor_of_folder(folder: Path, name: str) -> Iterator[Vendor]:
+    """The one that its manifest names. A plan that the vendor cannot read is a damaged manifest."""
+    if (vendor := vendor_named(name)) is None:
+        raise damaged(folder)
+    try:
+        yield vendor
+    except msgspec.ValidationError:
+        raise damaged(folder) from None
 
 
 def all_vendors() -> dict[str, Vendor]:

@@ -67,6 +67,12 @@ def may_decode(handover: Handover, decoder: str) -> bool:
     return False
 
 
+def thresholds(handover: Handover, usual: Thresholds) -> Thresholds:
+    """A head that picks its best boxes gives each object once, and NMS at 1 drops nothing."""
+    needs_no_nms = handover.head.selection == "topk"
+    return handover.thresholds.over(replace(usual, iou=1.0) if needs_no_nms else usual)
+
+
 def proves(handover: Handover, decoder: str, formulas: Callable[[Tensors], Decoded]) -> bool:
     """Whether the vendor's `formulas`, on the NCHW raw tensors, give the model's own boxes."""
     head, count = handover.head, sum(level.cells * level.per_cell for level in handover.head.levels)

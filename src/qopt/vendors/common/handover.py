@@ -21,6 +21,7 @@ from qopt.reports import CheckReport
 from qopt.targets.target import Target
 from qopt.tasks.detections import Thresholds
 from qopt.tasks.head import Head
+from qopt.vendors.common.endings import set_outputs
 from qopt.vendors.common.inputs import Picture
 
 MODEL = "model.onnx"
@@ -112,6 +113,9 @@ class Handover:
 
     def calibration_inputs(self, most: int) -> Iterator[Feed]:
         """At most so many, spread evenly over the data if their number is known."""
+        if not self.dataset.has_data:
+            self.notes.append("there are no calibration data: add --data, or see the README")
+            return
         total = self.dataset.count
         chosen = self.dataset if total is None else self.dataset.sample(most)
         for feed in islice(chosen, most):
@@ -137,11 +141,7 @@ class Handover:
         graph = self.graph
         if len(tail := extract(graph, ends, graph.outputs)):
             self.tails.insert(0, tail)
-        for value in graph.outputs:
-            value.is_output = False
-        graph.outputs = tuple(ends)
-        for value in ends:
-            value.is_output = True
+        set_outputs(graph, ends)
         remove_dead(graph, graph)
         graph.journal.clear()
         left = set(graph.values().values())
@@ -168,10 +168,7 @@ class Handover:
         self.tails.insert(0, extract(graph, ends, graph.outputs))
         for node in leaving:
             graph.remove(node)
-        graph.outputs = tuple(ends)
-        for value in ends:
-            value.is_output = True
-        graph.journal.clear()
+        set_outputs(graph, ends)
         self.host = [node for node in self.host if node not in leaving]
         self.notes.append(f"the host runs the last {len(leaving):,} nodes in float, as tail.onnx")
 

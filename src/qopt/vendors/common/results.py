@@ -14,7 +14,7 @@ import numpy as np
 
 from qopt.data.feeds import Feed
 from qopt.errors import QoptError
-from qopt.graph.core import Array, Value
+from qopt.graph.core import Array, Graph, Value
 from qopt.graph.dims import show_shape
 from qopt.tasks.predictions import Prediction
 from qopt.vendors.common.recorder import ABOUT, RESULTS_VERSION
@@ -137,6 +137,14 @@ class Observed:
     trace_files: list[str] = field(default_factory=list)  # in place of layers: the vendor's dumps
     estimated_milliseconds: float | None = None
     notes: list[str] = field(default_factory=list)
+
+    def add_runs(self, results: Results, chip: Graph) -> None:
+        """For a tool that keeps the model's names."""
+        values = chip.values()
+        for inputs, outputs in results.runs():
+            self.feeds.append(checked_feed(results, chip.inputs, inputs))
+            known = (name for name in outputs if name in values)
+            self.outputs.append({name: in_shape_of(values[name], outputs[name]) for name in known})
 
 
 def in_shape_of(value: Value, array: Array, channels_last: bool = False) -> Array:

@@ -1,13 +1,12 @@
 """Write a folder's README, program and YAML files."""
 
-import json
 import pprint
 import textwrap
-from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any
 
 import jinja2
+import yaml
 
 import qopt.vendors
 from qopt.graph.core import Value
@@ -60,19 +59,15 @@ def _typed(value: Value) -> str:
     return dtype_name(value.dtype) + show_shape(value.shape)
 
 
-def as_yaml(content: Mapping[str, Any]) -> str:
-    """Keys must be plain words. Each value is written as JSON, which YAML reads as such."""
-    return "".join(f"{line}\n" for line in _lines(content))
+class _YamlWriter(yaml.SafeDumper):  # type: ignore[misc]
+    """The vendors' readers differ in what they take for a number, so only a word goes unquoted."""
+
+    def represent_data(self, data: Any) -> Any:
+        if isinstance(data, str) and not (data.isascii() and data.isidentifier()):
+            return self.represent_scalar("tag:yaml.org,2002:str", data, style='"')
+        self.represented_objects.clear()  # or a list that comes twice would become an alias
+        return super().represent_data(data)
 
 
-def _lines(content: Mapping[str, Any]) -> Iterator[str]:
-    for key, value in content.items():
-        if isinstance(value, dict):
-            yield f"{key}:"
-            yield from (f"  {line}" for line in _lines(value))
-        elif isinstance(value, list) and value and isinstance(value[0], dict):
-            yield f"{key}:"
-            for item in value:
-                yield from (f"  {' ' if i else '-'} {line}" for i, line in enumerate(_lines(item)))
-        else:
-            yield f"{key}: {json.dumps(value)}"
+def as_yaml(content: dict[str, Any]) -> str:
+    return str(yaml.dump(content, Dumper=_YamlWriter, sort_keys=False, default_flow_style=None))

@@ -12,6 +12,7 @@ from qopt.quant.widths import INT8
 from qopt.rewriter.edits.chip_part import needed_cut
 from qopt.tasks.head import Head, Tensors
 from qopt.vendors.common.decoder import Decoded, decline, may_decode, proves
+from qopt.vendors.common.endings import add_nodes
 from qopt.vendors.common.handover import Handover, keep_on_host
 from qopt.vendors.hailo import hailort, nms
 
@@ -162,10 +163,7 @@ def _reordered(handover: Handover, boxes: Value) -> End:
     moved = build.one("Conv", inner, weights, group=1, **plain)
     build.one("Gather", moved, order, axis=1)
     build.nodes[-1].change(outputs=(boxes,))
-    for node in build.nodes:
-        node.name = graph.fresh_name(boxes.name, f"{node.op}_node")
-        node.order = graph.order_near(layer)
-        graph.add(node)
+    add_nodes(build, layer)
     handover.precisions |= dict.fromkeys((inner, moved), handover.precision(boxes))
     return End(moved, moved)
 

@@ -1,9 +1,9 @@
 """Write the folder for Hailo's Dataflow Compiler."""
 
+import inspect
 import math
 import shlex
 from dataclasses import asdict, replace
-from importlib import resources
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,7 @@ from qopt.vendors.common.handover import MODEL, Handover, Written, keep_on_host
 from qopt.vendors.common.inputs import Picture, channels_last
 from qopt.vendors.common.names import word
 from qopt.vendors.common.text import as_yaml
-from qopt.vendors.hailo import levels, shortcuts
+from qopt.vendors.hailo import levels, optimize_script, parse_script, shortcuts
 from qopt.vendors.hailo.detector import Detector, cut_detector
 from qopt.vendors.hailo.finish import BEGIN, END, NMS, Input, Plan, normalization_lines, script_name
 from qopt.vendors.hailo.hailort import thresholds_in
@@ -90,15 +90,13 @@ def write(handover: Handover, draft: Draft) -> Written:
     starts = [value.name for value in part.inputs]
     signals = [value.name for value in part.inputs if _is_signal(part, value)]
     if signals:
-        draft.text(
-            "parse.py", (resources.files(__package__) / "parse_script.py").read_text("utf-8")
-        )
+        draft.text("parse.py", inspect.getsource(parse_script))
     for_zoo = len(inputs) == 1 and len(part.inputs[0].shape or ()) == 4 and inputs[0].shape[2] == 3
     if for_zoo:
         network = _zoo_network(soc, starts, ends, pictures.get(starts[0]))
         draft.text("network.yaml", as_yaml(network))
     if len(inputs) > 1:
-        draft.text("optimize.py", (resources.files(__package__) / "script.py").read_text("utf-8"))
+        draft.text("optimize.py", inspect.getsource(optimize_script))
     return Written(
         form=_form(len(handover.tails) > given_tails or bool(front), decoder, plan),
         check=check,
@@ -303,9 +301,6 @@ def _write_calibration(
     pictures: dict[str, Picture],
     front: Graph | None,
 ) -> None:
-    if not handover.dataset.has_data:
-        handover.notes.append("there are no calibration data: add --data, or see the README")
-        return
     stacks, as_bytes = {entry.name: Stack(draft.file(entry.file)) for entry in inputs}, set[str]()
     for value, picture in handover.pictures.items():
         size = 4 * elements(value) * min(handover.dataset.count or 0, levels.MOST_IMAGES)
@@ -318,7 +313,8 @@ def _write_calibration(
             )
     orders = {value.name: axis_order(part, value) for value in part.inputs}
     try:
-        run_front = Step(front, front.ordered(), front.outputs) if front else None
+        has_data = handover.dataset.has_data
+        run_front = Step(front, front.ordered(), front.outputs) if front and has_data else None
         for sample in handover.calibration_inputs(levels.MOST_IMAGES):
             sample |= run_front(sample) if run_front else {}
             for name, stack in stacks.items():

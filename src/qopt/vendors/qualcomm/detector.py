@@ -11,12 +11,12 @@ from qopt.graph.build import Builder
 from qopt.graph.core import Graph, Value
 from qopt.graph.extract import extract
 from qopt.graph.opsets import move_to_opset
-from qopt.graph.origin import Origin
 from qopt.graph.spelling import Unbuildable
 from qopt.quant.widths import FLOAT16
 from qopt.tasks.detections import Thresholds
 from qopt.tasks.head import Coding, Columns, Head, Layout, Level, Role
 from qopt.vendors.common import decoder
+from qopt.vendors.common.endings import end_with
 from qopt.vendors.common.exported import float_runner
 from qopt.vendors.common.handover import Handover
 from qopt.vendors.qualcomm import parser
@@ -97,8 +97,6 @@ def _obstacle(head: Head) -> str:
 def _metadata(handover: Handover) -> YoloMetadata:
     head = handover.head
     assert head.coding
-    # Such a head is trained to give each object once, and NMS at an overlap of 1 drops nothing.
-    needs_no_nms = head.selection == "topk"
     if head.coding.box != "distances":
         subtype, suffix = {"yolov5": ("yolov5",) * 2, "yolox": ("yolov6r1", "yolov6")}[
             head.coding.box
@@ -106,8 +104,10 @@ def _metadata(handover: Handover) -> YoloMetadata:
     elif head.prototypes or head.keypoint_shape:
         subtype = suffix = "yolov8"
     else:
-        subtype, suffix = ("yolov10", "yolov10") if needs_no_nms else ("yolov8", "yolov6r2")
-    limits = handover.thresholds.over(replace(_USUAL, iou=1.0) if needs_no_nms else _USUAL)
+        subtype, suffix = (
+            ("yolov10", "yolov10") if head.selection == "topk" else ("yolov8", "yolov6r2")
+        )
+    limits = decoder.thresholds(handover, _USUAL)
     numbers, masked = range(1, len(head.levels) + 1), bool(head.prototypes)
     return YoloMetadata(
         subtype=subtype,
@@ -163,17 +163,7 @@ def _add_outputs(graph: Graph, head: Head, metadata: YoloMetadata) -> list[Value
                 raise Unbuildable(f"the name {name!r}, which another tensor has")
             value.name = name
     graph.names.update(outputs)
-    last = max((node.order for node in graph), default=(0,))[0]
-    for index, node in enumerate(builder.nodes, last + 1):
-        node.name = graph.fresh_name("head", f"{node.op}_node")
-        node.order, node.origin = (index,), Origin(("export",), ())
-        graph.add(node)
-    for value in graph.outputs:
-        value.is_output = False
-    graph.outputs = tuple(outputs.values())
-    for value in graph.outputs:
-        value.is_output = True
-    graph.journal.clear()
+    end_with(builder, list(outputs.values()))
     return [value for node in builder.nodes for value in node.results]
 
 

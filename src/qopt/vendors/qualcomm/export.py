@@ -20,12 +20,12 @@ from qopt.vendors.qualcomm.finish import CONFIG, DLC, layout_of
 from qopt.vendors.qualcomm.heads import archive_heads
 from qopt.vendors.qualcomm.overrides import overrides
 from qopt.vendors.qualcomm.pixels import BYTES, holds_bytes, take_pixels, take_words
+from qopt.vendors.qualcomm.record_script import NN_DATA
 
 YAML, OVERRIDES = "modelconverter.yaml", "overrides.json"
 _MOST_INPUTS = 1024
 _NEARLY_WHITE = 250
 _STORED = {INT8: "uint8", INT16: "uint16", FLOAT16: "float16"}
-_NN_DATA = {"uint8": "U8F", "uint16": "U16F", "float16": "FP16", "float32": "FP32", "int8": "I8"}
 
 
 class _Input(NamedTuple):
@@ -192,9 +192,6 @@ def _write_calibration(
     for entry in inputs:
         # Even if empty: without a folder, modelconverter would calibrate on noise.
         draft.file(entry.folder).mkdir()
-    if not handover.dataset.has_data:
-        handover.notes.append("there are no calibration data: add --data, or see the README")
-        return _NEARLY_WHITE
     frames = [entry.value for entry in inputs if entry.dai_type and entry.value.dtype in FLOATS]
     lines, brightest = [], {value.name: 0.0 for value in frames}
     for number, sample in enumerate(map(feed, handover.calibration_inputs(_MOST_INPUTS))):
@@ -205,6 +202,8 @@ def _write_calibration(
             if name in brightest:
                 brightest[name] = max(brightest[name], float(array.max()))
         lines.append(" ".join(f"{name}:={file}" for name, file in files.items()) + "\n")
+    if not lines:
+        return _NEARLY_WHITE
     draft.text("input_list.txt", "".join(lines))
     return min(brightest.values(), default=_NEARLY_WHITE)
 
@@ -299,6 +298,6 @@ def _for_readme(handover: Handover, entry: _Input, stored: dict[str, Any]) -> di
     facts = {
         "params": params and params.with_sign(False),
         "span": params and params.span,
-        "nn_type": _NN_DATA.get(stored["dtype"], "INT"),
+        "nn_type": NN_DATA.get(stored["dtype"], "INT"),
     }
     return entry._asdict() | stored | facts | {"is_float": entry.value.dtype in FLOATS}

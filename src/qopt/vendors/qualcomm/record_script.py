@@ -66,6 +66,30 @@ def as_onnx(feed: dict[str, Any]) -> dict[str, Any]:
     return arrays
 
 
+def open_session(model: str | bytes, log_level: int = ERRORS_ONLY) -> Any:
+    """On the emulated Hexagon V73."""
+    import onnxruntime
+    import onnxruntime_qnn
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = log_level
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    backend = {"backend_path": onnxruntime_qnn.get_qnn_htp_path(), **BACKEND}
+    options.add_provider_for_devices(emulated_devices(), backend)
+    return onnxruntime.InferenceSession(model, options, enable_fallback=False)
+
+
+def emulated_devices() -> list[Any]:
+    import onnxruntime
+    import onnxruntime_qnn
+
+    if not any(device.ep_name == PROVIDER for device in onnxruntime.get_ep_devices()):
+        library = onnxruntime_qnn.get_library_path()
+        onnxruntime.register_execution_provider_library(PROVIDER, library)
+    return [device for device in onnxruntime.get_ep_devices() if device.ep_name == PROVIDER]
+
+
 def on_emulator(given: argparse.Namespace, feeds: list[dict[str, Any]]) -> None:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
@@ -75,20 +99,6 @@ def on_emulator(given: argparse.Namespace, feeds: list[dict[str, Any]]) -> None:
     except ImportError as error:
         fail(f"{error}; run: pip install onnxruntime-qnn onnx")
     onnxruntime.set_default_logger_severity(ERRORS_ONLY)
-    if not any(device.ep_name == PROVIDER for device in onnxruntime.get_ep_devices()):
-        library = onnxruntime_qnn.get_library_path()
-        onnxruntime.register_execution_provider_library(PROVIDER, library)
-
-    def session(model: Any) -> Any:
-        options = onnxruntime.SessionOptions()
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-        devices = [device for device in onnxruntime.get_ep_devices() if device.ep_name == PROVIDER]
-        backend = {"backend_path": onnxruntime_qnn.get_qnn_htp_path(), **BACKEND}
-        options.add_provider_for_devices(devices, backend)
-        return onnxruntime.InferenceSession(
-            model.SerializeToString(), options, enable_fallback=False
-        )
 
     def run(npu: Any, feed: dict[str, Any]) -> dict[str, Any]:
         results = npu.run(None, as_onnx(feed))
@@ -99,7 +109,7 @@ def on_emulator(given: argparse.Namespace, feeds: list[dict[str, Any]]) -> None:
     model = onnx.load(quantized if quantized.exists() else HERE / "model.onnx")
     source = f"Qualcomm's emulator (onnxruntime-qnn {onnxruntime_qnn.__version__})"
     with recording(given, source + ("" if quantized.exists() else ", in float16")) as record:
-        npu = session(model)
+        npu = open_session(model.SerializeToString())
         parts = [
             {"on_npu": part.ep_name == PROVIDER, "nodes": [node.name for node in part.get_nodes()]}
             for part in npu.get_provider_graph_assignment_info()
@@ -110,7 +120,7 @@ def on_emulator(given: argparse.Namespace, feeds: list[dict[str, Any]]) -> None:
         if given.layers:
             with record.optional("the layers"):
                 expose_layers(model.graph)
-                record.add_layers(run(session(model), feeds[0]))
+                record.add_layers(run(open_session(model.SerializeToString()), feeds[0]))
 
 
 def expose_layers(graph: Any) -> None:

@@ -5,7 +5,7 @@ import re
 import msgspec
 
 from qopt.vendors.common.recorded import RecordedFolder
-from qopt.vendors.common.results import Observed, Results, checked_feed, in_shape_of
+from qopt.vendors.common.results import Observed, Results
 from qopt.vendors.qualcomm import archive
 from qopt.vendors.qualcomm.record_script import PARTITION
 
@@ -18,16 +18,11 @@ class _Part(msgspec.Struct):
 
 
 def observe(folder: RecordedFolder, results: Results) -> Observed:
-    chip = folder.chip
-    seen, values = Observed(layers=results.arrays(results.about.layers)), chip.values()
+    chip, seen = folder.chip, Observed(layers=results.arrays(results.about.layers))
     if parts := results.json(PARTITION, list[_Part]):
         seen.on_npu = {_COPY.sub("", name): part.on_npu for part in parts for name in part.nodes}
         seen.subgraphs = sum(part.on_npu for part in parts)
-    for inputs, outputs in results.runs():
-        seen.feeds.append(checked_feed(results, chip.inputs, inputs))
-        seen.outputs.append(
-            {name: in_shape_of(values[name], a) for name, a in outputs.items() if name in values}
-        )
+    seen.add_runs(results, chip)
     shapes = {value.name: value.shape for value in chip.outputs}
     fit = all({name: a.shape for name, a in run.items()} == shapes for run in seen.outputs)
     if seen.outputs and fit and archive.yolo_heads(folder.path):

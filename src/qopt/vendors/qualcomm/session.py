@@ -2,36 +2,17 @@
 
 import json
 import sys
-from functools import cache
 from pathlib import Path
 from typing import Any
 
-import onnxruntime
-import onnxruntime_qnn
+from qopt.vendors.qualcomm import record_script
+from qopt.vendors.qualcomm.record_script import PROVIDER, emulated_devices
 
-PROVIDER = "QNNExecutionProvider"
 _FATAL_ONLY = 4
-# Without these two it emulates an older core, whose numbers differ.
-_SM8550 = {"soc_model": "43", "htp_arch": "73"}
-
-
-@cache
-def _devices() -> list[Any]:
-    onnxruntime.register_execution_provider_library(PROVIDER, onnxruntime_qnn.get_library_path())
-    return [device for device in onnxruntime.get_ep_devices() if device.ep_name == PROVIDER]
 
 
 def open_session(model: str | bytes) -> Any:
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level = _FATAL_ONLY
-    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    backend = {
-        "backend_path": onnxruntime_qnn.get_qnn_htp_path(),
-        "offload_graph_io_quantization": "0",
-    }
-    options.add_provider_for_devices(_devices(), backend | _SM8550)
-    return onnxruntime.InferenceSession(model, options, enable_fallback=False)
+    return record_script.open_session(model, _FATAL_ONLY)
 
 
 def refused_nodes(session: Any) -> list[tuple[str, str]]:
@@ -45,7 +26,7 @@ def refused_nodes(session: Any) -> list[tuple[str, str]]:
 
 
 def main(model: str, answer: str) -> None:
-    _devices()  # a failure here is the installation's, and leaves no answer
+    emulated_devices()  # a failure here is the installation's, and leaves no answer
     Path(answer).write_text("{}")
     try:
         found: dict[str, Any] = {"refused": refused_nodes(open_session(model))}

@@ -3,7 +3,6 @@
 import colorsys
 from typing import Any
 
-import yaml
 from onnx import TensorProto
 
 from qopt.graph.build import Builder
@@ -11,11 +10,12 @@ from qopt.graph.core import Graph, Value
 from qopt.graph.extract import extract
 from qopt.graph.protos import dtype_name
 from qopt.tasks.head import DETECTION_TASKS, Head
+from qopt.vendors.common.endings import end_with
 from qopt.vendors.common.folder import Draft
 from qopt.vendors.common.handover import MODEL, Handover
 from qopt.vendors.common.inputs import Picture
 from qopt.vendors.common.photo import why_no_program
-from qopt.vendors.ti.endings import end_with
+from qopt.vendors.common.text import as_yaml
 
 APP_MODEL, APP_ARTIFACTS = f"model/{MODEL}", "artifacts/app"
 _GOLDEN_SECTION = 0.618  # of the colour wheel, which keeps neighbouring classes apart
@@ -45,12 +45,8 @@ def write(handover: Handover, model: Graph, draft: Draft) -> None:
     if head.task == "segmentation" and head.activation != "argmax":
         _end_in_classes(model, head)
     draft.model(APP_MODEL, model)
-    draft.text("param.yaml", _as_yaml(_params(head, picture, model)))
-    draft.text("dataset.yaml", _as_yaml(_dataset(head)))
-
-
-def _as_yaml(content: dict[str, Any]) -> str:
-    return str(yaml.safe_dump(content, sort_keys=False, default_flow_style=None))
+    draft.text("param.yaml", as_yaml(_params(head, picture, model)))
+    draft.text("dataset.yaml", as_yaml(_dataset(head)))
 
 
 def _end_in_classes(model: Graph, head: Head) -> None:

@@ -16,8 +16,8 @@ from qopt.errors import QoptError
 from qopt.graph.build import Builder
 from qopt.graph.core import Graph, Value
 from qopt.tasks.detections import Thresholds
+from qopt.vendors.common.endings import end_with
 from qopt.vendors.ti import prototxt
-from qopt.vendors.ti.endings import end_with
 from qopt.vendors.ti.prototxt import Message
 
 SSD, DISTANCES = "CENTER_SIZE", "CODE_TYPE_DIST2BBOX"

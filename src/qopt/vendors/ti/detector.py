@@ -22,11 +22,11 @@ from qopt.tasks.detections import Thresholds
 from qopt.tasks.head import Columns, Head, Tensors
 from qopt.tasks.predictions import Prediction
 from qopt.vendors.common import decoder
+from qopt.vendors.common.endings import end_with
 from qopt.vendors.common.exported import ExportedFolder, Predictor, Runner, float_runner
 from qopt.vendors.common.handover import MODEL, Handover, keep_on_host
 from qopt.vendors.ti import detection_layer, meta_arch
 from qopt.vendors.ti.detection_layer import DetectionLayer
-from qopt.vendors.ti.endings import end_with
 from qopt.vendors.ti.meta_arch import Joined, Made, MetaArch, UnfitHead
 
 FILE = "meta_arch.prototxt"
@@ -53,9 +53,7 @@ def hand_over(handover: Handover) -> Detector | None:
     if not decoder.may_decode(handover, _DECODER):
         return None
     graph, head = handover.graph, handover.head
-    usual = meta_arch.USUAL_THRESHOLDS
-    # A head that picks its best boxes is trained to give each object once, and needs no NMS.
-    usual = replace(usual, iou=1.0) if head.selection == "topk" else usual
+    limits = decoder.thresholds(handover, meta_arch.USUAL_THRESHOLDS)
 
     def unused_name(name: str) -> str:
         taken = name in graph.names
@@ -63,7 +61,7 @@ def hand_over(handover: Handover) -> Detector | None:
         return graph.fresh_name(name, "tidl") if taken else name
 
     try:
-        described = meta_arch.describe(head, handover.thresholds.over(usual), unused_name)
+        described = meta_arch.describe(head, limits, unused_name)
         layer = detection_layer.read(described.text, FILE)
         _check_one_subgraph(handover)
         if not _is_proved(handover, layer, described.made):

@@ -1,8 +1,8 @@
 """Write the folder for TI's edgeai-tidl-tools."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from importlib import resources
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ from qopt.targets.target import Target
 from qopt.vendors.common.folder import Draft
 from qopt.vendors.common.handover import MODEL, Handover, Written, keep_on_host
 from qopt.vendors.common.names import word
-from qopt.vendors.ti import demo_apps, detector
+from qopt.vendors.ti import demo_apps, detector, script
 
 OPTIONS_VERSION = 1
 SCRIPT, FLOAT_MODEL = "tidl.py", "float.onnx"
@@ -124,7 +124,7 @@ def write(handover: Handover, draft: Draft) -> Written:
         "compile": options,
     }
     draft.json("options.json", settings)
-    draft.text(SCRIPT, (resources.files(__package__) / "script.py").read_text("utf-8"))
+    draft.text(SCRIPT, inspect.getsource(script))
     form = (
         "an 8-bit QDQ model"
         if as_qdq
@@ -264,11 +264,6 @@ def _range(handover: Handover, value: Value) -> tuple[float, float]:
 
 
 def _write_calibration(handover: Handover, draft: Draft) -> int:
-    if not handover.dataset.has_data:
-        handover.notes.append(
-            f"there are no calibration data: add --data, or see `{SCRIPT} --help`"
-        )
-        return 0
     for number, sample in enumerate(handover.calibration_inputs(_MOST_FRAMES)):
         arrays = [sample[value.name] for value in handover.graph.inputs]
         np.savez(draft.file(f"calibration/{number:04}.npz"), *arrays)

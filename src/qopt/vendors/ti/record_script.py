@@ -12,8 +12,6 @@ from qopt.vendors.common.recorder import HERE, Recording, common_arguments, fail
 
 # isort: split
 import argparse
-import json
-import os
 import platform
 import statistics
 import time
@@ -42,8 +40,7 @@ def save_traces(record: Recording, model: Path, options: dict[str, Any], feed: A
     before = tidl.trace_files()
     with tidl.on_tidl(model, {**options, "debug_level": WITH_FLOATS}) as npu:
         npu.run(None, feed)
-    new = [path for path, changed in tidl.trace_files().items() if before.get(path) != changed]
-    if not new:
+    if not (new := tidl.new_traces(before)):
         raise FileNotFoundError(f"TIDL wrote no traces to {tidl.TRACES}")
     for path in (*new, *Path(options["artifacts_folder"]).rglob("*layer_info.txt")):
         record.add_file("traces/" + path.name, path.read_bytes())
@@ -56,17 +53,14 @@ def main(argv: list[str] | None = None) -> None:
     common_arguments(parser, data="a folder such as calibration/")
     given, others = parser.parse_known_args(argv)
     of_tidl = tidl.arguments(["run", *others])
-    settings = json.loads((HERE / "options.json").read_bytes())
-    for name, value in settings["environment"].items():
-        os.environ.setdefault(name, value)
+    if of_tidl.app:
+        fail("the demo apps' model is not the one that qopt predicted; compile without --app")
+    settings = tidl.read_settings()
     options = tidl.provider_options(settings, of_tidl)
     artifacts = Path(options["artifacts_folder"])
     if not artifacts.is_dir():
         fail(f"there is no {artifacts}; run `tidl.py compile` with the same options first")
-    data = given.data or HERE / "calibration"
-    files = sorted(data.glob("*.np[yz]"))
-    if not files:
-        fail(f"{data} holds no .npz or .npy files; export with --data, or give --data here")
+    files = tidl.frame_files(given.data or HERE / "calibration")
     feeds = [tidl.frame(files[i], settings["inputs"]) for i in spread(len(files), given.inputs)]
     model = HERE / settings["model" if options.get(tidl.PREQUANTIZED) else "float_model"]
     on_board = platform.machine() == "aarch64"

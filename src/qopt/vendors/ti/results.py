@@ -10,7 +10,7 @@ from qopt.graph.core import Array, Graph
 from qopt.tasks.decoding import decode
 from qopt.tasks.predictions import Prediction
 from qopt.vendors.common.recorded import RecordedFolder
-from qopt.vendors.common.results import Observed, Results, checked_feed, in_shape_of
+from qopt.vendors.common.results import Observed, Results
 from qopt.vendors.ti import detector
 
 _ALLOWED, _NODES = "allowedNode.txt", "tempDir/graphvizInfo.txt"
@@ -32,11 +32,7 @@ def observe(folder: RecordedFolder, raw_tensors: Sequence[str], results: Results
             _place(seen, results, nodes, {index for part in subgraphs for index in part})
     if seen.on_npu is None:
         seen.notes.append(f"The artifacts lacked {_ALLOWED} or {_NODES}, which hold the partition.")
-    for inputs, outputs in results.runs():
-        seen.feeds.append(checked_feed(results, chip.inputs, inputs))
-        seen.outputs.append(
-            {v.name: in_shape_of(v, outputs[v.name]) for v in chip.outputs if v.name in outputs}
-        )
+    seen.add_runs(results, chip)
     if raw_tensors and seen.outputs:
         if not all(_fit(chip, outputs) for outputs in seen.outputs):
             raise results.damaged("its outputs are not the rows of TIDL's detection layer")

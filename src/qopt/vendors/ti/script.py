@@ -94,6 +94,12 @@ def frame(path: Path, names: list[str]) -> dict[str, Any]:
     return {name: stored[keys[index]] for index, name in enumerate(names)}
 
 
+def frame_files(folder: Path) -> list[Path]:
+    if not (files := sorted(folder.resolve().glob("*.np[yz]"))):
+        fail(f"{folder} holds no .npz or .npy files; export with --data, or give --data here")
+    return files
+
+
 def session(model: Path, provider: str | None = None, options: dict[str, Any] | None = None) -> Any:
     import onnxruntime
 
@@ -286,6 +292,10 @@ def trace_files() -> dict[Path, int]:
     return {path: path.stat().st_mtime_ns for path in TRACES.glob("*tidl_trace*")}
 
 
+def new_traces(before: dict[Path, int]) -> list[Path]:
+    return [path for path, time in trace_files().items() if before.get(path) != time]
+
+
 def run_model(
     model: Path, cpu: Any, options: dict[str, Any], files: list[Path], given: argparse.Namespace
 ) -> None:
@@ -298,8 +308,7 @@ def run_model(
     with on_tidl(model, options) as npu:
         (compare_objects if META_ARCH in options else compare)(npu, cpu, files, names)
     if given.traces:
-        new = [path for path, time in trace_files().items() if before.get(path) != time]
-        if not new:
+        if not (new := new_traces(before)):
             fail(f"TIDL wrote no traces to {TRACES}")
         given.traces.mkdir(parents=True, exist_ok=True)
         for path in new:
@@ -332,10 +341,7 @@ def infer(feeds: dict[str, Any]) -> dict[str, Any]:
 
 def main(argv: list[str] | None = None) -> None:
     given, settings = arguments(argv), read_settings()
-    files = sorted(given.data.resolve().glob("*.np[yz]"))
-    if not files:
-        fail(f"{given.data} holds no .npz or .npy files; export with --data, or give --data here")
-    options = provider_options(settings, given)
+    files, options = frame_files(given.data), provider_options(settings, given)
     model = HERE / settings["model" if options.get(PREQUANTIZED) else "float_model"]
     reference = HERE / settings["float_model"]
     if given.app:
