@@ -16,7 +16,7 @@ IMAGES = 2
 INT8_KERNELS = "session.qdqisint8allowed"  # or else it leaves int8 with two readers in float
 MODELS = (
     "resnet18 efficientnet_lite0 shufflenet_v2 lraspp rtmpose_s ppocr_cls ppocr_det ppocr_rec "
-    "yolo11n yoloe_11s_seg"
+    "yolox_nano yolo11n yoloe_11s_seg"
 )
 
 
@@ -35,7 +35,8 @@ def cut_at_quantizers(model: onnx.ModelProto, seen: dict) -> tuple[onnx.ModelPro
     return model, codes
 
 
-def by_layer(path, item: dict, entry: str) -> str:
+def wrong_codes(path, item: dict, entry: str) -> tuple[Counter[str], int]:
+    """By operator, and the number of codes that were compared."""
     model, simulator = onnx.load(path), qopt.Simulator(path)
     known = simulator.inspect(item)
     makers = {name: node for node in model.graph.node for name in node.output}
@@ -53,7 +54,13 @@ def by_layer(path, item: dict, entry: str) -> str:
     for node, array in zip(quantizers, expected, strict=True):
         op = makers[node.input[0]].op_type if node.input[0] in makers else "input"
         wrong[op] += int(np.count_nonzero(seen[node.output[0]].data != array))
-    return f"{dict(+wrong) or 0} of {sum(a.size for a in expected):,} in {len(expected)} layers"
+    return wrong, sum(array.size for array in expected)
+
+
+def by_layer(path, items: list[dict], entry: str) -> str:
+    """On the same images as end to end: one code in millions is enough to part the results."""
+    wrong, totals = zip(*(wrong_codes(path, item, entry) for item in items), strict=True)
+    return f"{dict(sum(wrong, Counter())) or 0} of {sum(totals):,}"
 
 
 def end_to_end(found: list[np.ndarray], oracle, items: list[dict]) -> str:
@@ -74,7 +81,7 @@ def main() -> None:
             found = [array for item in items for array in simulator.run(item).values()]
             result = end_to_end(found, session(path, 1, entry), items)
             if kind == "uint8" or not result.startswith("0 "):
-                print(f"  {kind}, layer by layer:", by_layer(path, items[0], entry))
+                print(f"  {kind}, layer by layer:", by_layer(path, items, entry))
             print(f"  {kind}, end to end:", result, flush=True)
             if not result.startswith("0 "):
                 # Float layers that onnxruntime turns channels last add up in another order.
