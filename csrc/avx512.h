@@ -1,19 +1,13 @@
 /* The part of the vector layer that needs only AVX-512 BW and VL, with or without VNNI. */
 
-/* 32 bits of each lane's product, from bit 31 or bit 32 on. */
-INLINE vi32 product_from(int bit, vi32 a, vi32 b, int nudge)
+INLINE vi32 high_product(vi32 a, vi32 b, int nudge)
 {
     __m512i half = _mm512_set1_epi64(nudge << 30);
     __m512i even = _mm512_mul_epi32((__m512i)a, (__m512i)b) + half;
     __m512i odd = _mm512_mul_epi32(_mm512_srli_epi64((__m512i)a, 32),
                                    _mm512_srli_epi64((__m512i)b, 32)) + half;
-    if (bit == 31)
-        odd += odd;
-    return (vi32)_mm512_mask_blend_epi32(0xAAAA, _mm512_srli_epi64(even, bit), odd);
+    return (vi32)_mm512_mask_blend_epi32(0xAAAA, _mm512_srli_epi64(even, 31), odd + odd);
 }
-
-INLINE vi32 high_product(vi32 a, vi32 b, int nudge) { return product_from(31, a, b, nudge); }
-INLINE vi32 high_word(vi32 a, vi32 b, int nudge) { return product_from(32, a, b, nudge); }
 
 INLINE vi32 round_even(vf32 v)
 {
@@ -24,6 +18,20 @@ INLINE vi32 round_even(vf32 v)
 INLINE vi32 round_int32(vf32 v) { return (vi32)_mm512_cvtps_epi32(v); }
 
 INLINE vf32 fused_multiply_add(vf32 a, vf32 b, vf32 c) { return _mm512_fmadd_ps(a, b, c); }
+
+INLINE vf32 choose_by_sign(vi32 v, vf32 otherwise, vf32 negative)
+{
+    return (vf32)(((vi32)negative & v >> 31) | ((vi32)otherwise & ~(v >> 31)));
+}
+
+INLINE int any_low_half_below(const vi32 *v, size_t count, int limit)
+{
+    const __m512i upper_bits = _mm512_set1_epi32(0x10000 - limit);
+    __mmask16 above = 0xFFFF;
+    UNROLLED for (size_t i = 0; i < count; i++)
+        above = _mm512_mask_test_epi32_mask(above, (__m512i)v[i], upper_bits);
+    return above != 0xFFFF;
+}
 
 INLINE vi32 clamp(vi32 v, vi32 low, vi32 high)
 {
@@ -41,14 +49,13 @@ INLINE __m512i load_two_panels(const void *first, const void *second)
                               _mm256_loadu_si256(second), 1);
 }
 
-INLINE vi8 pack_bytes(const vi32 v[4], int zero, int low, int high)
+INLINE vi8 pack_bytes(const vi32 v[4], int zero, int high)
 {
     __m512i offset = _mm512_set1_epi16((short)zero);
     __m512i first = _mm512_adds_epi16(_mm512_packs_epi32((__m512i)v[0], (__m512i)v[1]), offset);
     __m512i second = _mm512_adds_epi16(_mm512_packs_epi32((__m512i)v[2], (__m512i)v[3]), offset);
-    __m512i bytes = _mm512_packs_epi16(first, second);
-    bytes = _mm512_max_epi8(bytes, _mm512_set1_epi8((char)low));
-    bytes = _mm512_min_epi8(bytes, _mm512_set1_epi8((char)high));
+    __m512i bytes = _mm512_packus_epi16(first, second);
+    bytes = _mm512_min_epu8(bytes, _mm512_set1_epi8((char)high));
     vi32 order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
     return (vi8)_mm512_permutexvar_epi32((__m512i)order, bytes);
 }

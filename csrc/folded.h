@@ -2,7 +2,7 @@
  * a saturating int16, as x86's does before VNNI.
  *
  * A code less the middle of its range has a magnitude of at most 128, and two such products
- * with weights of at most 127 fit. So the magnitudes are multiplied, and the signs folded away:
+ * with weights of int8 fit. So the magnitudes are multiplied, and the signs folded away:
  *
  *   x0 w0 + x1 w1 = sign(x0) * (|x0| w0 + |x1| (+-w1)),  minus where the two signs differ
  *
@@ -12,7 +12,7 @@
  *
  * A panel is FOLDED_VECTORS wide, and has the four variants for each step: variant v
  * negates the word's second weight if v & 1, and its fourth if v & 2. A window's codes are one
- * run, padded to a whole piece of 4 steps.
+ * run, which is folded in pieces of 4 steps. Only the last may be shorter.
  */
 
 #define FOLDED_PANEL (FOLDED_VECTORS * LANES)
@@ -33,15 +33,17 @@ struct piece {
     uint32_t variants[FOLDED_ROWS][4]; /* byte offsets */
 };
 
+INLINE size_t count_pieces(size_t steps) { return divide_up(steps, 4); }
+
 /* With a spare piece, which is read ahead but not used. */
 INLINE size_t folded_bytes(size_t rows, size_t steps)
 {
-    return (steps / 4 * divide_up(rows, FOLDED_ROWS) + 1) * sizeof(struct piece);
+    return (count_pieces(steps) * divide_up(rows, FOLDED_ROWS) + 1) * sizeof(struct piece);
 }
 
 INLINE size_t chunk_pieces(size_t steps)
 {
-    return divide_up(steps / 4, divide_up(steps / 4, CHUNK_PIECES));
+    return divide_up(count_pieces(steps), divide_up(count_pieces(steps), CHUNK_PIECES));
 }
 
 /* Folds rows of codes, which `flip` makes int8. The last row fills up the last tile. Both
@@ -53,8 +55,8 @@ static void fold_rows(const char *const *starts, size_t rows, size_t steps, char
     const __m256i negated_offsets = _mm256_unpacklo_epi16(_mm256_set1_epi16(-VARIANT_BYTES),
                                                           _mm256_set1_epi16(-2 * VARIANT_BYTES));
     const size_t longest = chunk_pieces(steps);
-    for (size_t first = 0; first < steps / 4; first += longest) {
-        const size_t end = smaller(first + longest, steps / 4);
+    for (size_t first = 0; first < count_pieces(steps); first += longest) {
+        const size_t end = smaller(first + longest, count_pieces(steps));
         for (size_t row = 0; row < rows; row += FOLDED_ROWS) {
             const char *upper = starts[row], *lower = starts[smaller(row + 1, rows - 1)];
             for (size_t k = 16 * first; k < 16 * end; k += 16, to++) {
@@ -77,6 +79,41 @@ INLINE size_t nth_variant(const struct piece *pieces, size_t n)
     return early(pieces[n / (4 * FOLDED_ROWS)].variants[n % FOLDED_ROWS][n / FOLDED_ROWS % 4]);
 }
 
+/* Where a tile's loop is, and what it has loaded ahead. */
+struct cursor {
+    const struct piece *x;
+    size_t variant[VARIANTS_AHEAD];
+    struct lookahead ahead;
+};
+
+INLINE void start_variants(struct cursor *at)
+{
+    UNROLLED for (size_t n = 0; n < VARIANTS_AHEAD - 1; n++)
+        at->variant[n] = nth_variant(at->x, n);
+}
+
+/* Multiplies a piece's first `steps`, and moves on to the next piece. */
+INLINE void multiply_piece(struct cursor *at, size_t steps, const char *weights, size_t vectors,
+                           vi32 sum[][FOLDED_VECTORS])
+{
+    UNROLLED for (size_t n = 0; n < 4 * FOLDED_ROWS; n++) {
+        const size_t step = n / FOLDED_ROWS, i = n % FOLDED_ROWS, later = n + VARIANTS_AHEAD - 1;
+        if (step == steps)
+            break;
+        if (n % (2 * FOLDED_ROWS) == 0) {
+            __builtin_prefetch((const void *)at->ahead.next, 0, 2);
+            at->ahead.next += at->ahead.stride;
+        }
+        at->variant[later % VARIANTS_AHEAD] = nth_variant(at->x, later);
+        const char *w = weights + at->variant[n % VARIANTS_AHEAD] + step * FOLDED_STEP_BYTES;
+        dot_folded(sum[i], &at->x->magnitudes[i][step], &at->x->signs[i][step], (const vi32 *)w,
+                   vectors);
+    }
+    at->x++;
+    if (steps < 4)
+        start_variants(at);
+}
+
 /* Multiplies folded rows by a packed panel's first `vectors`, into whole tiles of rows of
  * FOLDED_PANEL sums. */
 INLINE void multiply_folded_by(const struct piece *x, size_t rows, size_t steps,
@@ -84,40 +121,28 @@ INLINE void multiply_folded_by(const struct piece *x, size_t rows, size_t steps,
 {
     const size_t longest = chunk_pieces(steps) * 4 * FOLDED_STEP_BYTES;
     const size_t tiles = divide_up(rows, FOLDED_ROWS);
-    const size_t stride = smaller(2 * FOLDED_STEP_BYTES / (unsigned)tiles, 64);
     const int32_t *const sums_end = sums + tiles * FOLDED_ROWS * FOLDED_PANEL;
     const char *const first = (const char *)(panel + 2 * FOLDED_PANEL);
     const char *const last = first + steps * FOLDED_STEP_BYTES;
-    size_t variant[VARIANTS_AHEAD];
-    UNROLLED for (size_t n = 0; n < VARIANTS_AHEAD - 1; n++)
-        variant[n] = nth_variant(x, n);
+    struct cursor at = {.x = x};
+    at.ahead.stride = smaller(2 * FOLDED_STEP_BYTES / (unsigned)tiles, 64);
+    start_variants(&at);
 
     for (const char *chunk = first, *end; chunk < last; chunk = end) {
         end = chunk + smaller(longest, (size_t)(last - chunk));
-        uintptr_t ahead = (uintptr_t)end;
+        const size_t rest = end == last ? steps % 4 : 0;
+        const char *const pieces_end = end - rest * FOLDED_STEP_BYTES;
+        at.ahead.next = (uintptr_t)end;
         for (int32_t *tile = sums; tile < sums_end; tile += FOLDED_ROWS * FOLDED_PANEL) {
             vi32 sum[FOLDED_ROWS][FOLDED_VECTORS] = {0};
             UNROLLED for (size_t i = 0; i < FOLDED_ROWS; i++)
                 UNROLLED for (size_t j = 0; j < vectors; j++)
                     sum[i][j] =
                         load((chunk == first ? panel : tile + i * FOLDED_PANEL) + j * LANES);
-            const char *weights = chunk;
-            do {
-                UNROLLED for (size_t n = 0; n < 4 * FOLDED_ROWS; n++) {
-                    const size_t step = n / FOLDED_ROWS, i = n % FOLDED_ROWS,
-                                 later = n + VARIANTS_AHEAD - 1;
-                    if (n % (2 * FOLDED_ROWS) == 0) {
-                        __builtin_prefetch((const void *)ahead, 0, 2);
-                        ahead += stride;
-                    }
-                    variant[later % VARIANTS_AHEAD] = nth_variant(x, later);
-                    const char *w =
-                        weights + variant[n % VARIANTS_AHEAD] + step * FOLDED_STEP_BYTES;
-                    dot_folded(sum[i], &x->magnitudes[i][step], &x->signs[i][step],
-                               (const vi32 *)w, vectors);
-                }
-                x++;
-            } while ((weights += 4 * FOLDED_STEP_BYTES) < end);
+            for (const char *w = chunk; w < pieces_end; w += 4 * FOLDED_STEP_BYTES)
+                multiply_piece(&at, 4, w, vectors, sum);
+            if (rest)
+                multiply_piece(&at, rest, pieces_end, vectors, sum);
             UNROLLED for (size_t i = 0; i < FOLDED_ROWS; i++)
                 UNROLLED for (size_t j = 0; j < vectors; j++)
                     store(tile + i * FOLDED_PANEL + j * LANES, sum[i][j]);
@@ -160,15 +185,15 @@ static int folded(const struct qopt_call *call, size_t part, size_t parts)
         portion(call, call->y.rows, FOLDED_ROWS, divide_up(channels, FOLDED_PANEL), part, parts);
     struct bands b = plan_bands(call, mine.pixels, folded_bytes(FOLDED_ROWS, steps) / FOLDED_ROWS);
     const int gathers = plan->window.kernel[0] > 1;
-    /* Folding can do the work of staging. What it reads past a pixel's codes meets weights of 0,
+    /* Folding can do the work of staging. What it reads past a pixel's codes counts for nothing,
      * but must lie within the input. */
-    const size_t beyond = 4 * steps - call->x.channels;
+    const size_t line_bytes = 16 * count_pieces(steps), beyond = line_bytes - call->x.channels;
     if (b.pointwise && call->x.rows > beyond)
         b.readable = call->x.rows - beyond;
 
     const size_t bytes[] = {b.staged_bytes, b.block * sizeof(char *), folded_bytes(b.block, steps),
                             b.block * FOLDED_PANEL * sizeof(int32_t),
-                            gathers ? b.block * 4 * steps + VECTOR_BYTES : 0};
+                            gathers ? b.block * line_bytes + VECTOR_BYTES : 0};
     void *memory[5];
     if (reserve(5, bytes, memory))
         return 1;
@@ -177,7 +202,7 @@ static int folded(const struct qopt_call *call, size_t part, size_t parts)
 
     while (next_block(&b, memory[0], starts)) {
         if (gathers)
-            gather_windows(&b, starts, b.rows, memory[4], 4 * steps);
+            gather_windows(&b, starts, b.rows, memory[4], line_bytes);
         fold_rows(starts, b.rows, steps, b.in_place ? (char)plan->product.origin : 0, memory[2]);
         for (size_t panel = mine.panels.begin; panel < mine.panels.end; panel++) {
             const size_t channel = panel * FOLDED_PANEL;

@@ -1,77 +1,101 @@
-/* Depthwise convolution of bytes that pairs its taps in registers, as it multiplies.
+/* Depthwise convolution of bytes that pairs its taps in registers, as it multiplies. The window is
+ * 3 or 5 adjacent pixels wide, and moves across by 1 or 2.
  *
- * depthwise.h stages each pair once, which pays if many outputs use it. Here the staged input is
- * only a padded copy, and any two taps make a pair. An odd last one pairs with a weight of 0.
+ * A word pairs a pixel with the one below it, and serves every output of a tile whose window holds
+ * it. In an odd last row of the window it pairs a pixel with the next, and the last tap with a
+ * weight of 0.
+ *
+ * The staged input is only a padded copy, and a block of pixels is finished before the next. So
+ * threads keep out of each other's cache lines, which they cannot in depthwise.h.
  */
 
-#define INTERLEAVED_ROWS 4
+#define INTERLEAVED_TILE 4
 
-INLINE void multiply_interleaved(const struct product *p, size_t first, size_t rows, int32_t *sums)
+struct slider {
+    size_t across, stride, tile; /* constants, so that a tile's sums stay in registers */
+    size_t down, down_bytes, pixel_bytes;
+};
+
+/* Adds a row of words, from `x` and from `partner` bytes on, for every `spacing`-th tap. */
+INLINE void slide(struct slider s, const char *x, size_t partner, size_t spacing,
+                  const vi32 *weights, vi32 sum[][2])
 {
-    const char *start[INTERLEAVED_ROWS];
-    vi32 sum[INTERLEAVED_ROWS][2];
-    UNROLLED for (size_t i = 0; i < rows; i++) {
-        start[i] = p->starts[first + i] + p->shift;
-        UNROLLED for (size_t j = 0; j < 2; j++)
-            sum[i][j] = load(p->initial + j * LANES);
-    }
-    const int32_t *weights = p->weights;
-    const size_t *offset = p->offsets, *end = offset + 2 * p->steps;
-    size_t next[2] = {offset[0], offset[1]};
-    do {
-        const size_t now[2] = {next[0], next[1]};
-        next[0] = early(offset[2]), next[1] = early(offset[3]);
-        const vi32 w[2] = {load(weights), load(weights + LANES)};
-        UNROLLED for (size_t i = 0; i < rows; i++) {
-            vi32 pairs[2];
-            interleave((const char *[]){start[i] + now[0], start[i] + now[1]}, pairs);
-            UNROLLED for (size_t j = 0; j < 2; j++)
-                sum[i][j] = dot_pairs(sum[i][j], pairs[j], w[j]);
+    const size_t step = s.stride == spacing ? spacing : 1;
+    UNROLLED for (size_t n = 0; n < (s.tile - 1) * s.stride + s.across; n += step) {
+        vi32 words[2];
+        interleave((const char *[]){x, x + partner}, words);
+        x += step * s.pixel_bytes;
+        /* Hidden, since a compiler would keep addresses and weights in place of sums. */
+        __asm__ volatile("" : "+r"(x), "+r"(weights));
+        UNROLLED for (size_t i = 0; i < s.tile; i++) {
+            const size_t tap = n - i * s.stride; /* wraps if left of the window */
+            if (tap < s.across && tap % spacing == 0)
+                UNROLLED for (size_t j = 0; j < 2; j++)
+                    sum[i][j] = dot_pairs(sum[i][j], weights[tap / spacing * 2 + j], words[j]);
         }
-        weights += PANEL;
-    } while ((offset += 2) < end);
-    UNROLLED for (size_t i = 0; i < 2 * rows; i++)
-        store(sums + first * PANEL + i * LANES, sum[i / 2][i % 2]);
+    }
 }
 
-NOINLINE void multiply_interleaved_rows(const struct product *given, int32_t *sums)
+INLINE void multiply_sliding(struct slider s, const char *x, const int32_t *panel, int32_t *sums)
 {
-    const struct product p = *given;
-    size_t done = 0;
-    for (; done + INTERLEAVED_ROWS <= p.rows; done += INTERLEAVED_ROWS)
-        multiply_interleaved(&p, done, INTERLEAVED_ROWS, sums);
-    for (; done < p.rows; done++)
-        multiply_interleaved(&p, done, 1, sums);
+    vi32 sum[INTERLEAVED_TILE][2];
+    UNROLLED for (size_t i = 0; i < 2 * s.tile; i++)
+        sum[i / 2][i % 2] = load(panel + i % 2 * LANES);
+    const vi32 *weights = (const vi32 *)(panel + BIAS_WORDS);
+    for (; s.down > 1; s.down -= 2, x += 2 * s.down_bytes, weights += 2 * s.across)
+        slide(s, x, s.down_bytes, 1, weights, sum);
+    if (s.down)
+        slide(s, x, s.pixel_bytes, 2, weights, sum);
+    UNROLLED for (size_t i = 0; i < 2 * s.tile; i++)
+        store(sums + i * LANES, sum[i / 2][i % 2]);
+}
+
+/* One panel of a block. A tile ends where a row of the image does. */
+INLINE void multiply_interleaved_by(const struct bands *b, size_t across, size_t stride,
+                                    const struct product *p, int32_t *sums)
+{
+    const struct qopt_window *w = &b->call->plan->window;
+    const size_t down = w->kernel[0], down_bytes = w->dilation[0] * b->row_bytes;
+    const size_t pixel_bytes = b->pixel_bytes, width = b->out_width, count = b->rows;
+    for (size_t i = 0, end = width - b->first % width; i < count; end += width)
+        while (i < smaller(end, count)) {
+            const size_t length = smaller(smaller(end, count) - i, INTERLEAVED_TILE);
+            UNROLLED for (size_t tile = INTERLEAVED_TILE; tile; tile--)
+                if (tile == length)
+                    multiply_sliding(
+                        (struct slider){across, stride, tile, down, down_bytes, pixel_bytes},
+                        p->starts[i] + p->shift, p->initial, sums + i * PANEL);
+            i += length;
+        }
+}
+
+NOINLINE void multiply_interleaved(const struct bands *b, const struct product *p, int32_t *sums)
+{
+    const struct qopt_window *w = &b->call->plan->window;
+    UNROLLED for (size_t across = 3; across <= 5; across += 2)
+        UNROLLED for (size_t stride = 1; stride <= 2; stride++)
+            if (across == w->kernel[1] && stride == w->stride[1])
+                multiply_interleaved_by(b, across, stride, p, sums);
 }
 
 static int interleaved(const struct qopt_call *call, size_t part, size_t parts)
 {
     const struct qopt_plan *plan = call->plan;
-    const struct qopt_window *w = &plan->window;
-    const size_t steps = plan->product.steps, taps = w->kernel[0] * w->kernel[1];
-    struct bands b =
-        plan_bands(call, share(call->y.rows, INTERLEAVED_ROWS, part, parts), call->x.channels);
+    struct bands b = plan_bands(call, share(call->y.rows, 1, part, parts), call->x.channels);
 
-    const size_t bytes[] = {b.staged_bytes, b.block * sizeof(char *),
-                            (2 * steps + 2) * sizeof(size_t), sums_bytes(&plan->product, b.block)};
-    void *memory[4];
-    if (reserve(4, bytes, memory))
+    /* The last tap's partner lies a pixel beyond the window. */
+    const size_t bytes[] = {b.staged_bytes + b.pixel_bytes, b.block * sizeof(char *),
+                            sums_bytes(&plan->product, b.block)};
+    void *memory[3];
+    if (reserve(3, bytes, memory))
         return 1;
-    size_t *offsets = memory[2];
-    for (size_t tap = 0; tap < taps; tap++)
-        offsets[tap] = tap / w->kernel[1] * w->dilation[0] * b.row_bytes +
-                       tap % w->kernel[1] * w->dilation[1] * b.pixel_bytes;
-    offsets[taps] = 0;
-
-    struct product p = {.starts = memory[1], .offsets = offsets, .steps = steps};
+    struct product p = {.starts = memory[1]};
     while (next_block(&b, memory[0], memory[1])) {
-        p.rows = b.rows;
         p.initial = (const int32_t *)call->other.data;
         for (p.shift = 0; p.shift < call->y.channels; p.shift += PANEL) {
-            const struct block to = block_of(call, memory[3], b.first, b.rows, p.shift);
+            const struct block to = block_of(call, memory[2], b.first, b.rows, p.shift);
             prefetch_block(&to, PANEL * call->y.size);
-            p.weights = p.initial + BIAS_WORDS;
-            multiply_interleaved_rows(&p, memory[3]);
+            multiply_interleaved(&b, &p, memory[2]);
             store_block(&plan->output, 0, &to);
             p.initial += panel_words(&plan->product);
         }

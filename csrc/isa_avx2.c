@@ -15,6 +15,7 @@
 #define FOLDED_VECTORS 6
 #define HAS_DOT_PAIRS_BROADCAST
 #define INTERLEAVED_DEPTH 2
+#define HAS_ESTIMATES
 #include "vector.h"
 
 /* A tile needs all 16 registers. Given intrinsics, or the choice of its temporaries, a compiler
@@ -88,20 +89,14 @@ INLINE vi32 dot_quads(vi32 sum, vi32 x, vi32 w)
     __builtin_trap();
 }
 
-/* 32 bits of each lane's product, from bit 31 or bit 32 on. */
-INLINE vi32 product_from(int bit, vi32 a, vi32 b, int nudge)
+INLINE vi32 high_product(vi32 a, vi32 b, int nudge)
 {
     __m256i half = _mm256_set1_epi64x(nudge << 30);
     __m256i even = _mm256_mul_epi32((__m256i)a, (__m256i)b) + half;
     __m256i odd = _mm256_mul_epi32(_mm256_srli_epi64((__m256i)a, 32),
                                    _mm256_srli_epi64((__m256i)b, 32)) + half;
-    if (bit == 31)
-        odd += odd;
-    return (vi32)_mm256_blend_epi32(_mm256_srli_epi64(even, bit), odd, 0xAA);
+    return (vi32)_mm256_blend_epi32(_mm256_srli_epi64(even, 31), odd + odd, 0xAA);
 }
-
-INLINE vi32 high_product(vi32 a, vi32 b, int nudge) { return product_from(31, a, b, nudge); }
-INLINE vi32 high_word(vi32 a, vi32 b, int nudge) { return product_from(32, a, b, nudge); }
 
 INLINE vi32 round_even(vf32 v)
 {
@@ -119,6 +114,21 @@ INLINE vi32 in_order(vi32 v)
 
 INLINE vf32 fused_multiply_add(vf32 a, vf32 b, vf32 c) { return _mm256_fmadd_ps(a, b, c); }
 
+INLINE vf32 choose_by_sign(vi32 v, vf32 otherwise, vf32 negative)
+{
+    __asm__("vblendvps %3, %2, %1, %0" : "=x"(otherwise) : "x"(otherwise), "xm"(negative), "x"(v));
+    return otherwise;
+}
+
+INLINE int any_low_half_below(const vi32 *v, size_t count, int limit)
+{
+    __m256i least = (__m256i)v[0];
+    UNROLLED for (size_t i = 1; i < count; i++)
+        least = _mm256_min_epu16(least, (__m256i)v[i]);
+    const __m256i lacking = _mm256_subs_epu16(_mm256_set1_epi32(limit), least);
+    return !_mm256_testz_si256(lacking, lacking);
+}
+
 INLINE vi32 clamp(vi32 v, vi32 low, vi32 high)
 {
     return (vi32)_mm256_min_epi32(_mm256_max_epi32((__m256i)v, (__m256i)low), (__m256i)high);
@@ -129,14 +139,13 @@ INLINE vi32 load_bytes(const void *from)
     return (vi32)_mm256_cvtepu8_epi32(_mm_loadl_epi64(from));
 }
 
-INLINE vi8 pack_bytes(const vi32 v[4], int zero, int low, int high)
+INLINE vi8 pack_bytes(const vi32 v[4], int zero, int high)
 {
     __m256i offset = _mm256_set1_epi16((short)zero);
     __m256i first = _mm256_adds_epi16(_mm256_packs_epi32((__m256i)v[0], (__m256i)v[1]), offset);
     __m256i second = _mm256_adds_epi16(_mm256_packs_epi32((__m256i)v[2], (__m256i)v[3]), offset);
-    __m256i bytes = _mm256_packs_epi16(first, second);
-    bytes = _mm256_max_epi8(bytes, _mm256_set1_epi8((char)low));
-    bytes = _mm256_min_epi8(bytes, _mm256_set1_epi8((char)high));
+    __m256i bytes = _mm256_packus_epi16(first, second);
+    bytes = _mm256_min_epu8(bytes, _mm256_set1_epi8((char)high));
     return (vi8)_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
 }
 

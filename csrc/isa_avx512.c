@@ -22,6 +22,7 @@
 #define TILE_ROWS 8
 #define QUADS QOPT_UNSIGNED_QUADS
 #define INTERLEAVED_DEPTH 4
+#define HAS_ESTIMATES
 #include "vector.h"
 #include "avx512.h"
 

@@ -15,6 +15,7 @@
 #define QUADS QOPT_FOLDED_QUADS
 #define FOLDED_VECTORS 4
 #define INTERLEAVED_DEPTH 2
+#define HAS_ESTIMATES
 #include "vector.h"
 #include "avx512.h"
 

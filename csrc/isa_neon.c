@@ -32,8 +32,6 @@ INLINE vi32 high_product(vi32 a, vi32 b, int nudge)
     return (vi32)(nudge ? vqrdmulhq_s32(left, right) : vqdmulhq_s32(left, right));
 }
 
-INLINE vi32 high_word(vi32 a, vi32 b, int nudge) { return high_product(a, b, nudge) >> 1; }
-
 INLINE vi32 round_even(vf32 v)
 {
     /* The conversion saturates, but would turn NaN into 0. */
@@ -61,14 +59,14 @@ INLINE vi32 load_bytes(const void *from)
     return (vi32)vmovl_u16(vget_low_u16(vmovl_u8(bytes)));
 }
 
-INLINE vi8 pack_bytes(const vi32 v[4], int zero, int low, int high)
+INLINE vi8 pack_bytes(const vi32 v[4], int zero, int high)
 {
     int16x8_t offset = vdupq_n_s16((int16_t)zero);
     int16x8_t first = vqmovn_high_s32(vqmovn_s32((int32x4_t)v[0]), (int32x4_t)v[1]);
     int16x8_t second = vqmovn_high_s32(vqmovn_s32((int32x4_t)v[2]), (int32x4_t)v[3]);
-    int8x16_t bytes = vqmovn_high_s16(vqmovn_s16(vqaddq_s16(first, offset)),
-                                      vqaddq_s16(second, offset));
-    return (vi8)vminq_s8(vmaxq_s8(bytes, vdupq_n_s8((int8_t)low)), vdupq_n_s8((int8_t)high));
+    uint8x16_t bytes = vqmovun_high_s16(vqmovun_s16(vqaddq_s16(first, offset)),
+                                        vqaddq_s16(second, offset));
+    return (vi8)vminq_u8(bytes, vdupq_n_u8((uint8_t)high));
 }
 
 static size_t look_up_vectors(const uint8_t *table, const uint8_t *x, uint8_t *y, size_t count)

@@ -24,8 +24,6 @@ INLINE vi32 high_product(vi32 a, vi32 b, int nudge)
     return a;
 }
 
-INLINE vi32 high_word(vi32 a, vi32 b, int nudge) { return high_product(a, b, nudge) >> 1; }
-
 INLINE vi32 choose(vi32 mask, vi32 yes, vi32 no) { return (mask & yes) | (~mask & no); }
 
 INLINE vi32 round_even(vf32 v)
@@ -58,11 +56,11 @@ INLINE vi32 load_bytes(const void *from)
     return (vi32){bytes[0], bytes[1], bytes[2], bytes[3]};
 }
 
-INLINE vi8 pack_bytes(const vi32 v[4], int zero, int low, int high)
+INLINE vi8 pack_bytes(const vi32 v[4], int zero, int high)
 {
     vi8 bytes = {0};
     for (int k = 0; k < 4; k++) {
-        vi32 codes = clamp(v[k], splat(low - zero), splat(high - zero)) + zero;
+        vi32 codes = clamp(v[k], splat(-zero), splat(high - zero)) + zero;
         EACH_LANE bytes[k * LANES + i] = (int8_t)codes[i];
     }
     return bytes;

@@ -36,10 +36,15 @@ enum qopt_rule {
     QOPT_FLOAT64,
     QOPT_HALF_UP,
     QOPT_DOUBLE,
-    /* The same results in fewer instructions, for the layers that allow it: */
-    QOPT_SHORT_HALF_UP,    /* int32 holds the product of accumulators up to `limit` */
-    QOPT_SMALL_HALF_UP,    /* `right` is at least 2 */
-    QOPT_RECTIFIED_DOUBLE, /* likewise, and negative results saturate, as under a Relu */
+    QOPT_SHORT_HALF_UP, /* faster, where int32 holds the product of accumulators up to `limit` */
+};
+
+/* QOPT_HALF_UP and QOPT_DOUBLE both give floor(a * ratio + 1/2 + nudge), with the nudge negated
+ * for a negative a. requantize.h estimates that in float32 for an 8-bit output. */
+enum qopt_estimate {
+    QOPT_NO_ESTIMATE,
+    QOPT_ESTIMATE, /* the nudge is 0, or negative results saturate, as under a Relu */
+    QOPT_SIGNED_ESTIMATE,
 };
 
 /* For int32 lanes, multiplier / 2^shift is restated so that the high half of
@@ -52,11 +57,11 @@ enum qopt_rule {
  */
 struct qopt_multiplier {
     enum qopt_rule rule;
+    enum qopt_estimate estimate;
     size_t step; /* 1: an element per lane. 0: the indexed element serves all lanes. */
-    int large; /* some channel shifts left, or has a float multiplier of 1 or more */
-    int fits_float64; /* float64 holds QOPT_HALF_UP's product wherever it does not saturate */
-    const float *float32;
-    const double *float64; /* the ratio, under any rule */
+    int large; /* a sum may need clamping to `limit`, or a float multiplier is 1 or more */
+    const float *float32, *nudge;
+    const double *float64; /* this and float32 hold the ratio, under any rule */
     const int32_t *multiplier, *shift;
     const int32_t *mantissa, *limit, *left, *right;
 };

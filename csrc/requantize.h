@@ -38,18 +38,16 @@ INLINE void prefetch_block(const struct block *b, size_t panel_bytes)
         const enum qopt_rule rule = name; \
         statement;                        \
     } break;
-#define WITH_RULE(value, statement)                 \
-    switch (value) {                                \
-        RULE_CASE(QOPT_FLOAT32, statement)          \
-        RULE_CASE(QOPT_FLOAT32_OFFSET, statement)   \
-        RULE_CASE(QOPT_FLOAT64, statement)          \
-        RULE_CASE(QOPT_HALF_UP, statement)          \
-        RULE_CASE(QOPT_DOUBLE, statement)           \
-        RULE_CASE(QOPT_SHORT_HALF_UP, statement)    \
-        RULE_CASE(QOPT_SMALL_HALF_UP, statement)    \
-        RULE_CASE(QOPT_RECTIFIED_DOUBLE, statement) \
-    default:                                        \
-        RULE_CASE(QOPT_SATURATE, statement)         \
+#define WITH_RULE(value, statement)               \
+    switch (value) {                              \
+        RULE_CASE(QOPT_FLOAT32, statement)        \
+        RULE_CASE(QOPT_FLOAT32_OFFSET, statement) \
+        RULE_CASE(QOPT_FLOAT64, statement)        \
+        RULE_CASE(QOPT_HALF_UP, statement)        \
+        RULE_CASE(QOPT_DOUBLE, statement)         \
+        RULE_CASE(QOPT_SHORT_HALF_UP, statement)  \
+    default:                                      \
+        RULE_CASE(QOPT_SATURATE, statement)       \
     }
 
 INLINE int64_t within(int64_t v, int64_t low, int64_t high)
@@ -87,10 +85,8 @@ INLINE int64_t scale_one(const struct qopt_multiplier *m, enum qopt_rule rule, s
         return real_to_integer(round((double)a * m->float64[i]));
     case QOPT_HALF_UP:
     case QOPT_SHORT_HALF_UP:
-    case QOPT_SMALL_HALF_UP:
         return product_half_up(a, m->multiplier[i], m->shift[i]);
-    case QOPT_DOUBLE:
-    case QOPT_RECTIFIED_DOUBLE: {
+    case QOPT_DOUBLE: {
         int32_t second = m->shift[i] > 31 ? m->shift[i] - 31 : 0;
         int64_t high = product_half_up(a, m->multiplier[i], m->shift[i] - second);
         return second ? (((high - (high < 0)) >> (second - 1)) + 1) >> 1 : high;
@@ -109,10 +105,11 @@ struct lane_multiplier {
     int large;
 };
 
+#define FIELD(name) (m->step ? load(m->name + channel) : load_splat(m->name + channel))
+
 INLINE struct lane_multiplier load_multiplier(const struct qopt_multiplier *m, enum qopt_rule rule,
                                               size_t channel)
 {
-#define FIELD(name) (m->step ? load(m->name + channel) : load_splat(m->name + channel))
     struct lane_multiplier lanes = {.step = m->step, .large = m->large};
     if (rule == QOPT_FLOAT32 || rule == QOPT_FLOAT32_OFFSET)
         lanes.real = (vf32)FIELD(float32);
@@ -129,12 +126,7 @@ INLINE struct lane_multiplier load_multiplier(const struct qopt_multiplier *m, e
         lanes.limit = FIELD(limit);
         lanes.right = FIELD(shift);
     }
-    if (rule == QOPT_SMALL_HALF_UP || rule == QOPT_RECTIFIED_DOUBLE) {
-        lanes.mantissa = FIELD(mantissa);
-        lanes.right = FIELD(right) - 1;
-    }
     return lanes;
-#undef FIELD
 }
 
 INLINE vi32 scale_in_float64(const struct lane_multiplier *m, vi32 a)
@@ -178,10 +170,8 @@ INLINE vi32 scale(const struct lane_multiplier *m, enum qopt_rule rule, vi32 a, 
     case QOPT_HALF_UP:
         return ((high_product(a, m->mantissa, 0) >> (m->right - 1)) + 1) >> 1;
     case QOPT_SHORT_HALF_UP:
-        return shift_half_up(clamp(a, -m->limit, m->limit) * m->mantissa, m->right);
-    case QOPT_SMALL_HALF_UP:
-    case QOPT_RECTIFIED_DOUBLE:
-        return shift_half_up(high_word(a, m->mantissa, rule == QOPT_RECTIFIED_DOUBLE), m->right);
+        a = m->large ? clamp(a, -m->limit, m->limit) : a;
+        return shift_half_up(a * m->mantissa, m->right);
     case QOPT_DOUBLE: {
         /* A negative tie goes down. `a` has the sign of any product that is not 0. */
         const vi32 rounds = m->right > 0; /* -1 or 0 */
@@ -215,7 +205,7 @@ INLINE void store_codes(vi8 codes, size_t rows, size_t vectors, char *y, size_t 
 /* What a panel's store needs, as copies that the stores cannot alias. */
 struct panel_store {
     struct lane_multiplier m[2];
-    int32_t lowest, zero, low, high;
+    int32_t zero, low, high;
 };
 
 INLINE struct panel_store prepare_store(const struct qopt_requantization *rq, enum qopt_rule rule,
@@ -224,7 +214,7 @@ INLINE struct panel_store prepare_store(const struct qopt_requantization *rq, en
     const struct qopt_multiplier *m = &rq->multiplier;
     struct panel_store s = {
         {load_multiplier(m, rule, channel), load_multiplier(m, rule, channel + LANES * m->step)},
-        rq->type.lowest, rq->zero_point, rq->low, rq->high};
+        rq->zero_point, rq->low, rq->high};
     s.m[0].large = s.m[1].large = large;
     return s;
 }
@@ -247,14 +237,11 @@ INLINE void store_bytes(const struct panel_store *s, enum qopt_rule rule, vi32 *
 #undef EACH_VECTOR
     UNROLLED for (size_t i = rows * vectors; i < round_up(rows * vectors, 4); i++)
         v[i] = v[i - vectors];
-    /* Bytes are packed as int8; flipping the top bit adds the 128 back for uint8. */
-    const int32_t middle = s->lowest + 128;
     const size_t together = 4 / vectors;
     UNROLLED for (size_t r = 0; r < rows; r += together)
-        v[r / together] =
-            (vi32)pack_bytes(v + r * vectors, s->zero - middle, s->low - middle, s->high - middle);
+        v[r / together] = (vi32)pack_bytes(v + r * vectors, s->zero - s->low, s->high - s->low);
     UNROLLED for (size_t r = 0; r < rows; r += together)
-        store_codes((vi8)v[r / together] ^ (int8_t)middle, smaller(rows - r, together), vectors,
+        store_codes((vi8)v[r / together] + (int8_t)s->low, smaller(rows - r, together), vectors,
                     y + r * y_stride, y_stride);
 }
 
@@ -299,13 +286,82 @@ INLINE void store_panels_by(const struct qopt_requantization *rq, enum qopt_rule
 
 NOINLINE void store_any_panels(const struct qopt_requantization *rq, const struct block *b)
 {
-    WITH_RULE(rq->multiplier.rule, store_panels_by(rq, rule, rq->multiplier.large, b))
+    if (rq->multiplier.rule == QOPT_SHORT_HALF_UP && !rq->multiplier.large)
+        store_panels_by(rq, QOPT_SHORT_HALF_UP, 0, b);
+    else
+        WITH_RULE(rq->multiplier.rule, store_panels_by(rq, rule, rq->multiplier.large, b))
 }
 
 NOINLINE void store_usual_panels(const struct qopt_requantization *rq, const struct block *b)
 {
     store_panels_by(rq, QOPT_FLOAT32, 0, b);
 }
+
+#ifdef HAS_ESTIMATES
+/* An integer rule takes twice the instructions of an estimate in float32, which counts 65536ths of
+ * a step. Up to 257 steps, its three float roundings are off by about one such unit each, and its
+ * conversion by a half. Adding ESTIMATE_ERROR puts it above the exact value, by less than twice
+ * that. So both have the same whole part unless the estimate's fraction is that small, and such a
+ * batch, one in a hundred, is stored by the rule itself. An estimate beyond int32 counts as one. */
+#define ESTIMATE_ERROR 4
+
+struct estimator {
+    vf32 slope, above, below; /* the offsets for sums from 0 up, and for negative ones */
+};
+
+INLINE struct estimator load_estimator(const struct qopt_multiplier *m, size_t channel)
+{
+    const float unit = 0x1p16f, middle = unit / 2 + ESTIMATE_ERROR;
+    const vf32 nudge = (vf32)FIELD(nudge) * unit;
+    return (struct estimator){(vf32)FIELD(float32) * unit, middle + nudge, middle - nudge};
+}
+
+INLINE void estimate_batches(const struct qopt_requantization *rq, const struct panel_store *s,
+                             const struct estimator e[2], int is_signed, size_t rows,
+                             struct block *b)
+{
+    for (; b->rows >= rows; b->rows -= rows, b->y += rows * b->y_stride) {
+        const int32_t *sums = b->sums;
+        vi32 v[2 * BATCH_ROWS];
+        UNROLLED for (size_t i = 0; i < 2 * rows; i++) {
+            const struct estimator *by = &e[i % 2];
+            const vi32 a = load(sums + i / 2 * b->pitch + i % 2 * LANES);
+            const vf32 offset = is_signed ? choose_by_sign(a, by->above, by->below) : by->above;
+            v[i] = in_order((vi32)fused_multiply_add(to_float(a), by->slope, offset));
+        }
+        UNROLLED for (size_t i = 0; i < 2 * rows; i++)
+            v[i] = in_order(round_int32((vf32)v[i]));
+        if (__builtin_expect(any_low_half_below(v, 2 * rows, 2 * ESTIMATE_ERROR), 0)) {
+            store_any_panels(
+                rq, &(struct block){sums, b->pitch, rows, PANEL, b->channel, b->y, b->y_stride});
+        } else {
+            UNROLLED for (size_t i = 0; i < 2 * rows; i++)
+                v[i] >>= 16;
+            store_bytes(s, QOPT_SATURATE, v, rows, 2, b->y, b->y_stride);
+        }
+        b->sums = sums + rows * b->pitch;
+    }
+}
+
+INLINE void estimate_panels(const struct qopt_requantization *rq, int is_signed, struct block b)
+{
+    const struct qopt_multiplier *m = &rq->multiplier;
+    const struct panel_store s = prepare_store(rq, QOPT_SATURATE, 0, b.channel);
+    const struct estimator e[2] = {load_estimator(m, b.channel),
+                                   load_estimator(m, b.channel + LANES * m->step)};
+    estimate_batches(rq, &s, e, is_signed, BATCH_ROWS, &b);
+    estimate_batches(rq, &s, e, is_signed, 2, &b);
+    estimate_batches(rq, &s, e, is_signed, 1, &b);
+}
+
+NOINLINE void store_estimated_panels(const struct qopt_requantization *rq, const struct block *b)
+{
+    if (rq->multiplier.estimate == QOPT_SIGNED_ESTIMATE)
+        estimate_panels(rq, 1, *b);
+    else
+        estimate_panels(rq, 0, *b);
+}
+#endif
 
 INLINE int is_usual(const struct qopt_multiplier *m)
 {
@@ -316,6 +372,10 @@ INLINE void store_panels(const struct qopt_requantization *rq, const struct bloc
 {
     if (is_usual(&rq->multiplier))
         store_usual_panels(rq, b);
+#ifdef HAS_ESTIMATES
+    else if (rq->multiplier.estimate && rq->type.size == 1)
+        store_estimated_panels(rq, b);
+#endif
     else
         store_any_panels(rq, b);
 }
@@ -338,64 +398,71 @@ INLINE void store_wide_by(const struct qopt_requantization *rq, enum qopt_rule r
 }
 
 /* Float64 holds the sums of all but absurd layers exactly, and has vectors where int64 has none.
- * Scales whole panels of them into `scaled`, or returns 0 if one is beyond 2^51. */
-INLINE int scale_wide_in_float64(const struct qopt_multiplier *m, enum qopt_rule rule,
+ * Scales whole panels of them into `scaled`, or returns 0 if one is beyond 2^51 or in doubt.
+ *
+ * An integer rule's result is taken with 32 bits of fraction, and so is exact up to that shift.
+ * Beyond it, rounding may reach a whole number but cannot pass one, so only those are in doubt. */
+INLINE int scale_wide_in_float64(const struct qopt_multiplier *m, int is_float32,
                                  const struct block *b, int32_t *scaled)
 {
-    enum { HALF = LANES / 2, REACH = 1 << 17 }; /* as far as saturates any output */
-    const vf64 magic = (vf64){0} + 0x1.8p52;    /* its last bits count units */
-    const vf64 top = (vf64){0} + 2 * REACH;
-    vf64 ratio[4];
-    UNROLLED for (size_t j = 0; j < 4; j++)
-        ratio[j] = m->step ? (vf64)load(m->float64 + b->channel + j * HALF)
-                           : (vf64){0} + m->float64[b->channel];
-    const struct lane_multiplier lanes[2] = {
-        load_multiplier(m, rule, b->channel),
-        load_multiplier(m, rule, b->channel + LANES * m->step)};
+    enum { HALF = LANES / 2 };
+    const vf64 units = (vf64){0} + 0x1.8p52; /* its last bits count units */
+    const vf64 point = (vf64){0} + 0x1.8p20; /* and here its high word does */
     vi64 strayed = {0};
-    const int64_t *sums = b->sums;
-    for (size_t r = b->rows; r; r--, sums += b->pitch, scaled += PANEL)
-        UNROLLED for (size_t j = 0; j < 2; j++) {
+    vi32 doubts = {0};
+    for (size_t j = 0; j < PANEL; j += LANES) {
+        const size_t channel = b->channel + j * m->step;
+        const vf32 factor = (vf32)FIELD(float32);
+        const vi32 inexact = FIELD(shift) > 32;
+        vf64 ratio[2], nudge[2];
+        widen_floats((vf32)FIELD(nudge), nudge);
+        UNROLLED for (size_t h = 0; h < 2; h++)
+            ratio[h] = m->step ? (vf64)load(m->float64 + channel + h * HALF)
+                               : (vf64){0} + m->float64[channel];
+        const int64_t *sums = (const int64_t *)b->sums + j;
+        for (size_t r = 0; r < b->rows; r++, sums += b->pitch) {
             vf64 real[2];
             UNROLLED for (size_t h = 0; h < 2; h++) {
-                const vi64 bits = (vi64)load(sums + j * LANES + h * HALF) + (vi64)magic;
-                strayed |= bits ^ (vi64)magic;
-                real[h] = (vf64)bits - magic;
+                const vi64 bits = (vi64)load(sums + h * HALF) + (vi64)units;
+                strayed |= bits ^ (vi64)units;
+                real[h] = (vf64)bits - units;
             }
-            if (rule == QOPT_FLOAT32) {
-                store(scaled + j * LANES, round_even(narrow_floats(real) * lanes[j].real));
+            if (is_float32) {
+                store(scaled + r * PANEL + j, round_even(narrow_floats(real) * factor));
                 continue;
             }
-            /* Moved to above 0, where truncating rounds down. */
             UNROLLED for (size_t h = 0; h < 2; h++) {
-                const vf64 moved = real[h] * ratio[2 * j + h] + (REACH + 0.5);
-                const vi64 above = moved > top, inside = (moved > 0) & ~above;
-                const vi64 bounded = ((vi64)moved & inside) | ((vi64)top & above);
-                const half_vi32 whole = __builtin_convertvector((vf64)bounded, half_vi32) - REACH;
-                memcpy(scaled + j * LANES + h * HALF, &whole, sizeof whole);
+                const vf64 outward = (vf64)(((vi64)real[h] & INT64_MIN) | (vi64)nudge[h]);
+                real[h] = real[h] * ratio[h] + (point + 0.5 + outward);
             }
+            doubts |= (words_of(real, 0) == 0) & inexact;
+            /* High words grow with their numbers, but those of negative ones are negative. */
+            const vi32 zero = words_of((vf64[]){point, point}, 1);
+            const vi32 whole = clamp(words_of(real, 1), splat(0), splat(INT32_MAX));
+            store(scaled + r * PANEL + j, whole - zero);
         }
+    }
     int64_t any = 0;
     UNROLLED for (size_t i = 0; i < HALF; i++)
-        any |= strayed[i];
-    return any >> 52 == 0;
+        any |= strayed[i] >> 52 | ((vi64)doubts)[i];
+    return !any;
 }
 
 /* Writes whole panels. */
 static void store_wide(const struct qopt_requantization *rq, const struct block *block)
 {
     const struct qopt_multiplier *m = &rq->multiplier;
+    const int is_integer = m->rule != QOPT_FLOAT32_OFFSET && m->rule != QOPT_FLOAT64;
     struct qopt_requantization saturation = *rq;
-    saturation.multiplier.rule = QOPT_SATURATE;
+    saturation.multiplier = (struct qopt_multiplier){.rule = QOPT_SATURATE};
     _Alignas(64) int32_t scaled[STORE_ROWS * PANEL];
     for (size_t r = 0; r < block->rows; r += STORE_ROWS) {
         struct block b = *block;
         b.sums = (const int64_t *)b.sums + r * b.pitch;
         b.rows = smaller(b.rows - r, STORE_ROWS);
         b.y += r * b.y_stride;
-        if (m->rule == QOPT_FLOAT32
-                ? scale_wide_in_float64(m, QOPT_FLOAT32, &b, scaled)
-                : m->fits_float64 && scale_wide_in_float64(m, QOPT_HALF_UP, &b, scaled)) {
+        if (m->rule == QOPT_FLOAT32 ? scale_wide_in_float64(m, 1, &b, scaled)
+                                    : is_integer && scale_wide_in_float64(m, 0, &b, scaled)) {
             b.sums = scaled, b.pitch = PANEL;
             store_panels(&saturation, &b);
         } else {

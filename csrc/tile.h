@@ -202,18 +202,23 @@ INLINE size_t sums_bytes(const struct qopt_product *plan, size_t rows)
 
 /* Sums in int64, from pieces that int32 holds. */
 static void multiply_wide(const struct qopt_product *plan, struct product p, const int32_t *panel,
-                          int32_t *sums, int64_t *restrict totals)
+                          int32_t *sums, int64_t *totals)
 {
     const size_t *offsets = p.offsets;
-    for (size_t i = 0; i < p.rows; i++)
-        memcpy(totals + i * PANEL, panel, PANEL * sizeof *totals);
+    const int64_t *before = (const int64_t *)panel; /* at first the bias, for every row */
+    size_t pitch = 0;
     for (size_t plane = 0; plane < plan->planes; plane++)
         for (size_t step = 0; step < plan->steps; step += p.steps, p.weights += p.steps * PANEL) {
             p.offsets = offsets + step;
             p.steps = smaller(plan->steps - step, plan->chunk);
             multiply_rows(&p, sums);
-            for (size_t i = 0; i < p.rows * PANEL; i++)
-                totals[i] += (int64_t)((uint64_t)sums[i] << 8 * plane);
+            for (size_t r = 0; r < p.rows; r++)
+                UNROLLED for (size_t j = 0; j < PANEL; j += LANES / 2) {
+                    const vi64 part = load_widened(sums + r * PANEL + j) << 8 * plane;
+                    const vi64 total = part + (vi64)load(before + r * pitch + j);
+                    store(totals + r * PANEL + j, (vi32)total);
+                }
+            before = totals, pitch = PANEL;
         }
 }
 

@@ -44,9 +44,6 @@ INLINE vi32 dot_quads(vi32 sum, vi32 x, vi32 w);
 /* (a * b + (nudge ? 2^30 : 0)) >> 31, for b >= 0. */
 INLINE vi32 high_product(vi32 a, vi32 b, int nudge);
 
-/* Half of that, rounded down: the product's high word. */
-INLINE vi32 high_word(vi32 a, vi32 b, int nudge);
-
 /* Ties to even. Beyond +-2^22, any value that far out on the same side. NaN is far below. */
 INLINE vi32 round_even(vf32 v);
 
@@ -67,14 +64,22 @@ INLINE vi32 load_bytes(const void *from);
 INLINE void interleave(const char *const *pixel, vi32 words[2]);
 #endif
 
+#ifdef HAS_ESTIMATES
+/* Optional, where round_int32 gives INT32_MIN for all that does not fit. */
+INLINE vf32 choose_by_sign(vi32 v, vf32 otherwise, vf32 negative);
+
+/* Whether any lane's low 16 bits are less than `limit`, a power of two. */
+INLINE int any_low_half_below(const vi32 *v, size_t count, int limit);
+#endif
+
 #ifdef FOLDED_VECTORS
 /* Optional, for folded.h: one word of magnitudes and signs times so many vectors of weights. */
 INLINE void dot_folded(vi32 *sum, const int32_t *magnitudes, const int32_t *signs, const vi32 *w,
                        size_t vectors);
 #endif
 
-/* clamp(v + zero, low, high) for four vectors, in order. The three scalars fit int8. */
-INLINE vi8 pack_bytes(const vi32 v[4], int zero, int low, int high);
+/* clamp(v + zero, 0, high) for four vectors, in order, as uint8. |zero| and high fit that. */
+INLINE vi8 pack_bytes(const vi32 v[4], int zero, int high);
 
 /* y[i] = table[x[i]] for a leading part of the `count` bytes. Returns its length. */
 static size_t look_up_vectors(const uint8_t *table, const uint8_t *x, uint8_t *y, size_t count);
@@ -91,12 +96,28 @@ INLINE vi32 splat(int32_t value) { return (vi32){0} + value; }
 INLINE vf32 splat_float(float value) { return value - (vf32){0}; }
 INLINE vf32 to_float(vi32 v) { return __builtin_convertvector(v, vf32); }
 
+typedef double two_vf64 __attribute__((vector_size(2 * VECTOR_BYTES)));
+
 INLINE vf32 narrow_floats(const vf64 v[2])
 {
-    typedef double both __attribute__((vector_size(2 * VECTOR_BYTES)));
-    both joined;
+    two_vf64 joined;
     memcpy(&joined, v, sizeof joined);
     return __builtin_convertvector(joined, vf32);
+}
+
+INLINE void widen_floats(vf32 v, vf64 wide[2])
+{
+    const two_vf64 joined = __builtin_convertvector(v, two_vf64);
+    memcpy(wide, &joined, sizeof joined);
+}
+
+/* The low or the high 32 bits of each number. */
+INLINE vi32 words_of(const vf64 v[2], int high)
+{
+    typedef uint64_t two_vu64 __attribute__((vector_size(2 * VECTOR_BYTES)));
+    two_vu64 joined;
+    memcpy(&joined, v, sizeof joined);
+    return __builtin_convertvector(joined >> 32 * high, vi32);
 }
 
 INLINE void store_halves(void *first, void *second, vi8 v)
@@ -109,6 +130,14 @@ INLINE void store_halves(void *first, void *second, vi8 v)
     half_vector low = parts.half[0], high = parts.half[1];
     memcpy(first, &low, sizeof low);
     memcpy(second, &high, sizeof high);
+}
+
+INLINE vi64 load_widened(const int32_t *from)
+{
+    vi64 v;
+    UNROLLED for (size_t i = 0; i < LANES / 2; i++)
+        v[i] = from[i];
+    return v;
 }
 
 INLINE vi32 load_splat(const void *from)

@@ -83,7 +83,7 @@ def check(rng, x, weights, **settings):
 
 
 def symmetric(weights):
-    """Without -128, which rules out the folded method."""
+    """Without -128, which may rule out the folded method."""
     return np.maximum(weights, -127) if weights.dtype == np.int8 else weights
 
 
@@ -120,6 +120,16 @@ def test_depthwise_at_each_width(backend, rng, kernel, stride):
         x = codes(rng, (1, 5, width, 35), pick(rng, BYTES))
         window = {"stride": (stride, stride), "padding": (kernel // 2,) * 4}
         check(rng, x, codes(rng, (35, kernel, kernel, 1), np.int8), groups=35, **window)
+
+
+@pytest.mark.parametrize("across", [3, 5])
+def test_depthwise_at_each_height(backend, rng, across):
+    """Rows are multiplied in pairs, and an odd last one apart."""
+    for down, channels in itertools.product(range(1, 7), [3, 200]):
+        x = codes(rng, (2, 12, pick(rng, [5, 11]), channels), pick(rng, BYTES))
+        weights = codes(rng, (channels, down, across, 1), pick(rng, BYTES))
+        window = {"stride": pair(rng, 1, 2), "dilation": (pick(rng, [1, 2]), 1)}
+        check(rng, x, weights, groups=channels, padding=pair(rng, 0, 2, 4), **window)
 
 
 @pytest.mark.parametrize("stride", [1, 2])
@@ -204,6 +214,17 @@ def test_accumulator_widens_just_when_it_must(backend, bias, expected):
     assert_same(layer(np.array([[255]], np.uint8)), np.array([[bias + 255]], expected))
 
 
+@pytest.mark.parametrize("bias", [0, 1, 2, 300])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_sums_whose_product_with_the_multiplier_just_fits_int32(backend, sign, bias):
+    """Only a layer whose sums can pass that point clamps them first."""
+    bias = sign * (bias + (2**31 - 1 - 2**15) // 255 - 256)
+    output = Requantize(Multiplier("half_up", 255, 16), np.int8)
+    layer = MatMul(np.full((1, 32), sign, np.int8), bias, dtype=np.uint8, output=output)
+    got = layer(np.arange(256, dtype=np.uint8)[:, None])
+    assert (got == (127 if sign > 0 else -128)).all()
+
+
 @pytest.mark.parametrize(("dtype", "groups"), [(np.uint8, 1), (np.int8, 32), (np.int16, 1)])
 def test_sums_wrap_where_asked(backend, rng, dtype, groups):
     x = codes(rng, (1, 6, 6, 32), dtype)
@@ -240,7 +261,7 @@ def test_matmul_at_each_row_count(backend, rng, rows):
 
 @pytest.mark.parametrize(("dtype", "weight_type"), WIDTHS[:3])
 def test_pointwise_around_piece_and_panel_edges(backend, rng, dtype, weight_type):
-    for depth in (15, 16, 17, 32, 33, 111, 112, 113, 224, 225):
+    for depth in (4, 15, 16, 17, 24, 28, 32, 33, 111, 112, 113, 120, 224, 225):
         rows, columns = (
             pick(rng, [1, 2, 3, 47, 48, 49, 97]),
             pick(rng, [16, 17, 33, 47, 48, 49, 97]),
@@ -255,8 +276,8 @@ def test_every_pattern_of_signs_at_full_size(backend, rng, dtype):
     info = np.iinfo(dtype)
     middle = info.min + 128
     x = np.array(list(itertools.product([info.min, middle - 1, middle, info.max], repeat=4)), dtype)
-    for low in (-127, -128):
-        weights = np.array(list(itertools.product([low, 0, 127], repeat=4)), np.int8)
+    for lows in itertools.product((-127, -128), repeat=2):  # of a pair's first and second weight
+        weights = np.array(list(itertools.product(*[(low, 0, 127) for low in lows * 2])), np.int8)
         check(rng, x[None, None], weights[:, None, None])
 
 

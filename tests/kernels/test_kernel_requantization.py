@@ -76,7 +76,7 @@ def test_every_shift_is_exact(backend, rng, rule, value):
 @pytest.mark.parametrize("accumulator", [np.int32, np.int64])
 @pytest.mark.parametrize("dtype", CODES)
 def test_half_up_on_both_sides_of_its_shortcuts(backend, rng, dtype, accumulator):
-    """A layer's product is taken in int32 or in float64 while all its shifts are small enough."""
+    """A product is taken in int32, or exactly in float64, while the shift is small enough."""
     info = np.iinfo(dtype)
     for shift in range(39):
         values, zero = rng.integers(1, 2 ** pick(rng, [1, 8, 15]), 19), zero_point(rng, dtype)
@@ -93,7 +93,7 @@ def test_half_up_on_both_sides_of_its_shortcuts(backend, rng, dtype, accumulator
 @pytest.mark.parametrize("rule", ["half_up", "double"])
 @pytest.mark.parametrize("dtype", CODES)
 def test_small_ratios_with_and_without_a_relu(backend, rng, rule, dtype):
-    """Ratios below a quarter take a shorter way, but LiteRT's only if no result is negative."""
+    """LiteRT's rule takes a shorter way if no result is negative."""
     for least_shift, lowest in itertools.product([32, 33], [-1, 0, 2]):
         values, shifts = rng.integers(2**30, 2**31, 33), np.arange(33) % 32 + least_shift
         values[::3] = 2**30
@@ -103,6 +103,34 @@ def test_small_ratios_with_and_without_a_relu(backend, rng, rule, dtype):
         bounds = 5 + lowest, np.iinfo(dtype).max
         expected = exact_model.requantize(sums, rule, values, shifts, dtype, 5).clip(*bounds)
         assert_same(Requantize(multiplier, dtype, 5, bounds=bounds)(sums), expected)
+
+
+@pytest.mark.parametrize("lowest", [0, -250])
+@pytest.mark.parametrize("rule", ["half_up", "double"])
+def test_sums_within_a_float32_error_of_the_next_code(backend, rng, rule, lowest):
+    """Each lies among zeros, since one doubtful estimate sends its neighbours the exact way."""
+    for shift, zero in itertools.product(range(36, 55, 2), [0, 250]):
+        value = int(rng.integers(2**30, 2**31))
+        codes_at = np.repeat(np.arange(1, 256) - zero, 2)
+        nudges = np.sign(codes_at - 0.5) * 2.0 ** (30 - shift) * (rule == "double")
+        steps = codes_at - 0.5 - nudges + rng.uniform(-3, 3, len(codes_at)) * 2.0**-16
+        sums = np.zeros((len(steps), 128), np.int32)
+        sums[:, 0] = np.rint(steps * 2.0**shift / value).clip(-(2**31), 2**31 - 1)
+        bounds = max(zero + lowest, 0), 255
+        expected = exact_model.requantize(sums[:, 0], rule, value, shift, np.uint8, zero)
+        got = Requantize(Multiplier(rule, value, shift), np.uint8, zero, bounds=bounds)(sums)
+        assert_same(got[:, 0], expected.clip(*bounds))
+
+
+@pytest.mark.parametrize("rule", ["half_up", "double"])
+def test_wide_sums_within_a_float64_error_of_the_next_code(backend, rng, rule):
+    for shift, _ in itertools.product(range(30, 65), range(6)):
+        value, code = int(rng.integers(1, 2**31)), int(rng.integers(-(2**15), 2**15))
+        nudge = int(np.sign(code)) * 2**30 if rule == "double" and shift > 31 else 0
+        edge = ((2 * code - 1 << shift - 1) - nudge) // value
+        for total in np.clip([edge, edge + 1], -(2**62), 2**62).astype(np.int64)[:, None]:
+            expected = exact_model.requantize(total, rule, value, shift, np.int16)
+            assert_same(Requantize(Multiplier(rule, value, shift), np.int16)(total), expected)
 
 
 def test_wide_sums_are_rounded_to_float32_once(backend, rng):

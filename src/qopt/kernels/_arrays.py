@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterable
+from functools import cache
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -47,6 +48,7 @@ def code_type(dtype: DTypeLike, what: str) -> DType:
     return found
 
 
+@cache
 def limits(dtype: DType) -> tuple[int, int]:
     info = np.iinfo(dtype)
     return int(info.min), int(info.max)
@@ -56,14 +58,15 @@ def last_axis(shape: Shape) -> int:
     return shape[-1] if shape else 1
 
 
+@cache
 def all_codes(dtype: DType) -> Array:
     """From the lowest up, the order of a table's entries."""
     low, high = limits(dtype)
-    return np.arange(low, high + 1).astype(dtype)
+    return frozen(np.arange(low, high + 1), dtype)
 
 
 def look_up(entries: Array, codes: Array) -> Array:
-    found: Array = entries[codes.astype(np.intp) - np.iinfo(codes.dtype).min]
+    found: Array = entries.take(codes.astype(np.intp) - limits(codes.dtype)[0])
     return found
 
 

@@ -49,6 +49,7 @@ class CBackend:
         cost: int = 0,
         *,
         per_lane: bool = True,
+        largest_sum: int = 2**31,
     ) -> _native.Kernel:
         """`cost` is per output. Without `per_lane`, the kernel itself indexes the multiplier."""
         kernel = _native.Kernel(self._index, name, max(_WORK_PER_THREAD // (cost + _STORE_COST), 1))
@@ -56,7 +57,7 @@ class CBackend:
             kernel.set_operand(index, *operand)
         if output is not None:
             low, high = (bound - output.zero_point for bound in output.bounds)
-            packed = pack_multiplier(output.multiplier, _native.MAX_PANEL, (low, high))
+            packed = pack_multiplier(output.multiplier, _native.MAX_PANEL, (low, high), largest_sum)
             packed = packed._replace(per_channel=packed.per_channel and per_lane)
             kernel.set_requantization(packed, output.dtype, output.zero_point, *output.bounds)
             if output.table is not None:
@@ -79,7 +80,8 @@ class CBackend:
 
     def _product(self, name: str, product: Product, fields: dict[str, int]) -> _native.Kernel:
         operands = [(product.dtype, product.zero_point)]
-        kernel = self._kernel(name, operands, product.output, fields["steps"] * fields["depth"])
+        cost = fields["steps"] * fields["depth"]
+        kernel = self._kernel(name, operands, product.output, cost, largest_sum=product.largest_sum)
         kernel.set_window(*product.window)
         kernel.set_product(**fields)
         return kernel

@@ -90,7 +90,9 @@ class Convolution(Unary):
         self.accumulator_dtype = _accumulator(bound, int(values.min()), int(values.max()), wraps)
         window = Window.checked(weights.shape[1:3], stride, dilation, padding)
         store = store_of(output)
-        self._product = Product(dtype, zero_point, self.accumulator_dtype, store, window, groups)
+        self._product = Product(
+            dtype, zero_point, self.accumulator_dtype, store, window, groups, bound
+        )
         super().__init__((dtype,), stored_type(store, self.accumulator_dtype, outputs))
 
     def _prepare(self, backend: Backend, *shapes: Shape) -> tuple[Shape, Kernel]:

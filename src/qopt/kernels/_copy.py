@@ -24,13 +24,16 @@ class Copy:
         self._kernels: dict[tuple[object, ...], Kernel | None] = {}
 
     def __call__(self, x: Array, *, out: Array, threads: int = 1) -> None:
-        layout = x.shape, x.strides, x.dtype, out.shape, out.strides, out.dtype
-        if layout not in self._kernels:
-            self._kernels[layout] = self._prepare(x, out)
-        if kernel := self._kernels[layout]:
+        if kernel := self._without_checks(x, out=out):
             kernel(x, None, out, threads)
         else:
             out[...] = x if self._indices is None else x.take(self._indices, self._axis)
+
+    def _without_checks(self, x: Array, *, out: Array) -> Kernel | None:
+        layout = x.shape, x.strides, x.dtype, out.shape, out.strides, out.dtype
+        if layout not in self._kernels:
+            self._kernels[layout] = self._prepare(x, out)
+        return self._kernels[layout]
 
     def _prepare(self, x: Array, out: Array) -> Kernel | None:
         shape = list(x.shape)

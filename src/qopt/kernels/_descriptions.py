@@ -13,6 +13,7 @@ from qopt.kernels._window import Window
 # What a back end makes of a description: (x, second operand or None, out, threads)
 Kernel: TypeAlias = Callable[[Array, Any, Array, int], None]
 Operand: TypeAlias = tuple[DType, int]  # with its zero point
+UNSCALED = Multiplier.shift_only(0)
 
 
 class Lookup(NamedTuple):
@@ -48,7 +49,7 @@ class Store(NamedTuple):
 
 def saturation(dtype: DType, zero_point: int = 0) -> Store:
     """The store of an operator that has done its own rounding."""
-    return Store(Multiplier.shift_only(0), dtype, zero_point, limits(dtype))
+    return Store(UNSCALED, dtype, zero_point, limits(dtype))
 
 
 class CheckedTerm(NamedTuple):
@@ -72,6 +73,7 @@ class Product:
     output: Store | None
     window: Window = field(default_factory=Window)
     groups: int = 1
+    largest_sum: int = 2**31  # in size, for any input; 2^31 if it is not known
 
 
 @dataclass(frozen=True)

@@ -73,13 +73,13 @@ _FAR_BYTES, _FAR_FETCH_COST = 8 << 20, 10
 # memory, so wider vectors do not help it; that cost was fitted on Skylake.
 _FOLDED_SHARE = 0.8
 _FOLD_COST = {8: 6, 16: 16}
+_GATHER_COST = 60  # of each further row of a window that is folded
 # Of a byte product beside one of int16: a half by the count of instructions, and a little less for
 # the padding that is skipped and the fused store. Checked on Ice Lake and Zen 5.
 _QUAD_SHARE = 0.45
-# Depthwise, in products of a staged word: staging one, starting a row, and an unstaged pair.
+# Depthwise, in products of a staged word: staging one, and starting a row.
 _STAGE_COST = 4
 _ROW_COST = 70
-_INTERLEAVE_COST = 2
 # Of starting a row again for a further place in its tile, by depth. Fitted on Zen 5.
 _PLACE_COST = {2: 46, 4: 23}
 _WHOLE_IMAGE_BYTES = 36 * 1024  # staged for one panel: about what the L1 cache keeps
@@ -92,7 +92,8 @@ def method_costs(
     outputs, _, _, inputs = weights.values.shape
     window, groups, pixels = product.window, product.groups, math.prod(shape[:-1])
     narrow = product.dtype.itemsize == 1 and product.accumulator == INT32
-    depth = _depth(isa, product, int(weights.values.min()), int(weights.values.max()))
+    least, most = int(weights.values.min()), int(weights.values.max())
+    depth = _depth(isa, product, least, most)
     if inputs == 1 and groups == outputs > 1:
         costs = _depthwise_costs(isa, window, shape, depth, narrow)
         if costs:
@@ -107,10 +108,12 @@ def method_costs(
     if depth == 4:
         costs[Method("convolution")] *= _QUAD_SHARE
     can_fold = isa.quads == "folded" and groups == 1 and window.dilation[1] == 1
-    if can_fold and int(np.abs(weights.values).max()) <= 127:  # int8 has no 128
-        codes = _round_up(runs * terms, 16)
+    negated = weights.values.reshape(outputs, -1)[:, 1::2]  # and int8 has no 128
+    if can_fold and least >= -128 and most <= 127 and (least > -128 or (negated > -128).all()):
+        codes = _round_up(runs * terms, 4)
         cost = _cost(1, codes, _round_up(outputs, isa.lanes), _round_up(pixels, 2), copies=2)
-        costs[Method("folded")] = _FOLDED_SHARE * cost + _FOLD_COST[isa.lanes] * pixels * codes
+        preparing = _FOLD_COST[isa.lanes] * _round_up(codes, 16) + _GATHER_COST * (runs - 1)
+        costs[Method("folded")] = _FOLDED_SHARE * cost + preparing * pixels
     for (stride, tile), winograd in _WINOGRAD.items():
         fits = window[:3] == ((3, 3), (stride, stride), (1, 1)) and groups == 1
         if fits and _is_exact(winograd, weights):
@@ -143,8 +146,9 @@ def _depthwise_costs(
             if width % tile == 0 and 4 * isa.panel * image <= _WHOLE_IMAGE_BYTES:
                 whole = (_STAGE_COST * image + starting) / (height * width)
                 costs[Method("depthwise", tile, whole_images=True)] = products + whole
-    if isa.quads == "folded" and narrow:
-        costs[Method("interleaved")] = _INTERLEAVE_COST * (-(-window.taps // 2) + 1)
+    slides = across in (3, 5) and window.stride[1] <= 2 and window.dilation[1] == 1
+    if isa.quads == "folded" and narrow and slides:
+        costs[Method("interleaved")] = 0  # as fast as those on one thread, and faster on two
     return costs
 
 
@@ -215,8 +219,9 @@ def pack_runs(isa: InstructionSet, fields: dict[str, int], runs: Array, bias: Ar
         low_bytes = terms.astype(np.int8)
         terms = np.concatenate([low_bytes, (terms.astype(INT32) - low_bytes) >> 8], axis=2)
     if isa.quads == "folded" and fields["depth"] == 4:
-        variants = terms.astype(np.int8).reshape(*terms.shape[:2], -1, 1, 4) * _VARIANT_SIGNS
-        variants = variants.reshape(*terms.shape[:2], -1)
+        words = np.ascontiguousarray(terms, np.int8).view(INT32)
+        signs = np.tile(_VARIANT_SIGNS.ravel(), words.shape[2])  # NumPy is slow along short rows
+        variants = words.repeat(len(_VARIANT_SIGNS), axis=2).view(np.int8) * signs
         return pack_panels(variants, bias, isa.folded_panel, 4, False)
     return pack_panels(terms, bias, isa.panel, fields["depth"], bool(fields["wide"]))
 
@@ -228,9 +233,9 @@ def pack_weights(isa: InstructionSet, method: Method, product: Product, weights:
     if method.kernel == "depthwise":
         runs, bias = _depthwise_runs(values, bias, isa.panel, product.window.stride[1], method.tile)
     elif method.kernel == "interleaved":
-        runs, fields["staged_size"] = values.reshape(1, len(values), 1, -1), 1
+        runs, fields["staged_size"] = _interleaved_runs(values[..., 0]), 1
     elif method.kernel == "folded":
-        runs = pad_to_multiple(values.reshape(1, len(values), 1, -1), 3, 16)
+        runs = values.reshape(1, len(values), 1, -1)
     elif method.kernel == "winograd":
         runs = _winograd_runs(values, _WINOGRAD[product.window.stride[0], method.tile])[None]
     else:
@@ -257,6 +262,14 @@ def _depthwise_runs(
     shifts = range(0, spare + 1, stride)
     moved = np.stack([np.pad(taps, [(0, 0)] * 3 + [(n, spare - n)]) for n in shifts], 1)
     return moved.reshape(1, -1, *moved.shape[3:]), np.repeat(bias[channels], tile, 0)
+
+
+def _interleaved_runs(taps: Array) -> Array:
+    """Each tap beside the one below it, and then an odd last row as it is."""
+    channels, down, across = taps.shape
+    paired, last = np.split(taps, [down - down % 2], axis=1)
+    paired = paired.reshape(channels, down // 2, 2, across).swapaxes(2, 3)
+    return np.concatenate([part.reshape(1, channels, 1, -1) for part in (paired, last)], axis=3)
 
 
 def _winograd_runs(values: Array, winograd: _Winograd) -> Array:

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from qopt.kernels._arrays import Array, DType
 from qopt.kernels._packing import PackedMultiplier
@@ -38,3 +38,4 @@ class Kernel:
         divides: bool = ...,
     ) -> None: ...
     def __call__(self, x: Array, other: Array | None, y: Array, threads: int) -> None: ...
+    def bind(self, x: Array, other: Array | None, y: Array, threads: int) -> Callable[[], None]: ...

@@ -1,6 +1,7 @@
 # cython: language_level=3, auto_pickle=False
 """The binding to csrc/. It trusts its arguments, which the operators have checked."""
 
+cimport cython
 from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
 from libc.stdint cimport int32_t, int64_t
 
@@ -10,7 +11,10 @@ cdef extern from "qopt.h":
 
     enum qopt_rule:
         QOPT_RAW, QOPT_SATURATE, QOPT_FLOAT32, QOPT_FLOAT32_OFFSET, QOPT_FLOAT64
-        QOPT_HALF_UP, QOPT_DOUBLE, QOPT_SHORT_HALF_UP, QOPT_SMALL_HALF_UP, QOPT_RECTIFIED_DOUBLE
+        QOPT_HALF_UP, QOPT_DOUBLE, QOPT_SHORT_HALF_UP
+
+    enum qopt_estimate:
+        QOPT_NO_ESTIMATE, QOPT_ESTIMATE, QOPT_SIGNED_ESTIMATE
 
     enum qopt_quads:
         QOPT_NO_QUADS, QOPT_UNSIGNED_QUADS, QOPT_SIGNED_QUADS, QOPT_FOLDED_QUADS
@@ -25,9 +29,11 @@ cdef extern from "qopt.h":
 
     struct qopt_multiplier:
         qopt_rule rule
+        qopt_estimate estimate
         size_t step
-        int large, fits_float64
+        int large
         const float *float32
+        const float *nudge
         const double *float64
         const int32_t *multiplier
         const int32_t *shift
@@ -112,8 +118,11 @@ cdef dict RULES = {
     "half_up": QOPT_HALF_UP,
     "double": QOPT_DOUBLE,
     "short_half_up": QOPT_SHORT_HALF_UP,
-    "small_half_up": QOPT_SMALL_HALF_UP,
-    "rectified_double": QOPT_RECTIFIED_DOUBLE,
+}
+cdef dict ESTIMATES = {
+    None: QOPT_NO_ESTIMATE,
+    "plain": QOPT_ESTIMATE,
+    "signed": QOPT_SIGNED_ESTIMATE,
 }
 
 
@@ -189,10 +198,11 @@ cdef class Kernel:
     cdef int fill(self, qopt_multiplier *m, object packed) except -1:
         cdef size_t length = packed.integers.shape[1]
         m.rule = RULES[packed.rule]
+        m.estimate = ESTIMATES[packed.estimate]
         m.step = packed.per_channel
         m.large = packed.large
-        m.fits_float64 = packed.fits_float64
         m.float32 = <float *>self.keep(packed.float32)
+        m.nudge = m.float32 + length
         m.float64 = <double *>self.keep(packed.float64)
         m.multiplier = <int32_t *>self.keep(packed.integers)
         m.shift = m.multiplier + length
@@ -252,23 +262,45 @@ cdef class Kernel:
         self.plan.divides = divides
 
     def __call__(self, x, other, y, threads):
-        cdef qopt_call call
-        call.plan = &self.plan
-        describe(x, &call.x)
-        describe(y, &call.y)
+        Call(self, x, other, y, threads).run()
+
+    def bind(self, x, other, y, threads):
+        """The same call, to be made later, and with no time spent on its arguments."""
+        return Call(self, x, other, y, threads)
+
+
+@cython.final
+cdef class Call:
+    cdef qopt_kernel *kernel
+    cdef qopt_call call
+    cdef size_t threads, parts
+    cdef tuple owners  # of what `call` points into
+
+    def __cinit__(self, Kernel kernel not None, x, other, y, threads):
+        self.owners = kernel, x, other, y
+        self.kernel = kernel.run
+        self.call.plan = &kernel.plan
+        describe(x, &self.call.x)
+        describe(y, &self.call.y)
         if other is None:
-            call.other = self.constant
+            self.call.other = kernel.constant
         else:
-            describe(other, &call.other)
-        cdef size_t grains = call.y.rows * call.y.channels // self.grain
-        cdef size_t used = min(threads, QOPT_MAX_THREADS)
-        used = max(min(used, grains), <size_t>1)
+            describe(other, &self.call.other)
+        cdef size_t rows = self.call.y.rows, grains = rows * self.call.y.channels // kernel.grain
+        cdef size_t allowed = min(threads, QOPT_MAX_THREADS)
+        self.threads = max(min(allowed, grains), <size_t>1)
         # More parts than threads let a fast core relieve a slow one, but each part fetches all
         # the weights, so it needs rows enough.
-        cdef size_t split = min(call.y.rows // ROWS_PER_PART, grains // GRAINS_PER_PART) // used
-        split = min(max(split, <size_t>1), <size_t>MOST_PARTS_PER_THREAD)
+        cdef size_t split = min(rows // ROWS_PER_PART, grains // GRAINS_PER_PART) // self.threads
+        self.parts = self.threads * min(max(split, <size_t>1), <size_t>MOST_PARTS_PER_THREAD)
+
+    cdef int run(self) except -1:
         cdef int failed
         with nogil:
-            failed = qopt_run(self.run, &call, used, used * split)
+            failed = qopt_run(self.kernel, &self.call, self.threads, self.parts)
         if failed:
             raise MemoryError("a kernel could not allocate its working memory")
+        return 0
+
+    def __call__(self):
+        self.run()

@@ -1,7 +1,8 @@
 """What all operators share: checks on each call, and a kernel prepared once per input shape."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from functools import partial
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
@@ -55,6 +56,10 @@ class Operator(SetOnce):
         checked = tuple(tuple(integer(n, 0, 2**62, "a size") for n in shape) for shape in shapes)
         return self._for_shapes(checked)[0]
 
+    def _without_checks(self, *inputs: Array, out: Array) -> Kernel | None:
+        """Its own kernel, for arrays that lie as those of a call that has succeeded."""
+        return self._for_shapes(tuple(x.shape for x in inputs))[1] if out.size else None
+
     def _run(self, x: Array, other: Array | None, out: Array | None, threads: int) -> Array:
         shape, kernel = self._for_shapes((x.shape,) if other is None else (x.shape, other.shape))
         check_threads(threads)
@@ -93,9 +98,8 @@ class Binary(Operator):
         return self._run(a, b, out, threads)
 
 
-def without_checks(op: Callable[..., Any], *inputs: Array) -> Kernel | None:
-    """An operator's own kernel, for arrays that lie as those of a call that has succeeded."""
-    if not isinstance(op, Operator) or type(op).__call__ not in (Unary.__call__, Binary.__call__):
-        return None
-    shape, kernel = op._for_shapes(tuple(array.shape for array in inputs))
-    return kernel if all(shape) else None
+def bind(kernel: Kernel, *arguments: Any) -> Callable[[], None]:
+    """A call to repeat. Between layers the caches are cold, and reading arguments takes long."""
+    if hasattr(kernel, "bind"):
+        return cast(Callable[[], None], kernel.bind(*arguments))
+    return partial(kernel, *arguments)

@@ -8,49 +8,49 @@ from qopt.kernels._arrays import INT32, INT64, Array, DType
 from qopt.kernels._multiplier import Multiplier, Rounding
 
 _CACHE_LINE = 64
-# With 18 bits before the point, float64 has room for this many after it.
-_MOST_SHIFT_IN_FLOAT64 = 35
 
 
 class PackedMultiplier(NamedTuple):
     rule: str
+    estimate: str | None
     per_channel: bool
     large: bool
-    fits_float64: bool
-    float32: Array
+    float32: Array  # rows: ratio, nudge
     float64: Array
     integers: Array  # rows: multiplier, shift, mantissa, limit, left, right
 
 
 def pack_multiplier(
-    multiplier: Multiplier, spare: int, bounds: tuple[int, int] = (-(2**31), 2**31)
+    multiplier: Multiplier,
+    spare: int,
+    bounds: tuple[int, int] = (-(2**31), 2**31),
+    largest_sum: int = 2**31,
 ) -> PackedMultiplier:
     """Every array gets `spare` more elements, for a last panel to read.
 
     Results saturate at `bounds`, which are counted from the zero point.
     """
     value, shift, rounding = multiplier.value, multiplier.shift, multiplier.rounding
-    count, rule = len(multiplier), rounding.value
+    count, rule, reach = len(multiplier), rounding.value, max(map(abs, bounds))
     integers = np.zeros((6, count + spare), INT32)
-    float32, float64 = np.zeros(count + spare, np.float32), np.zeros(count + spare)
+    float32, float64 = np.zeros((2, count + spare), np.float32), np.zeros(count + spare)
     float64[:count] = multiplier.ratio
-    if value.dtype.kind == "i":
+    with np.errstate(over="ignore"):
+        float32[0] = float64
+    large, estimate = float64.max() >= 1, None
+    if value.dtype.kind == "i" and (float64[:count] == 1).all():
+        rule = "saturate"
+    elif value.dtype.kind == "i":
         integers[:, :count] = value, shift, *_normalized(value, shift, rounding)
-        large, small = integers[4].any(), integers[5, :count].min() >= 2
-        limit = _short_limit(value, shift, max(map(abs, bounds)))
-        if (float64[:count] == 1).all():
-            rule = "saturate"
-        elif rounding == Rounding.HALF_UP and limit.all():
-            rule, integers[3, :count] = "short_half_up", limit
-        elif rounding == Rounding.HALF_UP and small:
-            rule = "small_half_up"
-        elif small and bounds[0] >= 0:
-            rule = "rectified_double"
-    else:
-        with np.errstate(over="ignore"):
-            float32[:count], large = value, value.max() >= 1
-    fits = rounding == Rounding.HALF_UP and int(shift.max()) <= _MOST_SHIFT_IN_FLOAT64
-    return PackedMultiplier(rule, count > 1, bool(large), fits, float32, float64, integers)
+        large = integers[4].any()
+        if rounding == Rounding.DOUBLE:
+            float32[1, :count] = (shift > 31) * 2.0 ** (30 - shift)
+        if rounding == Rounding.HALF_UP and (limit := _short_limit(value, shift, reach)).all():
+            rule, large = "short_half_up", largest_sum > limit.min()
+            integers[3, :count] = limit
+        elif reach < 256:
+            estimate = "signed" if float32[1].any() and bounds[0] < 0 else "plain"
+    return PackedMultiplier(rule, estimate, count > 1, bool(large), float32, float64, integers)
 
 
 def _short_limit(value: Array, shift: Array, reach: int) -> Array:

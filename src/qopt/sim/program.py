@@ -20,7 +20,7 @@ from qopt import kernels
 from qopt.graph.core import Array
 from qopt.kernels._arrays import all_codes, has_even_rows, look_up
 from qopt.kernels._copy import Copy
-from qopt.kernels._operator import without_checks
+from qopt.kernels._operator import Binary, Unary, bind
 
 Kernel = Callable[..., Any]  # (*inputs, out=, threads=)
 Order = Sequence[int]  # axes, from the outermost in memory
@@ -201,25 +201,21 @@ class _Call:
     inputs: list[Array | _Outside]
     outs: list[Array | _Outside]
     threads: int
+    repeat: Callable[[], None] | None = None  # after the first run, if all lies in the arena
     _unchecked: Kernel | None = None
-    _repeat: Callable[[], Any] | None = None  # if all its arrays lie in the arena
 
     def run(self, ends: Sequence[Array]) -> None:
-        if self._repeat:
-            self._repeat()
-            return
         inputs = [view.of(ends) if isinstance(view, _Outside) else view for view in self.inputs]
         outs = [view.of(ends) if isinstance(view, _Outside) else view for view in self.outs]
+        other = inputs[1] if len(inputs) > 1 else None
         if self._unchecked:
-            other = inputs[1] if len(inputs) > 1 else None
-            call = partial(self._unchecked, inputs[0], other, outs[0], self.threads)
-        else:
-            out = outs[0] if len(outs) == 1 else outs
-            call = partial(self.kernel, *inputs, out=out, threads=self.threads)
-        call()
+            self._unchecked(inputs[0], other, outs[0], self.threads)
+            return
+        self.kernel(*inputs, out=outs[0] if len(outs) == 1 else outs, threads=self.threads)
+        if isinstance(self.kernel, Unary | Binary | Copy):
+            self._unchecked = self.kernel._without_checks(*inputs, out=outs[0])
         if self._unchecked and not any(isinstance(v, _Outside) for v in self.inputs + self.outs):
-            self._repeat = call
-        self._unchecked = self._unchecked or without_checks(self.kernel, *inputs)
+            self.repeat = bind(self._unchecked, inputs[0], other, outs[0], self.threads)
 
 
 class Program(NamedTuple):
@@ -231,7 +227,10 @@ class Program(NamedTuple):
         ends = [_as_planned(x, *planned) for x, planned in zip(arrays, self.inputs, strict=True)]
         ends += [np.empty(shape, dtype) for shape, dtype in self.outputs]
         for call in self.calls:
-            call.run(ends)
+            if call.repeat:
+                call.repeat()
+            else:
+                call.run(ends)
         return ends[len(self.inputs) :]
 
 

@@ -83,7 +83,10 @@ class Tflite(Profile):
         y = self.held_params(layer.output)
         lift, common = 2**20 if a.bits == b.bits == 8 else 2**15, 2 * max(a.scale, b.scale)
         p, q = (
-            Term(x.dtype, x.zero_point, lift, Multiplier.double(x.scale / common)) for x in (a, b)
+            Term(x.dtype, x.zero_point, lift // 2)  # the same, and no rounding to pay for
+            if x.scale == common / 2
+            else Term(x.dtype, x.zero_point, lift, Multiplier.double(x.scale / common))
+            for x in (a, b)
         )
         output = self.requantize(layer, Multiplier.double(common / (lift * y.scale)), y)
         if layer.kind == "Add":
