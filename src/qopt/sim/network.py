@@ -4,7 +4,7 @@ Whatever follows a shape that depends on the data is left in `tail`.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -18,6 +18,7 @@ from qopt.qgraph.graph import QuantizedGraph
 from qopt.qgraph.layers import FUNCTION as FUNCTION
 from qopt.qgraph.layers import fused_function, fused_layers
 from qopt.qgraph.params import QuantizedArray, QuantParams
+from qopt.qgraph.runner import FloatNodes
 from qopt.qgraph.weighted import bias_after
 from qopt.targets.target import Target
 
@@ -118,6 +119,7 @@ class Network:
         self.tensors: dict[Value, Tensor] = {}
         self.layers: list[Layer] = []
         self.tail: dict[Node, None] = {}
+        self.sessions: dict[Hashable, FloatNodes] = {}  # of `Lowering.function`
         self._target, self._fuses_functions = target, fuses_functions
         self._functions: dict[Value, tuple[Tensor, list[Node]]] = {}
         self._wanted: dict[Value, QuantParams | None] = {}

@@ -22,7 +22,7 @@ def fused(lowering: Lowering, layer: Layer, lower: Callable[[Lowering, Layer], s
     """Where no table is fine enough, the function runs in float, all its nodes at once."""
     assert layer.parts is not None
     (head, function), y = layer.parts, lowering.profile.held_params(layer.output)
-    nodes, sums = lowering.float_nodes([function], [layer.output.value])(), head.output
+    nodes, sums = lowering.function(function, layer.output.value), head.output
 
     def evaluate(reals: Array) -> Array:
         return np.asarray(nodes(reals)[0]).reshape(reals.shape)

@@ -31,7 +31,7 @@ def rescale(lowering: Lowering, layer: Layer) -> str:
 
 
 def function(lowering: Lowering, layer: Layer) -> str:
-    x, nodes = layer.inputs[0], lowering.float_nodes([layer], layer.nodes[-1].results)()
+    x, nodes = layer.inputs[0], lowering.function(layer, layer.nodes[-1].results[0])
     # As many axes as the tensor has, for the constants to broadcast against.
     shape = (*[1] * (len(layer.output.shape) - 1), -1)
 

@@ -1,6 +1,6 @@
 """What the layers share as they become steps: where each tensor lies, and how it is coded."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -148,13 +148,13 @@ class Lowering:
             tensor, self.steps.map(self.profile.quantizer(params), reals, params.dtype), params
         )
 
-    def float_nodes(self, layers: list[Layer], results: list[Value]) -> Callable[[], FloatNodes]:
-        """Opened when first asked for. It holds no reference to `self`, since steps keep it."""
-        nodes = _nodes(layers)
-        threaded = layers[0] in self.network.host or {node.kind for node in nodes} <= _THREAD_SAFE
-        threads = self._threads if threaded else 1
-        inputs = variable_inputs(nodes)
-        return cache(partial(FloatNodes, self.network.graph, nodes, inputs, results, threads))
+    def function(self, layer: Layer, result: Value) -> FloatNodes:
+        """An elementwise layer in float. Models repeat these, and a session is slow to open."""
+        inputs = variable_inputs(layer.nodes)
+        key, sessions = _formula(layer.nodes, inputs, result), self.network.sessions
+        if key not in sessions:
+            sessions[key] = FloatNodes(self.network.graph, layer.nodes, inputs, [result])
+        return sessions[key]
 
     def in_float(self, layers: list[Layer], results: list[Value] | None = None) -> list[Array]:
         """In one step. By default the last layer's results, without its folded activations."""
@@ -171,7 +171,10 @@ class Lowering:
         ]
         outs = [self.steps.new(fixed_shape(v), numpy_dtype(v.dtype), order) for v in results]
         turned = [out.transpose(order) for out in outs] if order else outs
-        session = self.float_nodes(layers, results)
+        threaded = layers[0] in self.network.host or {node.kind for node in nodes} <= _THREAD_SAFE
+        threads = self._threads if threaded else 1
+        # The step must not refer to `self`: that cycle would keep every buffer alive.
+        session = cache(partial(FloatNodes, self.network.graph, nodes, values, results, threads))
         if len(layers) > 1 or layers[0] not in self.merged:
             session()  # to fail now, if onnxruntime cannot run it
         self.steps.emit(partial(_run_nodes, session, nodes[-1]), inputs, *turned)
@@ -180,6 +183,19 @@ class Lowering:
 
 def _nodes(layers: list[Layer]) -> list[Node]:
     return list(dict.fromkeys(node for layer in layers for node in layer.nodes))
+
+
+def _formula(nodes: list[Node], inputs: list[Value], result: Value) -> Hashable:
+    """Equal for elementwise nodes that compute the same, on tensors of any name and size."""
+    places = {v: at for at, v in enumerate([*inputs, *(v for node in nodes for v in node.results)])}
+
+    def operand(value: Value | None) -> Hashable:
+        if value is None or value.const is None:
+            return value and (value.dtype, places[value])
+        return value.dtype, value.const.shape, value.const.tobytes()
+
+    steps = ((node.kind, node.attributes, *map(operand, node.inputs)) for node in nodes)
+    return *steps, operand(result)
 
 
 def _run_nodes(

@@ -239,7 +239,8 @@ class Tidl(Profile):
             exact = _f32(sy / (sx * multiplier.ratio))
             error = np.abs(sw / exact - 1)
             moves = (error > _TOLERATED_ERROR) & (error < _MOST_MOVE)
-            codes, zero_term, whole_bias = rounded(np.where(moves, exact, sw))
+            if moves.any():
+                codes, zero_term, whole_bias = rounded(np.where(moves, exact, sw))
         store = Store(self._output(layer, multiplier, y), y, 4 * b)
         # The kernels take the input's zero point off for themselves.
         return codes, whole_bias.astype(np.int64) + zero_term, store
