@@ -222,6 +222,18 @@ def test_elementwise_nodes_between_quantizers_are_one_table(dtype):
     np.testing.assert_array_equal(simulator.inspect(q.feeds, "b")["b"].data, inner)
 
 
+def test_functions_that_look_alike_keep_their_own_constants():
+    q = quantize(
+        "(float[64] x) => (float a, float b, float c, float d, float e) "
+        "<float two = {2}, float three = {3}> { a = LeakyRelu<alpha = 0.1>(x) "
+        "b = LeakyRelu<alpha = 0.5>(x)  c = Sub(two, x)  d = Sub(x, two)  e = Sub(x, three) }",
+        bare=["two", "three"],
+    )
+    simulator = qopt.Simulator(q.model)
+    assert {layer.form for layer in simulator.layers} == {"quantize", "table"}
+    assert_same(simulator.run(q.feeds), float_run(q.model, q.feeds))
+
+
 def test_a_bias_and_activations_fold_into_a_product():
     text = """(float[5,9] x) => (float y)
       <float[9,8] w, float[8] b, float low = {-1}, float high = {2}>
@@ -425,6 +437,16 @@ def test_an_index_out_of_range_is_named():
     simulator = qopt.Simulator(oracle.model(HAND_WRITTEN["an embedding"], opset=13))
     with pytest.raises(qopt.QoptError, match="index 3, and has 3 entries"):
         simulator.run({"x": [0, 1, 3, -3, 0]})
+
+
+@pytest.mark.parametrize("length", [1023, 1024, 2047, 4095])
+def test_a_long_flat_softmax_rounds_to_zero_in_litert_arithmetic(length):
+    """Each share is under half a step."""
+    codings = {"x": (np.int8, 0.1, 0), "y": (np.int8, 1 / 256, -128)}
+    text = f"(float[2,{length}] x) => (float y) {{ y = Softmax(x) }}"
+    simulator = qopt.Simulator(quantize(text, np.int8, codings=codings).model, "tflite")
+    assert simulator.layers[-1].form == "integer"
+    assert not simulator.run({"x": np.zeros((2, length), np.float32)})["y"].any()
 
 
 def test_a_slice_whose_bounds_numpy_reads_otherwise():

@@ -76,7 +76,7 @@ class Softmax:
         length = np.frexp(total)[1].astype(np.int64)
         inverse = _reciprocal((total << (32 - length)) - 2**31)
         # Both roundings at once: the product's by 31 bits, and then the quotient's.
-        shift = length + 3
+        shift = np.minimum(length + 3, 32)  # which already gives 0, and more would overflow
         steps: Array = self._exps.take(below)
         steps *= inverse
         steps += 2**30 + (1 << (shift + 30))
