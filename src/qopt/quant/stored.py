@@ -53,7 +53,8 @@ def steps_for(calibration: Calibration, told: dict[str, Preprocessing]) -> dict[
     steps, unset = dict(told), vars(Preprocessing())
     for name, entry in calibration.preprocessing.items():
         steps[name] = Preprocessing.of(entry)
-        for key, given in vars(told.get(name, Preprocessing())).items():
+        for key in ("mean", "std", "swap_rb", "fit"):
+            given = getattr(told.get(name, Preprocessing()), key)
             if given not in (unset[key], getattr(steps[name], key)):
                 raise QoptError(
                     f"the statistics are of {name!r} with another preprocessing: mean "
