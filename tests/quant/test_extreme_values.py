@@ -47,6 +47,12 @@ def test_a_constant_mask_of_any_size_sets_no_range(target, level):
     assert not result.report.wide.tensors
 
 
+def test_masks_of_two_sizes_in_one_constant_set_no_range():
+    original = attention("z = Add(s, m)", more=", float[16,16] m")
+    with_constant(original, "m", np.where(WINDOWS, 0, [-1e4, -np.inf] * 8))
+    assert sqnr(original, quantized(original, precision="int8").model, data(original)) > 24
+
+
 @pytest.mark.parametrize("level", [-100, -1e4, -LARGEST, -np.inf])
 def test_a_mask_that_is_an_input_sets_no_range_and_is_not_called_constant(level):
     original = attention("z = Add(s, m)", ", float[1,1,16] m")
@@ -175,12 +181,27 @@ def test_channels_of_very_different_size_in_the_last_layer_each_keep_their_digit
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_classes_that_are_masked_in_the_output_do_not_drown_the_others(target):
-    original = model("""(float[1,8,16] x) => (float[1,8,16] y) <float[16,16] w, float[16] m>
-        { a = MatMul(x, w) y = Add(a, m) }""")
-    with_constant(original, "m", [0] * 12 + [-1e9] * 4)
-    result = quantized(original, target).model
-    assert sqnr(original, result, data(original), part=np.s_[..., :12]) > 28
+@pytest.mark.parametrize(
+    ("ending", "level"),
+    [("Identity", -1e9), ("Identity", -np.inf), ("Softmax", -1e4), ("Sigmoid", -np.inf)],
+)
+def test_a_mask_that_is_merged_into_a_bias_drowns_no_other_channel(target, ending, level):
+    original = model(f"""(float[1,8,16] x) => (float[1,8,16] y) <float[16,16] w, float[16] m>
+        {{ a = MatMul(x, w) b = Add(a, m) y = {ending}(b) }}""")
+    original = with_constant(scaled(original, w=0.25), "m", [0.5] * 12 + [level] * 4)
+    result, feeds = quantized(original, target, precision="int8").model, data(original)
+    assert sqnr(original, result, feeds, part=np.s_[..., :12]) > 26
+    assert run(result, feeds[0])[0][..., 12:].max() <= (level if ending == "Identity" else 1e-5)
+
+
+def test_an_unknown_model_that_is_poor_by_both_measures_is_no_success():
+    original = model("""(float[1,1] t) => (float[1,16] y) <float[1,16] rates>
+        { m = MatMul(t, rates) y = Sin(m) }""")
+    with_constant(original, "rates", np.logspace(0, -3, 16)[None])
+    feeds = [{"t": np.float32([[t]])} for t in np.random.default_rng(0).uniform(0, 200, 24)]
+    result = quantized(original, "rvc4", feeds, precision={"t": "int8"})
+    assert 6 < sqnr(original, result.model, feeds) < 12
+    assert not result.report.ok
 
 
 @pytest.mark.parametrize("target", ["rvc4", "tidl"])

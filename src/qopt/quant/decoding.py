@@ -9,12 +9,11 @@ from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
-from qopt.graph.build import Builder
 from qopt.graph.core import Array, Graph, Node, Value
 from qopt.graph.cost import elements, macs
-from qopt.graph.origin import Origin
 from qopt.graph.traits import MOVES, POOLS, RESHAPES, SELECTIONS, variables
 from qopt.qgraph.weighted import WeightedLayer, weighted_layer
+from qopt.quant.insertion import append_to_layer
 from qopt.quant.statistics import Statistics
 from qopt.targets.scheme import softmax_lengths
 
@@ -181,23 +180,15 @@ def _raise_channels(
     graph: Graph, layer: WeightedLayer, octaves: Array, statistics: Statistics
 ) -> Node:
     """Returns the multiplication that brings them down again, into the layer's old result."""
-    result, last = layer.y, layer.adder or layer.node
     factors = np.exp2(octaves).reshape(layer.weights.shape[:2])
     layer.replace(graph, layer.weights * factors[:, :, None, None], layer.bias * factors)
     if layer.adder:
         sums = layer.node.results[0]
         statistics[sums] = statistics[sums].doubled(octaves)
         graph.assign(sums, name=graph.fresh_name(sums.name, "evened"))
-    raised = Value(graph.fresh_name(result.name, "evened"), result.dtype, result.shape)
-    seen = statistics[raised] = statistics[result].doubled(octaves)
+    node = append_to_layer(graph, layer, "Mul", 1 / factors, ("evened", "rescale"))
+    seen = statistics[node.reads[0]] = statistics[node.results[0]].doubled(octaves)
     # The loud channels hid what noise costs in the quiet ones.
     power = np.where(seen.power > 0, seen.power, seen.power.max())
     seen.measured_gains = np.maximum(seen.gains, np.mean(seen.gains * seen.power) / power)
-    graph.assign(last, outputs=(raised,))
-    shape = (-1, *[1] * (len(result.shape or ()) - layer.axis - 1))
-    node = Builder(graph, result.name).node("Mul", [raised, 1 / factors.reshape(shape)], {})
-    node.change(outputs=(result,))
-    node.name, node.order = graph.fresh_name(result.name, "rescale"), graph.order_near(last)
-    node.origin = Origin(("quantize",), (last.label,))
-    graph.add(node)
     return node

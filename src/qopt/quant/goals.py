@@ -9,6 +9,7 @@ from qopt.quant.quality import Quality
 
 DEFAULT_KEEP = 0.97
 _UNUSABLE = 0.5  # of the score
+_POOR_DB = 12  # the error is then a quarter as large as the values
 # Of the loss that is allowed; the rest is room for the estimate's error and for other inputs. Less
 # room is bought as more of the work goes to 16 bits, until most of the speed is gone anyway.
 _WIDE_SHARES, _AIMED_LOSSES = (0, 0.2, 0.5, 0.75), (0.5, 1.0, 1.0, 0.5)
@@ -71,9 +72,15 @@ class Goals:
             )
         elif is_score and quality.kept < _UNUSABLE:
             found.append(f"the model keeps only {quality.kept:.1%} of its score")
+        elif self.keep and quality.kept < _UNUSABLE and (quality.worst_db or _POOR_DB) < _POOR_DB:
+            found.append(f"{_worst_channel(quality)}, and the SQNR is poor too; {limit}")
         return found
 
     def doubts(self, quality: Quality, limit: str) -> list[str]:
         if self._keeps(quality) or self.problems(quality, limit):
             return []
-        return [f"the worst channel keeps only {quality.kept:.1%} of its variance; {limit}"]
+        return [f"{_worst_channel(quality)}; {limit}"]
+
+
+def _worst_channel(quality: Quality) -> str:
+    return f"the worst channel keeps only {quality.kept:.1%} of its variance"

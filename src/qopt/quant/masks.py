@@ -16,6 +16,8 @@ from qopt.graph.operands import read
 from qopt.graph.origin import Origin
 from qopt.graph.splice import set_constant, set_input
 from qopt.graph.traits import COMPARISONS, ELEMENTWISE, FLOAT, JOINS, MOVES, is_activation
+from qopt.qgraph.weighted import weighted_layer
+from qopt.quant.insertion import append_to_layer
 from qopt.quant.statistics import Statistics
 
 Side = int
@@ -40,6 +42,7 @@ _PASSES = MOVES | JOINS | {*_SUMS, "Cast", "LogSoftmax", "Neg", "Trilu", "Where"
 _LEAST_LEVEL = 16.0  # a smaller mask costs a range too little to matter
 _LEAST_RATIO = 4.0  # of a mask to the other values of its tensor
 _MOST_OFFSET = 256.0
+_SURE_LEVEL = 1000.0  # no trained value stands alone so far out
 _HIGHEST_LEVEL = 1e30
 
 
@@ -65,6 +68,19 @@ class Masks:
             if meets_data or self._ignored_sides(node) or node.results[0] in self._applied:
                 self._applied.update(node.reads)
         self._seen_levels: dict[Value, dict[Side, float]] = {}
+
+    def lift_out_of_biases(self) -> None:
+        """Give a mask of whole channels an Add of its own, where it was merged into a layer."""
+        graph = self._graph
+        for layer in filter(None, (weighted_layer(graph, node) for node in self._nodes)):
+            bias = layer.bias
+            is_mask = np.isinf(bias)
+            for side, level in _levels(bias, False).items():
+                if level >= _SURE_LEVEL and side in self._flat[layer.y]:
+                    is_mask |= bias * side >= level
+            if is_mask.any():
+                layer.replace(graph, layer.weights, np.where(is_mask, 0, bias))
+                append_to_layer(graph, layer, "Add", np.where(is_mask, bias, 0), ("open", "mask"))
 
     def _flat_sides(self, value: Value) -> set[Side]:
         """The sides on which no reader computes with the tensor's size."""
@@ -267,15 +283,16 @@ def _slope(node: Node, value: Value) -> float:
 
 def _levels(array: Array, may_fill: bool) -> dict[Side, float]:
     """For each side, the least size of the values that stand far apart from all others."""
-    levels, sizes = {}, np.abs(array)
+    levels, sizes = dict[Side, float](), np.abs(array)
     for side in (BELOW, ABOVE):
         level = min(float(np.max(array * side, initial=0)), _HIGHEST_LEVEL)
-        while level >= _LEAST_LEVEL:
+        # One tensor may hold masks of several sizes.
+        while level >= (_SURE_LEVEL if side in levels else _LEAST_LEVEL):
             nearest = float(sizes.min(where=sizes > level / _LEAST_RATIO, initial=level))
             if nearest >= level:
                 if may_fill or (sizes < level).any():
                     levels[side] = level
-                break
+                nearest = float(np.max(array * side, where=sizes < level, initial=0))
             level = nearest
     return levels
 

@@ -24,6 +24,7 @@ from qopt.quant.decoding import decoding_nodes
 from qopt.quant.gains import measure_gains
 from qopt.quant.goals import Goals
 from qopt.quant.heap import release_freed
+from qopt.quant.masks import Masks
 from qopt.quant.memory import expected_bytes
 from qopt.quant.opset import copy_for_pairs
 from qopt.quant.placement import Placement
@@ -145,6 +146,7 @@ class Quantizer:
 
         graph = copy_of(graph)
         unflatten_softmaxes(graph)
+        Masks(graph).lift_out_of_biases()
         graph.journal.clear()
         self._placement = Placement(graph, target)
         if not self._placement.groups:
@@ -325,7 +327,7 @@ def _in_float16(choice: Choice) -> list[str]:
 
 def _limit(share: float) -> str:
     if share == 1:
-        return "this is the best that 16 bits give"
+        return "more 16-bit layers would not help"
     if share:
         return "a higher --max-16bit would allow more 16-bit layers"
     return "without --precision and --max-16bit, qopt adds the 16-bit layers that it needs"

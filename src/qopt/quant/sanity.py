@@ -30,7 +30,7 @@ def refuse_unfit(graph: Graph) -> None:
             raise QoptError(
                 f"the model is already quantized: it has {node!r}", "give the float model"
             )
-        for value in node.reads:
+        for value in node.reads[:2]:  # an infinite bias is a mask
             weights = value.const if value.dtype in FLOATS and macs(node) else None
             if weights is not None and np.isinf(weights).any():
                 raise QoptError(
