@@ -155,6 +155,11 @@ def test_a_node_that_was_expected_on_the_cpu(out, monkeypatch):
     assert kinds(confirmed(out)) == {}
 
 
+def test_the_demo_apps_artifacts_are_not_recorded(tidl, out, capsys):
+    record(out, "--app", status=2)
+    assert "compile without --app" in capsys.readouterr().err
+
+
 def test_a_split_subgraph(tidl, out):
     _, count, *indices = (tidl.artifacts / "allowedNode.txt").read_text().split()
     numbers = [2, 3, *indices[:3], int(count) - 3, *indices[3:]]

@@ -295,6 +295,23 @@ def test_a_model_that_was_cut_and_quantized_before_gets_its_decoder(tmp_path, ou
     np.testing.assert_allclose(found.boxes[:10], wanted.boxes[:10], atol=0.01)
 
 
+def test_a_head_whose_channels_were_evened_out_keeps_its_decoder(out):
+    model, data = heads.yolox(), np.random.default_rng(0).random((4, 3, 64, 96), np.float32)
+    for weights in (w for w in model.graph.initializer if w.dims[:1] == [4]):
+        array = onnx.numpy_helper.to_array(weights).copy()
+        array[0] /= 500
+        weights.CopyFrom(onnx.numpy_helper.from_array(array, weights.name))
+    assert qopt.convert(model, out, "hailo", data=data, effort="plain", analysis=False).ok
+    assert "Mul" in {node.op_type for node in onnx.load(out / "quantized.onnx").graph.node}
+    layers, script = finished(out)
+    boxes = {name for name, (shape, op) in layers.items() if (shape[1], op) == (4, "Conv")}
+    assert (len(boxes), "meta_arch=yolox" in script) == (3, True)
+    assert boxes <= wide_layers(script)
+    folder, feed = open_folder(out), {"x": data[:1]}
+    (found,), (wanted,) = folder.predictor(feed, 0.01), folder.own_predictor(feed, 0.01)
+    np.testing.assert_allclose(found.boxes[:5], wanted.boxes[:5], atol=0.01)
+
+
 def test_scoring_follows_the_nms_file(out):
     qopt.export(heads.yolox(), out, "hailo", score_threshold=0, iou_threshold=1, max_detections=7)
     feed, config = {"x": np.ones((1, 3, 64, 96), np.float32)}, read_json(out / "nms.json")

@@ -145,6 +145,17 @@ def test_a_folder_read_back_gives_the_models_boxes(target, photo, tmp_path):
     )
 
 
+@pytest.mark.parametrize("target", ["tidl", "hailo", "rvc4"])
+def test_a_qdq_model_that_goes_as_float_is_still_simulated(target, tmp_path):
+    data = np.random.default_rng(0).random((2, 3, 64, 96), np.float32)
+    qdq = qopt.quantize(heads.yolov5(), data, target, effort="plain", precision="int8").model
+    qopt.export(qdq, tmp_path / "out", data=data)
+    folder, feed = open_folder(tmp_path / "out").folder, {"x": data[:1]}
+    inner = next(v.name for v in folder.quantized.params if v.producer)
+    wanted = qopt.Simulator(qdq).inspect(feed, inner)[inner].dequantized()
+    np.testing.assert_allclose(folder.runner([inner])(feed)[inner], wanted, atol=1e-6)
+
+
 def test_a_converted_folder_runs_in_the_targets_arithmetic(photo, tmp_path):
     model, out = heads.yolov8(), tmp_path / "out"
     options = {"effort": "plain", "analysis": False, "cut_tail": True, "nms": False}

@@ -11,7 +11,13 @@ from qopt.graph.extract import extract
 from qopt.quant.widths import INT8
 from qopt.rewriter.edits.chip_part import needed_cut
 from qopt.tasks.head import Head, Tensors
-from qopt.vendors.common.decoder import Decoded, decline, may_decode, proves
+from qopt.vendors.common.decoder import (
+    Decoded,
+    decline,
+    may_decode,
+    proves,
+    raw_tensors_from_layers,
+)
 from qopt.vendors.common.endings import add_nodes
 from qopt.vendors.common.handover import Handover, keep_on_host
 from qopt.vendors.hailo import hailort, nms
@@ -64,6 +70,8 @@ def cut_detector(handover: Handover) -> Detector | None:
     wanted = may_decode(handover, _ANY_DECODER)
     if not head.levels or not values.keys() >= set(head.raw_tensors):
         return None
+    if wanted:
+        raw_tensors_from_layers(handover)
     levels = [
         [_end(handover.graph, values[raw.name]) for raw in level.tensors] for level in head.levels
     ]
