@@ -1,40 +1,52 @@
 """Time the whole `qopt analyze` command on generated graphs, to see how it grows with the nodes.
 
-With --models it runs on those instead. Any further words, such as --keep 1%, go to the command.
+Each graph is analyzed with a QDQ file, and without one. With --models it runs on those instead.
+Any further words, such as --keep 1%, go to the command.
 """
 
 import argparse
 import tempfile
 import time
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import onnx
-from generated_graph import CHANNELS, SIZE, generated_graph
+from generated_graph import chain, generated_graph
 from simulator_memory import peak_megabytes
 
 import qopt
 
+GRAPHS = {"chain": chain, "mixed": generated_graph}
 
-def timed(what: str, *words: object) -> None:
-    start = time.perf_counter()
-    peak = peak_megabytes("analyze", *words)
-    print(f"{what}: {time.perf_counter() - start:.1f} s, peak {peak} MB", flush=True)
+
+def timed(what: str, repeats: int, *words: object) -> None:
+    seconds = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        peak = peak_megabytes("analyze", *words)
+        seconds.append(time.perf_counter() - start)
+    print(f"{what}: {min(seconds):.1f} to {max(seconds):.1f} s, peak {peak} MB", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs=2, metavar=("MODEL", "QDQ"))
+    parser.add_argument("--graphs", nargs="+", choices=GRAPHS, default=list(GRAPHS))
     parser.add_argument("--nodes", type=int, nargs="+", default=[200, 2000])
     parser.add_argument("--inputs", type=int, default=16)
+    parser.add_argument("--repeats", type=int, default=1)
     given, rest = parser.parse_known_args()
     if given.models:
-        timed(given.models[0], *given.models, *rest)
-    for nodes in () if given.models else given.nodes:
+        timed(given.models[0], given.repeats, *given.models, *rest)
+    for kind, nodes in () if given.models else product(given.graphs, given.nodes):
         with tempfile.TemporaryDirectory() as folder:
             model, qdq, data = (Path(folder, name) for name in ("in.onnx", "qdq.onnx", "x.npy"))
-            shape = given.inputs, CHANNELS, SIZE, SIZE
+            onnx.save(made := GRAPHS[kind](nodes), model)
+            shape = [dim.dim_value for dim in made.graph.input[0].type.tensor_type.shape.dim]
+            shape[0] *= given.inputs
             np.save(data, np.random.default_rng(0).standard_normal(shape, np.float32))
-            onnx.save(generated_graph(nodes), model)
             qopt.quantize(model, data, "tidl", precision="int8").save(qdq)
-            timed(f"{nodes} nodes, {given.inputs} inputs", model, qdq, "--data", data, *rest)
+            what, words = f"{kind}, {nodes} nodes", ["--data", data, *rest]
+            timed(f"{what}, with QDQ", given.repeats, model, qdq, *words)
+            timed(f"{what}, without", given.repeats, model, "--target", "tidl", *words)

@@ -220,7 +220,8 @@ class FindingWriter:
             evidence.append(f"its own result has an SQNR of {decibels(case.cost):.1f} dB")
         if case.gain is not None:
             masked = ", while the other errors remain" if case.gain < _LEAST_GAIN_DB else ""
-            evidence.append(f"if it were exact, the outputs would gain {case.gain:.1f} dB{masked}")
+            gain = f"{case.gain:.1f} dB" if round(case.gain, 1) > 0 else "nothing"
+            evidence.append(f"if it were exact, the outputs would gain {gain}{masked}")
         name = self._survey.original.name(cause.tensor)
         if (in_float := self._survey.original.float_name(cause.tensor)) != name:
             evidence.append(f"the float model lacks it; the next tensor there is {in_float!r}")

@@ -60,7 +60,7 @@ class Workbench:
 
         def tell(what: str, done: int, total: int | None) -> None:
             if done:
-                self.progress(f"fix {number}: {what}", done, total)
+                self.progress(f"trial {number}: {what}", done, total)
 
         try:
             is_rewrite = proposed.command == "rewrite"
@@ -76,7 +76,7 @@ class Workbench:
             head = HeadOptions() if tail else self.task
             made = quantize_graph(graph, self.target, dataset, options, tell, head=head)
             model = in_simulator(made.quantized, self.arithmetic, self.threads)
-            outcome = self.scorer.outcome(model.then(tail) if tail else model, f"fix {number}")
+            outcome = self.scorer.outcome(model.then(tail) if tail else model, f"trial {number}")
         except QoptError:
             return None
         return Trial(fix, outcome, proposed)
