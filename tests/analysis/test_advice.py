@@ -51,6 +51,19 @@ def test_the_first_fix_keeps_what_it_says_and_one_that_does_not_help_is_left_out
     assert followed.int16_share == report.fixes[0].int16_share
 
 
+def test_trials_of_one_model_share_a_calibration():
+    told, model = [], offsets()
+    report = qopt.analyze(
+        model,
+        quantized(model).qdq,
+        data=feeds_for(model),
+        target="rvc4",
+        progress=lambda what, *_: told.append(what),
+    )
+    assert report.fixes_tried > 1
+    assert {what for what in told if "calibrating" in what} == {"trial 1: calibrating"}
+
+
 def test_a_cut_is_tried_with_its_tail_and_followed_by_quantizing():
     case = quantized(built(DETECTOR))
     saved(case.model, case.feeds)

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from qopt.analysis import fixes, verdict
@@ -187,18 +189,20 @@ class Advisor:
         score = self._report and self._report.score
         if not (score and score.goal):  # or that very search has just failed
             general.append(self.search)
-        bench = Workbench(
-            scorer,
-            partial(self._judging.rewrite, target, shapes),
-            target,
-            self._survey.simulator.arithmetic,
-            self._judging.task,
-            earlier,
-            {original.name(t): original.float_name(t) for t in self._survey.tensors},
-            self._threads,
-            self._progress,
-        )
-        trials = try_fixes(bench, own, general, self._goal)
+        with TemporaryDirectory() as folder:
+            bench = Workbench(
+                scorer,
+                partial(self._judging.rewrite, target, shapes),
+                target,
+                self._survey.simulator.arithmetic,
+                self._judging.task,
+                earlier,
+                {original.name(t): original.float_name(t) for t in self._survey.tensors},
+                self._threads,
+                self._progress,
+                Path(folder, "statistics"),
+            )
+            trials = try_fixes(bench, own, general, self._goal)
         if self._at_16_bits:
             trials.append(Trial(_ALL_16_BITS, self._at_16_bits, _ALL_16_BITS))
         return trials

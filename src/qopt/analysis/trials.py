@@ -5,8 +5,9 @@ the trials end as soon as one keeps the score at little cost.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 from qopt.analysis import fixes
 from qopt.analysis.fixes import Fix, Options
@@ -16,6 +17,7 @@ from qopt.errors import QoptError, some_names
 from qopt.graph.core import Graph
 from qopt.graph.protos import numpy_dtype
 from qopt.options import HeadOptions, Progress, QuantizeOptions
+from qopt.quant import stored
 from qopt.quant.quantizer import quantize_graph
 from qopt.sim.profiles import Arithmetic
 from qopt.targets.target import Target
@@ -28,6 +30,7 @@ _CHEAP = 0.1  # of the multiply-accumulates in 16 bits
 _POINTS_FOR_ALL_WORK = 10  # of the score: what it is worth to have all the work in 8 bits
 _LEAST_SHARE_OF_LOSS = 0.1  # that a fix must bring back
 _NOISE = 0.5  # points of the score
+_ANY_MODEL = 0  # as a fingerprint, which statistics need only if they outlive the call
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ class Workbench:
     stand_ins: Mapping[str, str]  # for each tensor, the next one that the float model has
     threads: int
     progress: Progress
+    statistics: Path  # where the first trial saves its calibration for the others
 
     @cached_property
     def _rewritten(self) -> tuple[Graph, Graph | None]:
@@ -74,7 +78,12 @@ class Workbench:
                 lambda feed: {name: feed[name].astype(types[name]) for name in feed.keys() & types}
             )
             head = HeadOptions() if tail else self.task
-            made = quantize_graph(graph, self.target, dataset, options, tell, head=head)
+            is_saved = not is_rewrite and self.statistics.exists()
+            stats = (self.statistics, _ANY_MODEL) if is_saved else None
+            made = quantize_graph(graph, self.target, dataset, options, tell, stats, head)
+            if not (is_rewrite or is_saved):
+                saved = replace(made.calibration, preprocessing={})  # the dataset knows it
+                self.statistics.write_bytes(stored.to_bytes(saved, _ANY_MODEL))
             model = in_simulator(made.quantized, self.arithmetic, self.threads)
             outcome = self.scorer.outcome(model.then(tail) if tail else model, f"trial {number}")
         except QoptError:
