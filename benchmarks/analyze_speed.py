@@ -5,8 +5,8 @@ Any further words, such as --keep 1%, go to the command.
 """
 
 import argparse
+import os
 import tempfile
-import time
 from itertools import product
 from pathlib import Path
 
@@ -21,12 +21,11 @@ GRAPHS = {"chain": chain, "mixed": generated_graph}
 
 
 def timed(what: str, repeats: int, *words: object) -> None:
-    seconds = []
     for _ in range(repeats):
-        start = time.perf_counter()
+        before = os.times()
         peak = peak_megabytes("analyze", *words)
-        seconds.append(time.perf_counter() - start)
-    print(f"{what}: {min(seconds):.1f} to {max(seconds):.1f} s, peak {peak} MB", flush=True)
+        *_, user, system, wall = np.subtract(os.times(), before)
+        print(f"{what}: {wall:.1f} s, {user + system:.1f} s of CPU, peak {peak} MB", flush=True)
 
 
 if __name__ == "__main__":

@@ -279,6 +279,15 @@ def test_error_spread_over_many_layers_has_no_scapegoat():
     assert [(finding.kind, finding.tensor) for finding in report.findings] == [("spread", None)]
 
 
+def test_a_wrong_scale_comes_before_a_larger_error_that_is_spread():
+    case = quantized(chain(30))
+    coarser = {f"t{i}_scale": lambda scale: 4 * scale for i in range(1, 31)}
+    case = replace(case, qdq=changed(case.qdq, **coarser)).scaled("t15", 2.25)
+    wrong, rest = case.analyze(sensitivity=1).findings
+    assert (wrong.kind, wrong.tensor, rest.kind) == ("range_too_wide", "t15", "spread")
+    assert wrong.share < 0.2 < rest.share
+
+
 CANCELLING = """(float[1,256] x) => (float[1,256] y) <float[1] offset = {1}>
 { lifted = Add(x, offset)  s = Sin(lifted)  t = Softplus(s)  y = Mul(t, s) }"""
 

@@ -174,7 +174,9 @@ class FindingWriter:
         explained = {source for case in told for source in case.sources}
         at_16_bits = list(self._wrong_at_16_bits(wide))
         causes = [*map(self._of_case, told), *([] if at_16_bits else self._spread(explained))]
-        errors = [one for one in causes if one.finding.severity == "error"]
+        # A mistake is simple to put right, so it goes before the noise of all other layers.
+        ranked = causes[: len(told)] if any(case.cause.gross for case in told) else causes
+        errors = [one for one in ranked if one.finding.severity == "error"]
         return [
             *self._not_finite_in_float(),
             *errors,
