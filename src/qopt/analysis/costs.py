@@ -4,11 +4,12 @@ import math
 from collections.abc import Collection, Iterable
 
 from qopt.analysis.findings import RankedCause, cases, widen_together
+from qopt.analysis.layer_runner import of_input
 from qopt.analysis.measures import spread
 from qopt.analysis.outputs import cost_of
 from qopt.analysis.reports import Effect, TensorFigures
 from qopt.analysis.sensitivity import FLOAT_NOISE, Sensitivity, Source
-from qopt.analysis.survey import ErrorStatistics, of_input
+from qopt.analysis.survey import ErrorStatistics
 from qopt.data.feeds import Feed
 from qopt.graph.protos import dtype_name
 from qopt.options import Progress
@@ -46,7 +47,7 @@ class Analysis:
         for batch in survey.batches(feeds):
             self._add(batch, chosen)
             if wide := self._wide:
-                wide.add_runs([wide.original.exact(feed, weight_errors=False) for feed in batch])
+                wide.add_runs(wide.original.exact(batch, weight_errors=False))
             self._progress("analyzed", survey.inputs, count)
         probed = len(self.sensitivity.feeds)
         self.costs = self._real(self.sensitivity.costs()) if probed else self._local_costs()
@@ -62,11 +63,12 @@ class Analysis:
 
     def _add(self, batch: list[Feed], chosen: Collection[int]) -> None:
         survey, first = self.survey, self.survey.inputs
-        runs, probed = list(map(survey.original.exact, batch)), list[int]()
-        for at, exact in enumerate(runs):
+        runs, probed = survey.original.exact(batch), list[int]()
+        ends = [runs.values[end] for end in survey.ends.tensors]
+        for at in range(len(batch)):
             due = sum(index <= first + at for index in chosen) - len(self.sensitivity.feeds)
             # Outputs of 0, as on an empty scene, give errors no scale. The next input stands in.
-            if len(probed) < due and any(exact.values[end].any() for end in survey.ends.tensors):
+            if len(probed) < due and any(end[at].any() for end in ends):
                 probed.append(at)
         survey.add_runs(runs)
         roundings = survey.add_layers(runs, keep=bool(probed))
@@ -101,8 +103,9 @@ class Analysis:
         if not groups:
             return
         errors = {frozenset(group): self.survey.ends.errors() for group in [[], *groups]}
-        for done, feed in enumerate(self.sensitivity.feeds, 1):
-            exact = self.survey.original.exact(feed)
+        batches = map(self.survey.original.exact, self.survey.batches(self.sensitivity.feeds))
+        each = (runs[at] for runs in batches for at in range(len(runs.feeds)))
+        for done, exact in enumerate(each, 1):
             for sources, found in errors.items():
                 self.sensitivity.without(exact, sources, found)
             self._progress("measured the gains on input", done, len(self.sensitivity.feeds))

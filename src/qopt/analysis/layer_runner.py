@@ -2,10 +2,12 @@
 
 A tensor's `codes` are what the chip holds: integers if it is quantized, else its plain values.
 Its `real` values are float32, unless it holds indices or truth values.
+A `stack` holds a tensor for several inputs, along an extra first axis. For a small tensor, NumPy's
+calls cost more than their work, so whatever can be is done to stacks.
 """
 
 import math
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -63,6 +65,14 @@ def narrower(a: Bounds, b: Bounds) -> Bounds:
     return max(a[0], b[0]), min(a[1], b[1])
 
 
+def stacked(arrays: Sequence[Array]) -> Array:
+    return arrays[0][None] if len(arrays) == 1 else np.array(arrays)
+
+
+def of_input(stacks: Arrays, at: int) -> Arrays:
+    return {tensor: stack[at, ...] for tensor, stack in stacks.items()}
+
+
 class LayerRunner:
     def __init__(self, network: Network, profile: Profile) -> None:
         self.network, self._profile = network, profile
@@ -115,6 +125,18 @@ class LayerRunner:
                 return self._lower(layer, True)
             outputs.append(exact.view)
         return lowering.steps.finish(inputs, outputs, 1), bits
+
+    def fed(self, feeds: Sequence[Mapping[str, Array]]) -> Arrays:
+        """The stacks of the model's inputs."""
+        return {tensor: stacked([feed[tensor.name] for feed in feeds]) for tensor in self.inputs}
+
+    def on_each(
+        self, run: Callable[[Layer, Arrays], list[Array]], layer: Layer, stacks: Arrays, count: int
+    ) -> list[Array]:
+        """`in_integers` or `in_float`, from stacks of `count` inputs to stacks."""
+        read = {tensor: stacks[tensor] for tensor in self.reads[layer]}
+        results = (run(layer, of_input(read, at)) for at in range(count))
+        return list(map(stacked, zip(*results, strict=True)))
 
     def in_integers(self, layer: Layer, codes: Mapping[Tensor, Array]) -> list[Array]:
         """Not for two threads at once."""

@@ -5,7 +5,7 @@ scale, is stood in for by what its layer gives in float, so that its error shows
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -20,6 +20,8 @@ from qopt.analysis.layer_runner import (
     converts,
     is_real,
     narrower,
+    of_input,
+    stacked,
 )
 from qopt.errors import QoptError
 from qopt.graph.arrays import finite
@@ -63,7 +65,19 @@ class ExactRun:
     feed: dict[str, Array]
     values: Arrays
     weight_errors: Arrays  # what the file's weights add to a matched tensor, on exact inputs
-    outputs: dict[str, Any]  # of the float model, by the quantized one's names
+
+
+@dataclass
+class ExactRuns:
+    """The same for several inputs, in stacks."""
+
+    feeds: list[dict[str, Array]]
+    values: Arrays
+    weight_errors: Arrays
+    outputs: list[dict[str, Any]]  # of the float model, by the quantized one's names
+
+    def __getitem__(self, at: int) -> ExactRun:
+        return ExactRun(self.feeds[at], of_input(self.values, at), of_input(self.weight_errors, at))
 
 
 class FloatModel:
@@ -169,45 +183,45 @@ class FloatModel:
         except RunError as error:
             raise QoptError(f"FLOAT cannot run on the data: {error}", _SAME_MODEL) from None
 
-    def _expected(self, tensor: Tensor, found: Mapping[str, Any]) -> Array:
-        values = np.array(found[self.names[tensor]], np.float32)
+    def _expected(self, tensor: Tensor, found: Sequence[Mapping[str, Any]]) -> Array:
+        values = np.array([run[self.names[tensor]] for run in found], np.float32)
         if tensor in self.factors:
             values *= self.factors[tensor]
         return self._runner.meant(tensor, values)
 
-    def _inputs(self, feed: Mapping[str, Array]) -> Arrays:
-        return {t: self._runner.decode(t, feed[t.name]) for t in self._runner.inputs}
+    def _inputs(self, feeds: Sequence[Mapping[str, Array]]) -> Arrays:
+        return {t: self._runner.decode(t, codes) for t, codes in self._runner.fed(feeds).items()}
 
-    def exact(self, feed: dict[str, Array], weight_errors: bool = True) -> ExactRun:
-        found = self._run(feed)
+    def exact(self, feeds: list[dict[str, Array]], weight_errors: bool = True) -> ExactRuns:
+        runner, found = self._runner, list(map(self._run, feeds))
         masked = self._masked(found)
-        exact = ExactRun(
-            feed, self._inputs(feed), {}, {name: found[name] for name in self._outputs}
-        )
-        for layer in self._runner.layers:
+        outputs = [{name: run[name] for name in self._outputs} for run in found]
+        exact = ExactRuns(feeds, self._inputs(feeds), {}, outputs)
+        for layer in runner.layers:
             if not (weight_errors or masked) and all(t in self.names for t in layer.outputs):
                 exact.values.update((t, self._expected(t, found)) for t in layer.outputs)
                 continue
-            results = self._runner.in_float(layer, exact.values)
+            results = runner.on_each(runner.in_float, layer, exact.values, len(feeds))
             for tensor, result in zip(layer.outputs, results, strict=True):
                 exact.values[tensor] = result
                 if tensor in self.names:
                     exact.values[tensor] = expected = self._expected(tensor, found)
                     if (mask := masked.get(self.names[tensor])) is not None:
                         # A mask means the same at any size, so that of the file is as good.
-                        kept = np.clip(result[mask], *self._runner.span(tensor))
+                        kept = np.clip(result[mask], *runner.span(tensor))
                         expected[mask] = result[mask] = kept
                     if (error := finite(np.subtract(result, expected, out=result))).any():
                         exact.weight_errors[tensor] = error
         return exact
 
-    def _masked(self, found: Mapping[str, Any]) -> dict[str, Array]:
+    def _masked(self, found: Sequence[Mapping[str, Any]]) -> dict[str, Array]:
         """Where each of the float model's tensors holds a mask."""
         masked = {}
         for value in self._carriers:
-            data, has_mask = self._masks.without_mask(value, found[value.name])
-            if has_mask:
-                masked[value.name] = data != found[value.name]
+            arrays = [run[value.name] for run in found]
+            data, has_mask = zip(*(self._masks.without_mask(value, x) for x in arrays), strict=True)
+            if any(has_mask) and len(set(map(np.shape, arrays))) == 1:
+                masked[value.name] = stacked(data) != stacked(arrays)
         return masked
 
     def undone(self, tensor: Tensor, values: Array) -> Array:
@@ -216,12 +230,12 @@ class FloatModel:
 
     def _drop_rescaled(self, feed: Mapping[str, Array], found: Mapping[str, Any]) -> None:
         """Other tools equalize too, and keep no record of it."""
-        runner, reals = self._runner, self._inputs(feed)
+        runner, reals = self._runner, of_input(self._inputs([feed]), 0)
         sqnrs: dict[Tensor, tuple[float, float]] = {}
         for layer in runner.layers:
             reals.update(zip(layer.outputs, runner.in_float(layer, reals), strict=True))
             for tensor in (tensor for tensor in layer.outputs if tensor in self.names):
-                x, y = self._expected(tensor, found), reals[tensor]
+                x, y = self._expected(tensor, [found])[0, ...], reals[tensor]
                 sqnrs[tensor] = ErrorSum().add(x, y - x).sqnr, _fitted(x, y, channel_axis(tensor))
             runner.release(layer, reals)
         ends = [runner.network.tensors[value] for value in runner.network.results]

@@ -2,20 +2,26 @@
 
 A layer's own error leaves out the rounding of its inputs, which is theirs. So a bad scale shows
 at its tensor, and not again at each layer that reads it.
-
-For a small tensor, NumPy's calls cost more than their work. So several inputs are taken at once,
-and the arrays here are stacks, whose first axis runs over those inputs.
+The arrays here are stacks of several inputs, as in layer_runner.py.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from math import prod
 
 import numpy as np
 
-from qopt.analysis.layer_runner import Arrays, LayerRunner, clamped, is_real, passes_on, users
+from qopt.analysis.layer_runner import (
+    Arrays,
+    LayerRunner,
+    clamped,
+    is_real,
+    of_input,
+    passes_on,
+    users,
+)
 from qopt.analysis.measures import Distribution, Points
-from qopt.analysis.original import ExactRun, FloatModel, channel_axis
+from qopt.analysis.original import ExactRuns, FloatModel, channel_axis
 from qopt.analysis.outputs import MeasuredTensors, Output
 from qopt.data.feeds import Feed
 from qopt.graph.arrays import finite
@@ -80,39 +86,29 @@ class ErrorStatistics:
         while batch := list(islice(rest, count)):
             yield batch
 
-    def add_runs(self, runs: Sequence[ExactRun]) -> None:
+    def add_runs(self, runs: ExactRuns) -> None:
         """The model as the chip runs it."""
-        runner, ends, codes = self.runner, {}, self._fed(runs)
+        runner, ends, codes = self.runner, {}, self.runner.fed(runs.feeds)
         for layer in runner.layers:
-            results = self._on_each(runner.in_integers, layer, codes, len(runs))
+            results = runner.on_each(runner.in_integers, layer, codes, len(runs.feeds))
             codes.update(zip(layer.outputs, results, strict=True))
             for tensor in filter(is_real, layer.outputs):
                 actual = runner.decode(tensor, codes[tensor])
-                self._add_result(tensor, _exact(runs, tensor), actual, codes[tensor])
+                self._add_result(tensor, runs.values[tensor], actual, codes[tensor])
                 if tensor in self.ends.tensors:
                     ends[tensor] = actual
             runner.release(layer, codes)
-        for at, exact in enumerate(runs):
-            self._add_outputs(exact, of_input(ends, at))
+        for at in range(len(runs.feeds)):
+            self._add_outputs(runs, at, of_input(ends, at))
 
-    def _fed(self, runs: Sequence[ExactRun]) -> Arrays:
-        return {t: _stacked([run.feed[t.name] for run in runs]) for t in self.runner.inputs}
-
-    def _on_each(
-        self, run: Callable[[Layer, Arrays], list[Array]], layer: Layer, stacks: Arrays, count: int
-    ) -> list[Array]:
-        read = {tensor: stacks[tensor] for tensor in self.runner.reads[layer]}
-        results = (run(layer, of_input(read, at)) for at in range(count))
-        return list(map(_stacked, zip(*results, strict=True)))
-
-    def _add_outputs(self, exact: ExactRun, ends: Arrays) -> None:
-        self.ends.add(self.errors, exact.values, ends)
+    def _add_outputs(self, runs: ExactRuns, at: int, ends: Arrays) -> None:
+        exact = {tensor: runs.values[tensor][at, ...] for tensor in self.ends.tensors}
+        self.ends.add(self.errors, exact, ends)
         for tensor, part, output in self._direct:
-            expected = exact.values[tensor]
-            output.add(part.take(expected), part.take(ends.get(tensor, expected)))
-        results = self.simulator.run(exact.feed) if self._indirect else {}
+            output.add(part.take(exact[tensor]), part.take(ends.get(tensor, exact[tensor])))
+        results = self.simulator.run(runs.feeds[at]) if self._indirect else {}
         for output in self._indirect:
-            output.add(exact.outputs.get(output.name), results[output.name])
+            output.add(runs.outputs[at].get(output.name), results[output.name])
         self.inputs += 1
 
     def _add_result(self, tensor: Tensor, expected: Array, actual: Array, codes: Array) -> None:
@@ -127,19 +123,19 @@ class ErrorStatistics:
         if not figures.used.all():
             figures.used[codes] = True  # a negative code counts from the end
 
-    def add_layers(self, runs: Sequence[ExactRun], keep: bool) -> Arrays:
+    def add_layers(self, runs: ExactRuns, keep: bool) -> Arrays:
         """Each layer on exact inputs. With `keep`, gives what each adds, but for its weights."""
-        runner, kept, codes = self.runner, {}, self._fed(runs)
-        rounded = {tensor: _exact(runs, tensor) for tensor in runner.inputs}
+        runner, kept, codes, count = self.runner, {}, self.runner.fed(runs.feeds), len(runs.feeds)
+        rounded = {tensor: runs.values[tensor] for tensor in runner.inputs}
         for layer in runner.layers:
-            in_integers = self._on_each(runner.in_integers, layer, codes, len(runs))
-            in_float = self._on_each(runner.in_float, layer, rounded, len(runs))
+            in_integers = runner.on_each(runner.in_integers, layer, codes, count)
+            in_float = runner.on_each(runner.in_float, layer, rounded, count)
             for tensor, result, unrounded in zip(layer.outputs, in_integers, in_float, strict=True):
-                exact = _exact(runs, tensor)
+                exact, weights = runs.values[tensor], runs.weight_errors.get(tensor)
                 codes[tensor] = runner.encode(tensor, exact)
                 rounded[tensor] = runner.decode(tensor, codes[tensor])
                 if is_real(tensor):
-                    actual, weights = runner.decode(tensor, result), _weight_errors(runs, tensor)
+                    actual = runner.decode(tensor, result)
                     error = self._add_own(tensor, exact, actual, unrounded, weights)
                     if keep and error.any():
                         kept[tensor] = error
@@ -176,25 +172,6 @@ class ErrorStatistics:
             add(figures.weights, weights)
         add(figures.local, error if weights is None else error + weights)
         return error
-
-
-def of_input(stacks: Arrays, at: int) -> Arrays:
-    return {tensor: stack[at, ...] for tensor, stack in stacks.items()}
-
-
-def _stacked(arrays: Sequence[Array]) -> Array:
-    return arrays[0][None] if len(arrays) == 1 else np.array(arrays)
-
-
-def _exact(runs: Sequence[ExactRun], tensor: Tensor) -> Array:
-    return _stacked([run.values[tensor] for run in runs])
-
-
-def _weight_errors(runs: Sequence[ExactRun], tensor: Tensor) -> Array | None:
-    if not any(tensor in run.weight_errors for run in runs):
-        return None
-    none = np.broadcast_to(np.float32(0), tensor.shape)
-    return _stacked([run.weight_errors.get(tensor, none) for run in runs])
 
 
 def is_singular(layer: Layer) -> bool:
