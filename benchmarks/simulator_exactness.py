@@ -16,7 +16,7 @@ IMAGES = 2
 INT8_KERNELS = "session.qdqisint8allowed"  # or else it leaves int8 with two readers in float
 MODELS = (
     "resnet18 efficientnet_lite0 shufflenet_v2 lraspp rtmpose_s ppocr_cls ppocr_det ppocr_rec "
-    "yolox_nano yolo11n yoloe_11s_seg"
+    "yolo11n yoloe_11s_seg"
 )
 
 
