@@ -21,6 +21,7 @@ from qopt.quant.search import Asked, Search, best_order, left_out
 from qopt.quant.widths import INT16
 
 _WORTH_FITTING = 0.1  # the weights' share of the noise
+_AFTER_A_MISS = 1.4  # times the cost; a miss on the held-back inputs is mostly narrow
 _NEAR_BEST = 1.15  # times the least loss that any widths give
 
 
@@ -176,7 +177,7 @@ class Chooser:
             return count
         if trials.held_back:
             self._notes.append("the held-back inputs showed that more 16-bit layers were needed")
-        for more in search.doubling(count):
+        for more in search.growing(count, _AFTER_A_MISS):
             if self._is_met(trials, search.chosen(more)):
                 break
         return more

@@ -159,7 +159,7 @@ class Search:
     def reaching(self, goal: Goal) -> int | None:
         """About the fewest that reach the goal, if any do."""
         low = -1
-        for high in self.doubling(0):
+        for high in self.growing(0, 2):
             if self._reaches(goal, high):
                 break
             low = high
@@ -179,14 +179,14 @@ class Search:
     def _share(self, count: int) -> float:
         return self._widths.describe(self.chosen(count), []).mac_share
 
-    def doubling(self, count: int) -> Iterator[int]:
-        """Counts from this one on, each of which costs about twice as much as the last."""
-        cost = max(_FIRST_COST * self._costs[-1], 2 * self._costs[count])
+    def growing(self, count: int, factor: float) -> Iterator[int]:
+        """Counts from this one on, each of which costs about `factor` times as much as the last."""
+        cost = max(_FIRST_COST * self._costs[-1], factor * self._costs[count])
         yield count
         while count < self.most:
             if (more := self._within(cost)) > count:
                 yield (count := more)
-            cost *= 2
+            cost *= factor
 
     def _within(self, cost: float) -> int:
         return bisect_right(self._costs, cost) - 1
