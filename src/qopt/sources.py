@@ -13,7 +13,7 @@ from qopt.errors import QoptError
 from qopt.files import check_writable, refuse_to_replace
 from qopt.graph.load import Shapes, load
 from qopt.graph.protos import declared_value
-from qopt.graph.source import ModelLike, open_model
+from qopt.graph.source import ModelLike, Source, open_model
 from qopt.options import PathLike
 from qopt.rulelang.parser import rule_files_in
 from qopt.targets.choice import TargetRequest
@@ -22,11 +22,11 @@ _LABEL_SUFFIXES = (".txt", ".xml", ".json", ".yaml", ".yml", ".npy", ".png", ".t
 
 
 class GivenModel:
-    """The caller's model, loaded, and the target that the call means."""
+    """The caller's model, loaded, and the target that the call means. `source` is it, opened."""
 
-    def __init__(self, model: ModelLike, request: TargetRequest, shapes: Shapes | None) -> None:
+    def __init__(self, model: ModelLike, request: TargetRequest, shapes: Shapes | None, source: Source | None = None) -> None:
         self.model, self.request, self.shapes = model, request, shapes
-        source = open_model(model)
+        source = source or open_model(model)
         self.graph = load(source, shapes)
         self.target = request.resolve(self.graph)
         self.files = source.files()  # the model's own comes first

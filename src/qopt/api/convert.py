@@ -9,7 +9,7 @@ from qopt.analysis.analyzer import Invocation, analyze_graphs
 from qopt.analysis.fixes import Options
 from qopt.analysis.reports import AnalyzeReport
 from qopt.api.analyze import rewritten_for_trial
-from qopt.api.defaults import completed, completed_shapes, store_class_names
+from qopt.api.defaults import completed, open_with_shapes, store_class_names
 from qopt.api.edited_inputs import dataset_after_edits
 from qopt.api.quantize import for_quantizing
 from qopt.api.recipe import RECIPE, recipe_text
@@ -94,8 +94,8 @@ def convert(
     in_float16 = parse(quantizing.precision or {}) == {EVERY_TENSOR: FLOAT16}
     if data is None and not (in_float16 or quantizing.ranges):
         raise QoptError("there are no calibration data", "add --data PATH")
-    shapes, data, notes = completed_shapes(model, shapes, data, must_be_fixed=True)
-    given = GivenModel(model, TargetRequest(target, sdk, soc), shapes)
+    source, shapes, data, notes = open_with_shapes(model, shapes, data, must_be_fixed=True)
+    given = GivenModel(model, TargetRequest(target, sdk, soc), shapes, source)
     vendor = exporting_vendor(given.graph, given.target, exporting)
     labels = quantizing.labels, task.class_names
     check_destination(Path(folder), given.files_read(data, rewriting.rules, labels))

@@ -20,7 +20,7 @@ from qopt.graph.core import Graph, Value
 from qopt.graph.layout import layout_of
 from qopt.graph.load import Shapes, load, pin_shapes
 from qopt.graph.protos import declared_value
-from qopt.graph.source import ModelLike, open_model
+from qopt.graph.source import ModelLike, Source, open_model
 from qopt.options import DataOptions, HeadOptions
 
 _NAMES = "names"  # the entry of the metadata in which heads find their classes' names
@@ -78,22 +78,20 @@ def _overruled(graph: Graph, found: Exported, pixels: DataOptions) -> list[str]:
     ]
 
 
-def completed_shapes(
+def open_with_shapes(
     model: ModelLike, shapes: Shapes | None, data: Any, *, must_be_fixed: bool = False
-) -> tuple[Shapes | None, Any, list[str]]:
-    """The shapes, what takes the place of the data, and notes. Given shapes win, and so do arrays.
+) -> tuple[Source, Shapes | None, Any, list[str]]:
+    """The opened model, its shapes, what takes the place of the data, and notes.
 
-    A model whose batch alone is free is left so, unless it `must_be_fixed`.
+    Given shapes win, and so do arrays. A batch that alone is free stays so, unless it
+    `must_be_fixed`.
     """
-    as_given: tuple[Shapes | None, Any, list[str]] = shapes, data, []
-    path = _path(model)
-    if shapes or (path and not path.is_file()):  # a pipe can be read only once
-        return as_given
     source = open_model(model)
-    if all(declared_value(info).is_fixed for info in source.model.graph.input):
+    as_given = source, shapes, data, list[str]()
+    if shapes or all(declared_value(info).is_fixed for info in source.model.graph.input):
         return as_given
     graph = load(source)
-    if (found := exported_settings(graph, path)) is None or found.shape is None:
+    if (found := exported_settings(graph, _path(model))) is None or found.shape is None:
         return as_given
     (image,) = graph.fed_inputs
     layout, own = layout_of(image), image.shape or ()
@@ -110,9 +108,10 @@ def completed_shapes(
     any_size = tuple(found.shape[at] if at == axes[0] else s for at, s in enumerate(own))
     data, probed = _with_probe(data)
     if data is not None and not _are_images(probed, [replace(image, shape=any_size)]):
-        return shapes, data, []
+        return source, shapes, data, []
     flag = shlex.quote(f"{image.name}={','.join(map(str, found.shape))}")
-    return taken, data, [f"took --shape {flag} from {found.source}; your own --shape replaces it"]
+    note = f"took --shape {flag} from {found.source}; your own --shape replaces it"
+    return source, taken, data, [note]
 
 
 def _with_probe(data: Any) -> tuple[Any, Any]:

@@ -17,7 +17,7 @@ from qopt.analysis.runnable import (
     in_simulator,
     work_shares,
 )
-from qopt.api.defaults import completed_shapes, store_class_names
+from qopt.api.defaults import open_with_shapes, store_class_names
 from qopt.api.edited_inputs import in_whole_pixels
 from qopt.data.feeds import Data
 from qopt.data.preprocessing import Preprocessing
@@ -124,8 +124,7 @@ class _File:
     ) -> None:
         self._path = os.fspath(model) if isinstance(model, str | os.PathLike) else None
         self._label = label = self._path or f"model {at + 1}"
-        shapes, _, self._notes = completed_shapes(model, shapes, data)
-        source = open_model(model)
+        source, shapes, _, self._notes = open_with_shapes(model, shapes, data)
         graph, tail = load(source, shapes), _tail_beside(source)
         self.parts = [graph, tail] if tail else [graph]
         self.is_plain = tail is None and not graph.info.two_bytes

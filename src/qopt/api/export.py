@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from qopt.api.defaults import completed, completed_shapes, store_class_names
+from qopt.api.defaults import completed, open_with_shapes, store_class_names
 from qopt.data.dataset import Dataset
 from qopt.data.feeds import Data
 from qopt.errors import QoptError
@@ -60,8 +60,8 @@ def export(
 ) -> ExportReport:
     """Write a folder that is ready for the vendor's compiler, from a float or a QDQ model."""
     check_writable_folder(Path(folder))
-    shapes, data, notes = completed_shapes(model, shapes, data, must_be_fixed=True)
-    given = GivenModel(model, TargetRequest(target, sdk, soc), shapes)
+    source, shapes, data, notes = open_with_shapes(model, shapes, data, must_be_fixed=True)
+    given = GivenModel(model, TargetRequest(target, sdk, soc), shapes, source)
     graph, warnings = given.graph, list[str]()
     vendor = exporting_vendor(graph, given.target, options, has_weights=weights is not None)
     host_part = _tail_beside(given, notes, warnings) if tail is None else _given_tail(given, tail)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import onnx
 
-from qopt.api.defaults import completed, completed_shapes, store_class_names
+from qopt.api.defaults import completed, open_with_shapes, store_class_names
 from qopt.data.dataset import Dataset
 from qopt.data.feeds import Data
 from qopt.errors import QoptError
@@ -93,8 +93,8 @@ def quantize(
     `progress` is called with what is being done, how much of it is done, and the total or None.
     """
     progress = progress or no_progress
-    shapes, data, notes = completed_shapes(model, shapes, data)
-    given = GivenModel(model, TargetRequest(target, sdk, soc), shapes)
+    source, shapes, data, notes = open_with_shapes(model, shapes, data)
+    given = GivenModel(model, TargetRequest(target, sdk, soc), shapes, source)
     graph, rewrite = given.graph, None
     read = given.files_read(data, labels=(options.labels, task.class_names))
     read += [] if stats is None else [Path(stats).absolute()]

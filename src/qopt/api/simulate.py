@@ -10,7 +10,7 @@ import numpy as np
 
 from qopt.analysis.trace_files import TraceFormat
 from qopt.analysis.trace_writer import TraceWriter
-from qopt.api.defaults import completed, completed_shapes
+from qopt.api.defaults import completed, open_with_shapes
 from qopt.data.dataset import Dataset
 from qopt.data.feeds import Data
 from qopt.data.preprocessing import feeding_steps
@@ -58,8 +58,7 @@ def simulate(
         raise unknown_name("trace format", trace_format, formats)
     if output is not None:
         check_writable(Path(output))
-    shapes, data, notes = completed_shapes(model, shapes, data)
-    source = open_model(model)
+    source, shapes, data, notes = open_with_shapes(model, shapes, data)
     chosen = choose_arithmetic(arithmetic, sdk, soc, source.model)
     engine = GraphSimulator(load_quantized(source, shapes), chosen, threads)
     if trace_format != TraceFormat.name and (trace is None or chosen.kind.name != trace_format):
