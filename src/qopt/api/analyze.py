@@ -8,7 +8,7 @@ from qopt.analysis.advice import Judging
 from qopt.analysis.analyzer import Invocation, analyze_graphs, check_options
 from qopt.analysis.fixes import Options
 from qopt.analysis.reports import AnalyzeReport
-from qopt.api.defaults import Completed, completed, completed_shapes, store_class_names
+from qopt.api.defaults import Completed, completed, open_with_shapes, store_class_names
 from qopt.api.evaluated_models import Simulation
 from qopt.api.quantize import for_quantizing
 from qopt.data.dataset import Dataset
@@ -68,16 +68,17 @@ def analyze(
     graph, request = load(open_model(model)), TargetRequest(target, sdk, soc)
     check_options(graph, sensitivity, threads)
     QuantizeOptions(keep=keep)  # checks it
-    shapes, data, notes = completed_shapes(model if quantized is None else quantized, shapes, data)
+    last = model if quantized is None else quantized
+    source, shapes, data, notes = open_with_shapes(last, shapes, data)
     notes += store_class_names(graph, model, task)
 
     if quantized is None:
-        given = GivenModel(model, request, shapes)
+        given = GivenModel(model, request, shapes, source)
         told = completed(given.graph, model, data, pixels)
         feeds, narrow, wide = _quantized_plainly(given, told, task, tell)
     else:
         with no_collections():
-            narrow, wide = load_quantized(open_model(quantized), shapes), None
+            narrow, wide = load_quantized(source, shapes), None
         told = completed(narrow.graph, model, data, pixels)
         feeds = Dataset.for_model(narrow.graph, told.data, told.pixels)
     chosen, profile = Simulation(request, arithmetic, 1).chip(narrow.graph)

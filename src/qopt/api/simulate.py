@@ -17,7 +17,7 @@ from qopt.data.preprocessing import feeding_steps
 from qopt.errors import QoptError, unknown_name
 from qopt.files import Staging, check_writable, is_among, staging
 from qopt.graph.load import Shapes
-from qopt.graph.source import ModelLike, open_model
+from qopt.graph.source import ModelLike
 from qopt.options import DataOptions, PathLike, flat_options, listed
 from qopt.sim.archive import Archive
 from qopt.sim.input_ranges import InputRanges
