@@ -24,7 +24,13 @@ _LABEL_SUFFIXES = (".txt", ".xml", ".json", ".yaml", ".yml", ".npy", ".png", ".t
 class GivenModel:
     """The caller's model, loaded, and the target that the call means. `source` is it, opened."""
 
-    def __init__(self, model: ModelLike, request: TargetRequest, shapes: Shapes | None, source: Source | None = None) -> None:
+    def __init__(
+        self,
+        model: ModelLike,
+        request: TargetRequest,
+        shapes: Shapes | None,
+        source: Source | None = None,
+    ) -> None:
         self.model, self.request, self.shapes = model, request, shapes
         source = source or open_model(model)
         self.graph = load(source, shapes)

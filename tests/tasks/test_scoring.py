@@ -212,6 +212,14 @@ def test_a_classifier_that_gives_only_zeros_keeps_nothing(activation):
     assert estimated_share_kept(head, before, decode(head, {"y": 0 * sure})) < 0.1
 
 
+def test_two_close_calls_do_not_make_a_sound_classifier_look_ruined():
+    head, random = head_for("classification", assumptions=("no softmax",)), np.random.default_rng(0)
+    logits = random.normal(size=(2, 1000))
+    logits[:, 0] = 5  # always the same class, as with measurements
+    noisy = logits + 0.05 * random.normal(size=logits.shape)
+    assert estimated_share_kept(head, *([*map(Classes, side)] for side in (logits, noisy))) > 0.9
+
+
 def test_a_small_channel_of_a_joined_output_cannot_hide():
     def make(n):
         large = n("Mul", n.conv(n.features(8), 9), np.array([1e3] * 8 + [1e-3]).reshape(9, 1, 1))

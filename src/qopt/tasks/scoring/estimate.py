@@ -35,6 +35,7 @@ _RIVALS = 16  # the classes that could take first place
 _MOST_DONORS = 128
 _LEAST_PROBABILITY = 1 / 512  # what an 8-bit softmax rounds to 0
 _UNSURE = 0.3  # on average, a classifier's first choice is further ahead of its second than this
+_FEWEST_FOR_VARIANCE = 8  # inputs: on fewer, some channel always stays still by chance
 _TEXT_SHIFTS = range(-8, 8)
 
 _IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
@@ -97,6 +98,7 @@ def _classes(head: Head, before: Sequence[Classes], after: Sequence[Classes]) ->
         return 1.0
     if head.activation != "none" and b.min() < min(a.min(), np.log(1e-20)):
         a, b = (np.maximum(side, np.log(_LEAST_PROBABILITY)) for side in (a, b))
+    noise_share = float(np.square(a - b).sum() / max(np.square(a).sum(), 1e-30))
     order = np.argsort(-a, axis=1, kind="stable")
     if a.shape[1] > _RIVALS:
         # The last place goes to the outsider that the candidate likes best.
@@ -111,7 +113,11 @@ def _classes(head: Head, before: Sequence[Classes], after: Sequence[Classes]) ->
     share = min(_right_choices(logits, gain, errors) for logits in (a, _with_close_calls(a)))
     # Outputs that never pick a class, or always the same one, may be measurements and no scores.
     doubtful = np.mean(chances[:, 0] - chances[:, 1]) < _UNSURE or len(set(order[:, 0])) == 1
-    return min(share, _general(head, before, after)) if doubtful and head.assumptions else share
+    if not (doubtful and head.assumptions):
+        return share
+    if len(a) < _FEWEST_FOR_VARIANCE:  # the values are then judged together
+        return min(share, 1 - noise_share)
+    return min(share, _general(head, before, after))
 
 
 def _right_choices(logits: Array, gain: float, errors: Array) -> float:
