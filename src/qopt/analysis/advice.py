@@ -117,7 +117,7 @@ class Advisor:
         try:
             outcome = scorer.outcome(simulated_by(self._survey.simulator), "the quantized model")
             found = verdict.measured_verdict(scorer, outcome, self._goal)
-            if wide:
+            if wide and not found.ok:
                 self._at_16_bits = scorer.outcome(simulated_by(wide.simulator), "it in 16 bits")
         except QoptError as error:
             if self._judging.labels is not None:
