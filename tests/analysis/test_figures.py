@@ -232,15 +232,16 @@ def test_a_heat_maps_peaks_and_a_masks_classes_are_both_compared():
     }
 
 
-def test_without_a_file_both_widths_are_shown_also_for_data_that_comes_once():
+@pytest.mark.parametrize("target", ["rvc4", "tidl"])
+def test_without_a_file_both_widths_are_shown_also_for_data_that_comes_once(target):
     case = healthy()
-    report = qopt.analyze(case.model, data=iter(case.feeds), target="rvc4")
+    report = qopt.analyze(case.model, data=iter(case.feeds), target=target)
     for precision, found in (
         ("int8", report.outputs[0].sqnr_db),
         ("int16", report.outputs[0].wide_sqnr_db),
     ):
         qdq = qopt.quantize(
-            case.model, case.feeds, "rvc4", effort="plain", precision=precision
+            case.model, case.feeds, target, effort="plain", precision=precision
         ).model
         got = [qopt.Simulator(qdq).run(feed)["y"] for feed in case.feeds]
         assert found == pytest.approx(sqnr(floats(case, "y"), got), abs=0.01)

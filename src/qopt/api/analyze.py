@@ -8,7 +8,7 @@ from qopt.analysis.advice import Judging
 from qopt.analysis.analyzer import Invocation, analyze_graphs, check_options
 from qopt.analysis.fixes import Options
 from qopt.analysis.reports import AnalyzeReport
-from qopt.api.defaults import Completed, completed, open_with_shapes, store_class_names
+from qopt.api.defaults import completed, open_with_shapes, store_class_names
 from qopt.api.evaluated_models import Simulation
 from qopt.api.quantize import for_quantizing
 from qopt.data.dataset import Dataset
@@ -26,8 +26,7 @@ from qopt.options import (
     flat_options,
     no_progress,
 )
-from qopt.qgraph.graph import QuantizedGraph
-from qopt.quant.quantizer import quantize_graph
+from qopt.quant.quantizer import quantize_plainly
 from qopt.rewriter.rewriting import no_collections, rewrite_graph
 from qopt.rulelang.library import shipped_folder
 from qopt.sim.simulator import load_quantized
@@ -75,7 +74,12 @@ def analyze(
     if quantized is None:
         given = GivenModel(model, request, shapes, source)
         told = completed(given.graph, model, data, pixels)
-        feeds, narrow, wide = _quantized_plainly(given, told, task, tell)
+        # The comparison with the original is what verifies the rewrite.
+        rewritten = rewrite_graph(given, for_quantizing(given.graph, RewriteOptions(verify=False)))
+        feeds = Dataset.for_model(rewritten.graph, told.data, told.pixels)
+        tell("quantizing to int8 and int16", 0, None)
+        with no_collections():
+            narrow, wide = quantize_plainly(rewritten.graph, given.target, feeds, tell)
     else:
         with no_collections():
             narrow, wide = load_quantized(source, shapes), None
@@ -96,25 +100,6 @@ def analyze(
         invocation=Invocation(_path(model), _path(quantized), _path(target), feeds.steps),
     )
     return replace(report, notes=[*told.notes, *notes, *feeds.notes, *report.notes])
-
-
-def _quantized_plainly(
-    given: GivenModel, told: Completed, task: HeadOptions, progress: Progress
-) -> tuple[Dataset, QuantizedGraph, QuantizedGraph]:
-    """Its inputs, and the model in 8 bits and in 16. The analysis is what verifies the rewrite."""
-    graph = rewrite_graph(given, for_quantizing(given.graph, RewriteOptions(verify=False))).graph
-    feeds = Dataset.for_model(graph, told.data, told.pixels)
-
-    def tell(what: str, done: int, total: int | None) -> None:
-        if done:
-            progress(what, done, total)
-
-    def plainly(precision: str) -> QuantizedGraph:
-        progress(f"quantizing to {precision}", 0, None)
-        options = QuantizeOptions(effort="plain", precision=precision)
-        return quantize_graph(graph, given.target, feeds, options, tell, head=task).quantized
-
-    return feeds, plainly("int8"), plainly("int16")
 
 
 def rewritten_for_trial(

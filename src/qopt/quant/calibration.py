@@ -26,13 +26,13 @@ def channel_count(placement: Placement, value: Value) -> int:
     return int(value.shape[placement.axes[value]]) if value.shape and value in placement.axes else 1
 
 
-def calibrate(placement: Placement, feeds: Iterable[Tensors]) -> Statistics:
-    statistics = _gathered(placement, feeds)
+def calibrate(placement: Placement, feeds: Iterable[Tensors], binned: bool = True) -> Statistics:
+    statistics = _gathered(placement, feeds, binned)
     release_freed()
     return statistics
 
 
-def _gathered(placement: Placement, feeds: Iterable[Tensors]) -> Statistics:
+def _gathered(placement: Placement, feeds: Iterable[Tensors], binned: bool) -> Statistics:
     statistics = {
         value: ChannelStatistics.empty(channel_count(placement, value))
         for value in observed(placement)
@@ -46,7 +46,7 @@ def _gathered(placement: Placement, feeds: Iterable[Tensors]) -> Statistics:
                 array, masked = masks.without_mask(value, array)
                 seen.masked |= masked
             if turn < _ALWAYS_OBSERVED or value in placement.group_of or turn % _THEN_EVERY == 0:
-                seen.observe(array, placement.axes.get(value), turn)
+                seen.observe(array, placement.axes.get(value), turn, binned)
 
     chain = Chain(placement.graph, split_by_size(placement.nodes), statistics)
     for turn, tensors in enumerate(feeds):

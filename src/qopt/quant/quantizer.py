@@ -1,6 +1,7 @@
 """Quantize a rewritten graph: calibrate, prepare it, choose its weights and widths, and report."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from qopt.qgraph.runner import Tensors
 from qopt.qgraph.writer import write_qdq
 from qopt.quant import sanity, stored
 from qopt.quant.assembly import assemble
-from qopt.quant.calibration import calibrate
+from qopt.quant.calibration import calibrate, observed
 from qopt.quant.choosing import Choice, Chooser, Trials
 from qopt.quant.decoding import decoding_nodes
 from qopt.quant.gains import measure_gains
@@ -28,13 +29,14 @@ from qopt.quant.masks import Masks
 from qopt.quant.memory import expected_bytes
 from qopt.quant.opset import copy_for_pairs
 from qopt.quant.placement import Placement
-from qopt.quant.plan import Basis
+from qopt.quant.plan import Basis, Plan
 from qopt.quant.preparation import Prepared, prepare
 from qopt.quant.quality import FloatReference
 from qopt.quant.ranges import METHODS, Ranges
 from qopt.quant.reports import QuantizeReport
 from qopt.quant.samples import Samples, split_samples
 from qopt.quant.scoring import Task
+from qopt.quant.statistics import ChannelStatistics, Statistics
 from qopt.quant.widths import EVERY_TENSOR, FLOAT16, INT8, INT16, Widths, parse
 from qopt.targets.judge import Judge
 from qopt.targets.survey import survey
@@ -109,8 +111,26 @@ def quantize_graph(
     A model that was cut is scored with its `tail`.
     """
     check_request(graph, dataset, options, has_stats=stats is not None)
-    try:
+    with _in_onnxruntime():
         return Quantizer(graph, target, dataset, options, progress).run(stats, head, tail)
+
+
+def quantize_plainly(
+    graph: Graph, target: Target, dataset: Dataset, progress: Progress
+) -> list[QuantizedGraph]:
+    """In 8 bits and in 16, as `--effort plain` does, but from one calibration and unscored."""
+    both = [QuantizeOptions(effort="plain", precision=kind) for kind in (INT8, INT16)]
+    check_request(graph, dataset, both[0])
+    with _in_onnxruntime():
+        quantizers = [Quantizer(graph, target, dataset, options, progress) for options in both]
+        seen = quantizers[0].extremes()
+        return [quantizer.unscored(seen) for quantizer in quantizers]
+
+
+@contextmanager
+def _in_onnxruntime() -> Iterator[None]:
+    try:
+        yield
     except RunError as error:
         raise QoptError(
             f"onnxruntime cannot run the model while it is quantized: {error}",
@@ -186,19 +206,7 @@ class Quantizer:
         if saved:
             calibration = replace(saved, preprocessing=self._preprocessing() | saved.preprocessing)
         self._progress("choosing scales", 0, None)
-        prepared = prepare(
-            self._placement,
-            calibration.statistics,
-            self._precision,
-            decode_on_npu=options.decode_on_npu,
-            equalizes=effort.equalizes,
-            skips_tails=self._method == "error",
-        )
-        placement, statistics = prepared.widths.placement, prepared.statistics
-        ranges = Ranges(placement, statistics, self._method)
-        # A vendor's tool that rounds the weights itself clips none of them.
-        searches = effort.searches_weights and placement.scheme.keeps_rounding
-        basis = Basis(placement, statistics, ranges, searches, effort.corrects_bias)
+        prepared, basis = self._prepared(calibration.statistics)
         chooser = Chooser(prepared, basis, self._goals, self._share or 0, trials, self._progress)
         if options.is_chosen:
             fits = options.chosen_weights == FITTED if options.chosen_weights else effort.refits
@@ -212,6 +220,36 @@ class Quantizer:
         widened = [g.name for g, kind in choice.asked.items() if prepared.asked.get(g) != kind]
         is_fitted = bool(basis.fitted)
         return Quantization(quantized, prepared.graph, calibration, report, widened, is_fitted)
+
+    def extremes(self) -> dict[str, ChannelStatistics]:
+        """By name, all that min-max ranges need."""
+        feeds = self._streamed("calibrating", self._dataset)
+        return {v.name: seen for v, seen in calibrate(self._placement, feeds, binned=False).items()}
+
+    def unscored(self, seen: dict[str, ChannelStatistics]) -> QuantizedGraph:
+        statistics = {value: seen[value.name] for value in observed(self._placement)}
+        prepared, basis = self._prepared(statistics)
+        choice = Choice(Plan(basis, prepared.widths.bits(prepared.asked)), prepared.asked)
+        quantized = assemble(choice.plan)
+        calibration = stored.Calibration(statistics, 0, [], self._preprocessing(), [])
+        self._remember(quantized.graph, calibration, prepared, choice)
+        return quantized
+
+    def _prepared(self, calibrated: Statistics) -> tuple[Prepared, Basis]:
+        effort = self._effort
+        prepared = prepare(
+            self._placement,
+            calibrated,
+            self._precision,
+            decode_on_npu=self._options.decode_on_npu,
+            equalizes=effort.equalizes,
+            skips_tails=self._method == "error",
+        )
+        placement, statistics = prepared.widths.placement, prepared.statistics
+        ranges = Ranges(placement, statistics, self._method)
+        # A vendor's tool that rounds the weights itself clips none of them.
+        searches = effort.searches_weights and placement.scheme.keeps_rounding
+        return prepared, Basis(placement, statistics, ranges, searches, effort.corrects_bias)
 
     def _calibration(
         self, samples: Samples | None, saved: stored.Calibration | None, task: Task

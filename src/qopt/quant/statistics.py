@@ -45,7 +45,8 @@ class ChannelStatistics:
             np.zeros((2, channels), np.float32),
         )
 
-    def observe(self, array: Array, axis: int | None, turn: int) -> None:
+    def observe(self, array: Array, axis: int | None, turn: int, binned: bool = True) -> None:
+        """Without `binned` the bins stay empty, which saves numba's start."""
         if not array.size:
             return
         self.largest = max(self.largest, array.size)
@@ -58,6 +59,10 @@ class ChannelStatistics:
             low, high = x.min((0, 2)), x.max((0, 2))
         self.low, self.high = np.minimum(self.low, low), np.maximum(self.high, high)
         self.peaks[turn % 2] = np.maximum(self.peaks[turn % 2], np.maximum(-low, high))
+        if not binned:
+            self.sums += [x.sum((0, 2)), np.einsum("oci,oci->c", x, x)]
+            self.sampled += x.size // len(low)
+            return
         tops = histogram.keys_of(np.maximum(-self.low, self.high))
         size = x.size // len(low)
         wanted = min(max(_MOST_OF_TENSOR // len(low), _FEWEST_OF_CHANNEL), _MOST_OF_CHANNEL)
