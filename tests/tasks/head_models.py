@@ -134,12 +134,19 @@ def _all_cells():
     return np.concatenate([cells(stride) for stride in STRIDES]).T, steps[None]
 
 
-def yolov8(classes=3, extra="", bins=16, ending="", batch=1, **metadata):
+def yolov8(classes=3, extra="", bins=16, ending="", batch=1, words=False, **metadata):
     n = Net((batch, 3, HEIGHT, WIDTH))
     features, (grid, steps) = [n.features(stride) for stride in STRIDES], _all_cells()
 
+    def matched(x, stride):
+        product = n("MatMul", n.random.normal(size=(classes, 6)), n("Reshape", x, [0, 6, -1]))
+        product = n("Reshape", product, [0, classes, HEIGHT // stride, WIDTH // stride])
+        return n("Add", n("Mul", product, n("Exp", -1.0)), [-2.0])
+
     def joined(channels, bias=0.0):
         raws = (n.conv(n.branch(x), channels, bias) for x in features)
+        if words and channels == classes:
+            raws = map(matched, features, STRIDES)
         return n("Concat", *(n("Reshape", raw, [0, channels, -1]) for raw in raws), axis=2)
 
     sides, scores = joined(4 * bins, 2.0), n("Sigmoid", joined(classes, -2))
@@ -217,11 +224,23 @@ def ssd(classes=4, decoded=True):
     return n.model(chances, out)
 
 
-def detr(classes=5, bias=0.0):
+def detr(classes=5, bias=0.0, boxes="plain", layers=0):
+    """With `layers`, that many results are stacked, and the last is picked."""
     n = Net()
     x = n.tokens()
     x = n("MatMul", n("Softmax", n("MatMul", x, n("Transpose", x, perm=[0, 2, 1])), axis=2), x)
-    return n.model(n.linear(x, classes, bias), n("Sigmoid", n.linear(x, 4)))
+    box = n("Sigmoid", n.linear(x, 4))
+    if boxes == "refined":
+        box = n("Sigmoid", n("Add", n.linear(x, 4), n("Log", box)))
+    elif boxes == "corners":
+        x1, y1, x2, y2 = n.split(box, [1] * 4, 2)
+        centre = n("Div", n("Add", x1, x2), 2.0), n("Div", n("Add", y1, y2), 2.0)
+        box = n("Concat", *centre, n("Sub", x2, x1), n("Sub", y2, y1), axis=2)
+    outputs = [n.linear(x, classes, bias), box]
+    if layers:
+        stacks = (n("Concat", *[n("Unsqueeze", one, [1])] * layers, axis=1) for one in outputs)
+        outputs = [n("Gather", stack, -1, axis=1) for stack in stacks]
+    return n.model(*outputs)
 
 
 def built(make, shape=(1, 3, HEIGHT, WIDTH), **metadata):

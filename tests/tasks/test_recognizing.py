@@ -1,5 +1,7 @@
 """Heads are recognised from structure, and a head that is not understood stays unknown."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from head_models import (
@@ -25,7 +27,8 @@ import qopt
 from qopt.graph.extract import extract
 from qopt.graph.save import to_model
 from qopt.qgraph.reader import read_qdq
-from qopt.tasks import decode, decode_raw, read_labels, recognize
+from qopt.tasks import decode, read_labels, recognize
+from qopt.tasks.detections import Thresholds, from_levels
 
 # name: (model, task, family, classes, proved)
 DETECTORS = {
@@ -41,6 +44,7 @@ DETECTORS = {
     "v8 masks": (lambda: yolov8(8, "masks"), "instance-segmentation", "yolov8", 8, True),
     "v8 oriented": (lambda: yolov8(1, "angle"), "oriented-detection", "yolov8", 1, True),
     "v8 with NMS": (lambda: yolov8(ending="nms"), "detection", "yolov8", 3, True),
+    "v8 world": (lambda: yolov8(words=True), "detection", "yolov8", 3, True),
     "v10": (lambda: yolov8(ending="topk"), "detection", "yolov10", 3, True),
     "v6": (lambda: yolov8(bins=17), "detection", "yolov6", 3, True),
     "26": (lambda: yolov8(4, bins=1, ending="topk"), "detection", "yolo26", 4, True),
@@ -53,6 +57,11 @@ DETECTORS = {
 def cut(model, head):
     graph = graph_of(model)
     return to_model(extract(graph, [], [graph.values()[name] for name in head.raw_tensors]))
+
+
+def decode_raw(head, raw):
+    raw_head = replace(head, layouts=tuple(level.raw_layout() for level in head.levels))
+    return [from_levels(raw_head, {name: array[0] for name, array in raw.items()}, Thresholds())]
 
 
 @pytest.mark.parametrize("name", DETECTORS)
@@ -162,6 +171,31 @@ def test_a_detr_has_a_class_for_nothing_unless_its_scores_are_sigmoids(bias, bac
     )
 
 
+@pytest.mark.parametrize("boxes", ["refined", "corners"])
+@pytest.mark.parametrize("layers", [0, 1, 3])
+def test_a_detr_that_refines_its_boxes_has_no_class_for_nothing(boxes, layers):
+    head = recognize(graph_of(detr(2, -0.7, boxes, layers)))
+    assert (head.family, head.classes, head.background) == ("detr", 2, None)
+
+
+def _spelled_softmax(n):
+    powers = n("Exp", n.linear(n.pooled(), 128))
+    return n("Div", powers, n("ReduceSum", powers, [1]))
+
+
+def _pooled_layer(n, channels):
+    return n("Flatten", n("GlobalAveragePool", n("Relu", n.conv(n.features(8), channels))))
+
+
+def _two_classifiers(n):
+    return n("Div", n("Add", n.linear(n.pooled(), 10), n.linear(n.pooled(), 10)), 2.0)
+
+
+def _rms_normalized(n):
+    x = n.linear(n.tokens(), 96)
+    return n("Mul", x, n("Div", 1.0, n("Sqrt", n("ReduceMean", n("Mul", x, x), axes=[2]))))
+
+
 def _normalized(n):
     x = n.linear(n.pooled(), 100)
     return n("Div", x, n("ReduceL2", x, axes=[1]))
@@ -179,6 +213,11 @@ def _simcc(n):
 OTHERS = {
     "logits": (lambda n: n.linear(n.pooled(), 10), "classification"),
     "softmax": (lambda n: n("Softmax", n.linear(n.pooled(), 128)), "classification"),
+    "a spelled-out softmax": (_spelled_softmax, "classification"),
+    "the mean of two heads": (_two_classifiers, "classification"),
+    "pooled classes": (lambda n: _pooled_layer(n, 1000), "classification"),
+    "pooled features": (lambda n: _pooled_layer(n, 1024), "embedding"),
+    "normalized tokens": (_rms_normalized, "embedding"),
     "projection": (lambda n: n.linear(n.pooled(), 128), "embedding"),
     "normalized": (_normalized, "embedding"),
     "several labels": (lambda n: n("Sigmoid", n.linear(n.pooled(), 10)), "unknown"),
@@ -188,6 +227,8 @@ OTHERS = {
     "an image": (lambda n: _upsampled(n, 3), "map"),
     "a matte": (lambda n: n("Sigmoid", _upsampled(n, 1)), "map"),
     "depth": (lambda n: n("Relu", _upsampled(n, 1)), "depth"),
+    "metres": (lambda n: n("Mul", n("Sigmoid", _upsampled(n, 1)), 80.0), "depth"),
+    "a matte in bytes": (lambda n: n("Mul", 255.0, n("Sigmoid", _upsampled(n, 1))), "map"),
     "heatmaps": (lambda n: n.conv(n.features(4), 17), "keypoints"),
     "heatmaps or classes": (lambda n: n.conv(n.features(4), 21), "unknown"),
     "simcc": (_simcc, "keypoints"),
@@ -249,6 +290,7 @@ def test_numbers_that_are_part_of_the_names_stay(tmp_path, names):
 
 def test_a_task_overrides_the_graph_if_the_outputs_allow_it():
     graph = graph_of(built(OTHERS["heatmaps or classes"][0]))
+    assert "--task segmentation" in recognize(graph).assumptions[0]
     assert recognize(graph, "Segmentation").classes == 21
     assert recognize(graph, "keypoints").keypoint_shape == (21, 3)
     assert recognize(graph_of(yolov8(1, "keypoints")), "detection").task == "detection"

@@ -36,8 +36,12 @@ def decode(
     An unknown model's run gives one prediction, since its outputs need not follow the batch.
     `input_size` is only needed where the model's own is free and a map is smaller than it.
     """
+    if missing := [name for name in head.outputs if name not in outputs]:
+        raise QoptError(
+            f"the model does not give {some_names(missing)}",
+            "compare models that have the same outputs",
+        )
     if head.task == "unknown":
-        _require(outputs, head.outputs)
         parts = (m.part.take(np.asarray(outputs[m.part.output])) for m in head.measured)
         return [Parts(tuple(parts))]
     inputs = _by_input(outputs, head.outputs, head.batch_axis)
@@ -46,28 +50,10 @@ def decode(
         return [_plain(head, [one[name] for name in head.outputs], size) for one in inputs]
     if head.selection or not head.levels:
         return [from_list(head, one, thresholds) for one in inputs]
-    return [from_levels(head, head.layouts, one, thresholds) for one in inputs]
-
-
-def decode_raw(head: Head, raw: Tensors, thresholds: Thresholds = _FOR_MAP) -> list[Prediction]:
-    """As `decode`, from the tensors that `head.raw_tensors` names, as a cut model gives them."""
-    if not head.levels:
-        raise QoptError(f"the model is {head.description}, and has no raw tensors for each stride")
-    layouts = [level.raw_layout() for level in head.levels]
-    inputs = _by_input(raw, head.raw_tensors, 0)
-    return [from_levels(head, layouts, one, thresholds) for one in inputs]
-
-
-def _require(tensors: Tensors, names: Sequence[str]) -> None:
-    if missing := [name for name in names if name not in tensors]:
-        raise QoptError(
-            f"the model does not give {some_names(missing)}",
-            "compare models that have the same outputs",
-        )
+    return [from_levels(head, one, thresholds) for one in inputs]
 
 
 def _by_input(tensors: Tensors, names: Sequence[str], axis: int | None) -> Iterator[Tensors]:
-    _require(tensors, names)
     if axis is None:
         yield tensors
         return

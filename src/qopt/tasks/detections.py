@@ -1,6 +1,5 @@
 """Decode one input's detections. Scores come first, so that few boxes are ever computed."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,12 +23,10 @@ class Thresholds:
     most: int = 100
 
 
-def from_levels(
-    head: Head, layouts: Sequence[Layout], tensors: Tensors, thresholds: Thresholds
-) -> Detections:
+def from_levels(head: Head, tensors: Tensors, thresholds: Thresholds) -> Detections:
     levels = [
         _level(head, level, layout, tensors, thresholds.score)
-        for level, layout in zip(head.levels, layouts, strict=True)
+        for level, layout in zip(head.levels, head.layouts, strict=True)
     ]
     rows = _best({name: np.concatenate([level[name] for level in levels]) for name in levels[0]})
     if head.selection != "topk":  # a head that is trained to give each object once

@@ -14,7 +14,7 @@ from qopt.options import HeadOptions
 from qopt.tasks.head import DETECTION_TASKS, TASKS, Head, Measured, Task
 from qopt.tasks.recognition.detectors import grid_detectors
 from qopt.tasks.recognition.names import Names, given_names, metadata, stored_names, with_names
-from qopt.tasks.recognition.shaped import READERS, Ending
+from qopt.tasks.recognition.shaped import READERS, Ending, is_coarse_scores
 from qopt.tasks.recognition.structure import image_input, sizes
 
 Anchors = Sequence[Sequence[Sequence[float]]]  # [level][anchor][width, height]
@@ -86,6 +86,8 @@ def _heads(ending: Ending, asked: Task | None) -> Iterator[Head]:
     notes: tuple[str, ...] = ()
     if image_input(graph) and not ending.input_size and not asked:
         notes = ("The input's size is free; a detector is only recognised with --shape.",)
+    elif not asked and is_coarse_scores(ending):
+        notes = ("If its maps are scores, give --task segmentation or --task keypoints.",)
     outputs = tuple(dict.fromkeys(value.name for value in graph.outputs))
     head = Head("unknown", "unknown", outputs, ending.input_size, None, assumptions=notes)
     yield replace(head, measured=_measured(graph))

@@ -19,6 +19,7 @@ from qopt.tasks.recognition.structure import (
     last_step,
     linear_layer,
     sizes,
+    unscaled,
 )
 
 _POOLS = ("GlobalAveragePool", "AveragePool", "ReduceMean", "GlobalMaxPool", "MaxPool")
@@ -27,6 +28,7 @@ _PICKS = ("Gather", "Slice")
 _EMBEDDING_UNIT = 64  # embeddings are nearly always a multiple of this long, and classes seldom
 _KEYPOINT_COUNTS = (17, 26, 68, 98, 106, 133)  # of the usual sets for bodies and faces
 _TALLEST_LINE = 64
+_WHITE = 255
 
 
 @dataclass(frozen=True)
@@ -52,9 +54,13 @@ class Ending:
 
 
 def _activation(value: Value) -> Activation:
-    kind = last_kind(value, ["Resize"])
+    node = last_step(value, ["Resize"])
+    if node and node.kind == "Div":  # Keras spells a softmax out
+        powers, total = last_step(node.reads[0]), last_step(node.reads[1], ["Expand"])
+        is_share = total and total.kind == "ReduceSum" and last_step(total.reads[0]) is powers
+        return "softmax" if is_share and powers and powers.kind == "Exp" else "none"
     kinds: dict[str, Activation] = {"Softmax": "softmax", "Sigmoid": "sigmoid", "ArgMax": "argmax"}
-    return kinds.get(kind, "none")
+    return kinds.get(node.kind if node else "", "none")
 
 
 def _is_log_softmax(value: Value) -> bool:
@@ -81,7 +87,8 @@ def _classifier(ending: Ending) -> Reading | None:
         return Reading(head, False)
     if head.activation == "softmax" or _is_log_softmax(value) or ending.names == count:
         return Reading(head, head.activation != "sigmoid")
-    layer = linear_layer(graph, value, _POOLS)
+    # SqueezeNet has a Relu between its classes' layer and the pool.
+    layer = linear_layer(graph, value, (*_POOLS, "Relu") if last_kind(value) in _POOLS else ())
     evident = layer is not None and bias(graph, layer) is not None and count % _EMBEDDING_UNIT != 0
     note = "The last layer has no softmax, and its results are taken to be the classes' scores."
     return Reading(replace(head, assumptions=(note,)), evident)
@@ -95,10 +102,15 @@ def _is_normalized(graph: Graph, value: Value) -> bool:
     variables = [term for term in node.reads if constant(graph, term) is None]
     if node.kind in ("Add", "Mul") and len(variables) == 1:
         return _is_normalized(graph, variables[0])
-    guards = ("Clip", "Max", "Expand", "Add", "Reciprocal")
-    return node.kind in ("Div", "Mul") and any(
-        last_kind(term, guards) in ("ReduceL2", "Sqrt", "Pow") for term in variables[1:]
-    )
+    return node.kind in ("Div", "Mul") and any(_is_norm(graph, term) for term in variables[1:])
+
+
+def _is_norm(graph: Graph, value: Value) -> bool:
+    """Or its reciprocal."""
+    node = last_step(value, ("Clip", "Max", "Expand", "Add", "Reciprocal"))
+    if node and node.kind == "Div" and constant(graph, node.reads[0]) is not None:
+        return _is_norm(graph, node.reads[1])
+    return node is not None and node.kind in ("ReduceL2", "Sqrt", "Pow")
 
 
 def _embedding(ending: Ending) -> Reading | None:
@@ -182,6 +194,12 @@ def _map_head(ending: Ending, task: Task, found: _Map, family: str = "") -> Head
     return replace(ending.head(task, found.value, family=family), channels_last=found.channels_last)
 
 
+def is_coarse_scores(ending: Ending) -> bool:
+    """SegFormer's classes and a pose model's heatmaps look alike."""
+    found = _map_output(ending) if ending.only else None
+    return bool(found and found.channels > 1 and linear_layer(ending.graph, found.value))
+
+
 def _heatmaps(ending: Ending) -> Reading | None:
     if not (found := _map_output(ending)) or found.value.dtype not in FLOATS:
         return None
@@ -225,7 +243,11 @@ def _segmentation(ending: Ending) -> Reading | None:
 def _depth(ending: Ending) -> Reading | None:
     if not (found := _map_output(ending)) or found.channels != 1:
         return None
-    positive = last_kind(found.value, ["Resize"]) in ("Relu", "Softplus", "Exp", "Reciprocal")
+    value, factor = unscaled(ending.graph, found.value, ["Resize"])
+    kind = last_kind(value, ["Resize"])
+    # Depth in metres is a sigmoid times the greatest depth. Times 1 or 255 it may be a mask.
+    in_metres = kind == "Sigmoid" and 1 < factor < _WHITE - 1
+    positive = in_metres or kind in ("Relu", "Softplus", "Exp", "Reciprocal")
     colour = (image_input(ending.graph) or (0,))[0] == 3
     evident = positive and colour and 1 <= (found.reduction or 0) <= 2 and ending.only is not None
     note = "The output is taken to be depth, since it is one positive value for each pixel."
@@ -239,6 +261,21 @@ def _dense_map(ending: Ending) -> Reading | None:
     return Reading(_map_head(ending, "map", found), evident)
 
 
+def _of_one_layer(value: Value) -> Value:
+    """A decoder stacks the results of its layers, which are all alike, and picks the last."""
+    node = last_step(value, _PICKS)
+    stacks = node and node.kind == "Concat" and len(sizes(node.results[0])) > len(sizes(value))
+    return node.reads[-1] if node and stacks else value
+
+
+def _is_query_box(value: Value) -> bool:
+    """A sigmoid, or D-FINE's centre and size, which it computes from the corners."""
+    node = last_step(value, _PICKS)
+    if node and node.kind == "Concat":
+        return [last_kind(column) == "Sub" for column in node.reads] == [False, False, True, True]
+    return node is not None and node.kind == "Sigmoid"
+
+
 def _detr(ending: Ending) -> Reading | None:
     """Queries, each with a box as shares of the input and a score for each class."""
     graph, outputs = ending.graph, list(ending.graph.outputs)
@@ -250,8 +287,8 @@ def _detr(ending: Ending) -> Reading | None:
     if len({shape[1] for shape in shapes}) > 1 or not all(shape[2] for shape in shapes):
         return None
     widths = [shape[2] or 0 for shape in shapes]
-    kinds = [last_kind(value, _PICKS) for value in parts]
-    box = next((i for i in (0, 1) if widths[i] == 4 and kinds[i] == "Sigmoid"), None)
+    parts = [_of_one_layer(value) for value in parts]
+    box = next((i for i in (0, 1) if widths[i] == 4 and _is_query_box(parts[i])), None)
     if box is None:
         return None
 
@@ -263,11 +300,12 @@ def _detr(ending: Ending) -> Reading | None:
 
     scores, classes = parts[1 - box], widths[1 - box]
     activations: dict[str, Activation] = {"Sigmoid": "sigmoid", "Softmax": "softmax"}
-    activation = activations.get(kinds[1 - box], "none")
+    activation = activations.get(last_kind(scores, _PICKS), "none")
     layer = linear_layer(graph, scores, (*_PICKS, "Sigmoid", "Softmax", "Concat"))
-    focal = activation == "sigmoid" or (
-        activation == "none" and layer is not None and is_low_prior(bias(graph, layer))
-    )
+    # Only the first DETR has a class for nothing. All that refine reference boxes use sigmoids.
+    refines = linear_layer(graph, parts[box], (*_PICKS, "Sigmoid")) is None
+    low_prior = layer is not None and is_low_prior(bias(graph, layer))
+    focal = activation == "sigmoid" or (activation == "none" and (refines or low_prior))
     note = "Boxes are taken to be centres and sizes, as shares of the input."
     head = replace(
         ending.head("detection", *outputs, family="detr"),

@@ -80,17 +80,25 @@ def value_readers(graph: Graph, value: Value) -> list[Node]:
     return [node for node in graph.readers(value) if node.kind not in _READS_NO_VALUES]
 
 
+def _weight_count(graph: Graph, value: Value) -> int:
+    """0 unless the tensor is a weight, or the exponential of one."""
+    node = value.producer
+    weights = constant(graph, node.reads[0] if node and node.kind == "Exp" else value)
+    return 0 if weights is None else weights.size
+
+
 def layer_result(graph: Graph, layer: Node) -> Value:
     """A convolution's result, after any scale and bias per channel that were not folded in."""
     value = layer.results[0]
     while not value.is_output and len(readers := value_readers(graph, value)) == 1:
         (node,) = readers
-        others = [constant(graph, other) for other in node.reads if other is not value]
+        others = [_weight_count(graph, other) for other in node.reads if other is not value]
+        # After a convolution a single factor decodes boxes. YOLO-World has one after the product
+        # of its features and its words.
         per_channel = (
             node.kind in ("Add", "Mul")
             and len(others) == 1
-            and others[0] is not None
-            and 1 < others[0].size == sizes(value)[1]
+            and (layer.kind != "Conv" if others[0] == 1 else others[0] == sizes(value)[1])
             and node.results[0].shape == value.shape
         )
         # A rewrite may have made a matrix product of a 1x1 convolution.
@@ -116,9 +124,21 @@ def last_kind(value: Value, skipping: Iterable[str] = ()) -> str:
     return node.kind if node else ""
 
 
-def linear_layer(graph: Graph, value: Value, skipping: Iterable[str] = ()) -> Node | None:
-    """The learned layer that gives this tensor, if only biases and like layers are added to it."""
+def unscaled(graph: Graph, value: Value, skipping: Iterable[str] = ()) -> tuple[Value, float]:
+    """The tensor before it is multiplied or divided by one positive number, and the factor."""
     node = last_step(value, skipping)
+    if node and node.kind in ("Mul", "Div"):
+        orders = [node.reads, node.reads[::-1]] if node.kind == "Mul" else [node.reads]
+        for scaled, other in orders:
+            number = constant(graph, other)
+            if number is not None and number.size == 1 and number.item() > 0:
+                return scaled, number.item() if node.kind == "Mul" else 1 / number.item()
+    return value, 1
+
+
+def linear_layer(graph: Graph, value: Value, skipping: Iterable[str] = ()) -> Node | None:
+    """The learned layer that gives this tensor, but for a factor, biases and like layers."""
+    node = last_step(unscaled(graph, value, skipping)[0], skipping)
     if node and node.kind == "Add":
         terms = [term for term in node.reads if constant(graph, term) is None]
         layers = [linear_layer(graph, term, skipping) for term in terms]

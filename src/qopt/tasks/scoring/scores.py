@@ -16,7 +16,7 @@ from qopt.tasks.scoring.similarity import similarity
 from qopt.tasks.scoring.uncertainty import Score, bootstrapped
 
 CONFIDENT = 0.25  # the score from which detectors' answers are usually shown
-KINDS: dict[str, Kind] = {
+_KINDS: dict[str, Kind] = {
     "detection": "box",
     "instance-segmentation": "mask",
     "pose": "keypoint",
@@ -132,7 +132,7 @@ def _scores(head: Head, found: Sequence[Any], truth: Sequence[Any], real: bool) 
             return metrics.cosine(found, truth)
         case "depth":
             return metrics.depth_accuracy(found, truth, align=real)
-    scores = list(mean_average_precision(KINDS[head.task], found, truth))
+    scores = list(mean_average_precision(_KINDS[head.task], found, truth))
     if head.task in ("instance-segmentation", "pose"):
         scores += mean_average_precision("box", found, truth)
     return scores

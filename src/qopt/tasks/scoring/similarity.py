@@ -10,7 +10,7 @@ import numpy as np
 
 from qopt.graph.core import Array
 from qopt.tasks.head import Head
-from qopt.tasks.predictions import Classes, DenseMap, Embedding, Parts, Prediction
+from qopt.tasks.predictions import Classes, DenseMap, Parts, Prediction
 from qopt.tasks.scoring.uncertainty import Weighted
 
 # A channel that hardly varies is judged against this share of its own energy instead, or against
@@ -49,11 +49,9 @@ def _tensors(head: Head, prediction: Prediction) -> list[tuple[Array, tuple[int,
         case Parts(arrays):
             return [(a, m.channel_axes) for a, m in zip(arrays, head.measured, strict=True)]
         case DenseMap(raster):
-            return [(raster.values, (2,) if raster.values.ndim == 3 else ())]
+            return [(raster.values, (2,))]
         case Classes(logits):
             return [(logits, (0,))]
-        case Embedding(vectors):
-            return [(vectors, ())]
     raise TypeError(f"{type(prediction).__name__} has no general measure")
 
 
