@@ -294,7 +294,7 @@ def test_a_target_of_ones_own_exports_only_if_it_names_a_vendor(tmp_path, out):
         ("export net.onnx out -t hailo --mean 1,2", "--mean has 2 values"),
         ("export net.onnx out -t hailo --weights net.onnx", "to go with a quantized MODEL"),
         ("export qdq.onnx out --precision r1=int16", "quantized already"),
-        ("export free.onnx out -t tidl", "--shape x=SIZES"),
+        ("export free.onnx out -t tidl", "--shape x=1,4"),
         ("export free.onnx out -t hailo --shape x=1,4", "takes no part of this model"),
         ("export dynamic.onnx out -t tidl", "computes on integers"),
         ("finish . net.onnx", "has no qopt.json"),

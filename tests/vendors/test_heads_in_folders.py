@@ -7,7 +7,7 @@ from pathlib import Path
 import head_models as heads
 import numpy as np
 import pytest
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 from oracle import session
 from photo_programs import printed_by, save_photo, table
 from PIL import Image
@@ -242,3 +242,70 @@ def test_raw_tensors_that_were_evened_out_get_their_true_values_back(tmp_path, m
         assert new == pytest.approx(old, rel=1e-5, abs=1e-8)
         assert np.array_equal(handover.constants[weights].real, weights.const)
         assert raw in handover.params
+
+
+TARGETS = ["tidl", "hailo", "rvc4"]
+QUICK = {"effort": "plain", "precision": "int8", "analysis": False}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_quantized_detector_that_ends_in_nms_is_verified(target, photo, tmp_path):
+    """Its float form keeps another number of boxes."""
+    model = heads.yolov8(ending="nms")
+    report = qopt.convert(model, tmp_path / "out", target, data=photo, std=255, **QUICK).export
+    assert report.verified
+    assert 20 < report.agreement.sqnr_db < 70
+
+
+@pytest.mark.parametrize("last", [("ArgMax",), ("Greater", 0.0)], ids=lambda last: last[0])
+def test_a_model_that_gives_integers_is_compared_before_them(last, tmp_path, monkeypatch):
+    model = heads.built(lambda n: n(last[0], n.conv(n.features(8), 5), *last[1:]))
+    assert qopt.export(model, tmp_path / "good", "rvc4").verified
+    write = VENDOR.write
+
+    def with_wrong_weights(handover, draft):
+        weights = handover.graph.ordered()[0].reads[1]
+        weights.const = -weights.const
+        return write(handover, draft)
+
+    monkeypatch.setattr(VENDOR, "write", with_wrong_weights)
+    assert not qopt.export(model, tmp_path / "bad", "rvc4").verified
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("dtype", "mean"), [(np.uint8, None), (np.int8, 128)])
+def test_an_integer_input_keeps_its_preprocessing(target, dtype, mean, photo, tmp_path, capsys):
+    weights, out = np.eye(3, dtype=np.float32)[..., None, None] / 4, tmp_path / "out"
+    model = heads.built(
+        lambda n: n(
+            "Softmax",
+            n("Flatten", n("GlobalAveragePool", n("Conv", n("Cast", "x", to=1), weights))),
+        )
+    )
+    model.graph.input[0].type.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(
+        np.dtype(dtype)
+    )
+    Image.new("RGB", (9, 9), (130, 126, 122)).save(photo)
+    assert qopt.export(model, out, target, data=photo, swap_rb=True, mean=mean).verified
+    # The logits of blue, green and red are 1 apart.
+    assert printed_by(out, capsys, photo, "--pc") == ["0.67 2", "0.24 1", "0.09 0"]
+    told = "BGR888i" if (target, mean) == ("rvc4", None) else "red and blue are swapped"
+    assert told in (out / "README.md").read_text()
+
+
+def test_photos_of_8_bits_stay_frames_with_a_std_above_256(photo, tmp_path):
+    qopt.export(heads.yolox(), tmp_path / "out", "rvc4", data=photo, std=1 / 0.0039)
+    assert "RGB888i" in (tmp_path / "out/config.json").read_text()
+    assert (tmp_path / "out/photo.py").exists()
+
+
+def test_the_help_for_a_free_batch_has_the_whole_shape(tmp_path):
+    model = heads.built(lambda n: n.pooled(), ("N", 3, 64, 96))
+    with pytest.raises(qopt.QoptError) as raised:
+        qopt.export(model, tmp_path / "out", "tidl")
+    assert raised.value.help == "pin it with --shape x=1,3,64,96"
+
+
+def test_a_score_that_few_detections_lower_is_explained(tmp_path):
+    qopt.export(heads.yolox(), tmp_path / "out", "tidl", max_detections=5)
+    assert "--max-detections 5" in " ".join(open_folder(tmp_path / "out").notes)

@@ -7,7 +7,8 @@ from pathlib import Path
 from qopt.data.preprocessing import Preprocessing
 from qopt.graph.core import Value
 from qopt.options import HeadOptions
-from qopt.tasks.head import Head
+from qopt.tasks.detections import Thresholds
+from qopt.tasks.head import DETECTION_TASKS, Head
 from qopt.vendors.common.exported import ExportedFolder, Predictor
 from qopt.vendors.vendor import vendor_of_folder
 
@@ -44,4 +45,10 @@ def open_folder(path: Path, task: HeadOptions | None = None) -> OpenFolder:
                 f"{path} does not record how a photo is resized, so it is stretched; "
                 "if its README says otherwise, add --resize"
             )
+    own, usual = predictor.thresholds, Thresholds()
+    if folder.head.task in DETECTION_TASKS and own.most < usual.most:
+        notes.append(
+            f"{path} was exported with --max-detections {own.most}, and mAP counts up to "
+            f"{usual.most} boxes, so that may lower its score"
+        )
     return OpenFolder(folder.head, folder.inputs, steps, predictor, folder.runs_in, notes, folder)

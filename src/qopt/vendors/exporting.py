@@ -1,5 +1,6 @@
 """Have the vendor fill a folder, compare that with the given model, and report."""
 
+import shlex
 from dataclasses import asdict
 
 import msgspec
@@ -36,9 +37,12 @@ def exporting_vendor(
         )
     for value in graph.inputs:
         if not value.is_fixed and value.name not in graph.defaults:
+            sizes = [size if isinstance(size, int) else "SIZE" for size in value.shape or [None]]
+            if len(sizes) > 1 and sizes[0] == "SIZE":  # the batch
+                sizes[0] = 1
             raise QoptError(
                 f"input {value.name!r} has shape {show_shape(value.shape)}, which is not fixed",
-                f"pin it with --shape {value.name}=SIZES",
+                "pin it with --shape " + shlex.quote(f"{value.name}={','.join(map(str, sizes))}"),
             )
     return vendor
 

@@ -1,19 +1,23 @@
 """Run the float models of a folder one after the other, against the model that was given."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import onnx
 import onnxruntime
 
 from qopt.data.feeds import Feed
+from qopt.graph.core import Graph, Value
 from qopt.graph.cost import elements
+from qopt.graph.parts import comparable_tensors
 from qopt.graph.protos import FLOATS, is_plain, numpy_dtype
 from qopt.graph.runtime import RunError, Session
 from qopt.graph.source import ModelLike, open_model
 from qopt.qgraph.params import QuantParams
+from qopt.tasks.head import Tensors
 from qopt.tasks.sqnr import ErrorSum
 from qopt.vendors.common.handover import Handover
 from qopt.vendors.reports import Agreement
@@ -22,19 +26,39 @@ _MOST_RANDOM_ELEMENTS = 1 << 27
 
 
 class Probes(NamedTuple):
-    """Taken before the vendor changes the handover. All names are the new ones."""
+    """Taken before the vendor changes the handover. Names are the new ones unless stated."""
 
     feeds: list[Feed]
     whose: str
     renamed: dict[str, str]
+    compared: list[str]  # by the given model's names
     output_params: dict[str, QuantParams]  # for the outputs that the given model has as integers
 
 
 def probes(handover: Handover) -> Probes:
     first, params = handover.first, handover.params
-    outputs = {value.name: params[value] for value in handover.graph.outputs if value in params}
-    whose = f"the first {len(first)} of your inputs" if first else "one random input"
-    return Probes(first or _random_feeds(handover), whose, handover.renamed_tensors, outputs)
+    old = _inverse(handover.renamed_tensors)
+    return Probes(
+        feeds=first or _random_feeds(handover),
+        whose=f"the first {len(first)} of your inputs" if first else "one random input",
+        renamed=handover.renamed_tensors,
+        compared=[old.get(value.name, value.name) for value in _last_floats(handover.graph)],
+        output_params={v.name: params[v] for v in handover.graph.outputs if v in params},
+    )
+
+
+def _inverse(names: dict[str, str]) -> dict[str, str]:
+    return {new: old for old, new in names.items()}
+
+
+def _last_floats(graph: Graph) -> list[Value]:
+    """What NMS, an ArgMax or a threshold gives changes wholly at the smallest error."""
+    ends = comparable_tensors(graph)
+    for value in ends:  # which grows
+        if value.dtype not in FLOATS and value.producer:
+            ends += [v for v in value.producer.reads if v.producer and v not in ends]
+    floats = [value for value in ends if value.dtype in FLOATS]
+    return floats or [value for value in graph.outputs if is_plain(value.dtype)]
 
 
 def _random_feeds(handover: Handover) -> list[Feed]:
@@ -61,43 +85,64 @@ def compare(
     """Raises `RunError` if `given` or a file does not run."""
     if not probes.feeds:
         raise RunError("the inputs are too large to make up; add --data")
-    source, renamed = open_model(given, runnable=True), probes.renamed
-    session = Session(source.model.SerializeToString(), source.folder)
-    types = {info.name: info.type.tensor_type.elem_type for info in source.model.graph.input}
-    old = {new: name for name, new in renamed.items()}
-    feeds = ({old.get(name, name): a for name, a in fed.items()} for fed in probes.feeds)
-    expected = [
-        session.run({name: a.astype(numpy_dtype(types[name])) for name, a in fed.items()})
-        for fed in feeds
-    ]
-    del source, session
+    expected = _expected(given, probes)
     tensors = [feed(dict(fed)) for fed in probes.feeds]
     parts = [open_model(file, runnable=True) for file in files]
     for number, part in enumerate(parts, 1):
-        graph = part.model.graph
-        # A later part may read a tensor from the inside of this one, which may also be compared.
+        # A later part may read a tensor from the inside of this one.
         read = {info.name for later in parts[number:] for info in later.model.graph.input}
-        read |= {renamed.get(name, name) for name in expected[0]}
-        inner = {name for node in graph.node for name in node.output}
-        for name in sorted(inner & read - {info.name for info in graph.output}):
-            graph.output.add(name=name)
+        _expose(part.model.graph, read | expected[0].keys())
         session = Session(part.model.SerializeToString(), part.folder)
         for known in tensors:
             known |= session.run({info.name: known[info.name] for info in part.model.graph.input})
-    errors: dict[str, ErrorSum] = defaultdict(ErrorSum)
-    for results, known in zip(expected, tensors, strict=True):
-        for name, wanted in results.items():
-            found = known[new := renamed.get(name, name)]
-            if not isinstance(wanted, np.ndarray) or found.dtype.kind != "f":
-                continue
-            if wanted.shape != found.shape:
-                raise RunError(f"the two give {name!r} different shapes")
-            if wanted.dtype.kind != "f":
-                wanted = probes.output_params[new].dequantize(wanted)
-            with np.errstate(all="ignore"):
-                errors[name].add(wanted.astype(np.float64), found.astype(np.float64) - wanted)
-    worst = min((error.sqnr for error in errors.values() if error.noise), default=None)
+    for wanted, found in zip(expected, tensors, strict=True):
+        for name in (name for name in wanted if wanted[name].shape != found[name].shape):
+            raise RunError(f"the two give {name!r} different shapes")
+    errors = error_sums(expected, tensors, list(expected[0])).values()
+    worst = min((error.sqnr for error in errors if error.noise), default=None)
     return Agreement(
         sqnr_db=None if worst is None else round(worst, 1),
         checked_against=f"onnxruntime {onnxruntime.__version__}, on {probes.whose}",
     )
+
+
+def _expected(given: ModelLike, probes: Probes) -> list[Tensors]:
+    """The given model's compared tensors for each probe, as real numbers and by the new names."""
+    source, old = open_model(given, runnable=True), _inverse(probes.renamed)
+    graph = source.model.graph
+    new = {name: probes.renamed.get(name, name) for name in probes.compared}
+    _expose(graph, set(new))
+    if not (names := [info.name for info in graph.output if info.name in new]):
+        raise RunError("it gives no numbers to compare")
+    session = Session(source.model.SerializeToString(), source.folder)
+    types = {info.name: numpy_dtype(info.type.tensor_type.elem_type) for info in graph.input}
+
+    def run(feed: Feed) -> Tensors:
+        fed = {old.get(name, name): array for name, array in feed.items()}
+        results = session.run({name: array.astype(types[name]) for name, array in fed.items()})
+        tensors = {new[name]: results[name] for name in names}
+        for name in tensors.keys() & probes.output_params.keys():
+            if tensors[name].dtype.kind != "f":
+                tensors[name] = probes.output_params[name].dequantize(tensors[name])
+        return tensors
+
+    return list(map(run, probes.feeds))
+
+
+def _expose(graph: onnx.GraphProto, names: set[str]) -> None:
+    """Make outputs of those that the graph computes."""
+    inner = {name for node in graph.node for name in node.output}
+    for name in sorted(inner & names - {info.name for info in graph.output}):
+        graph.output.add(name=name)
+
+
+def error_sums(
+    wanted: Iterable[Tensors], found: Iterable[Tensors], names: Sequence[str]
+) -> dict[str, ErrorSum]:
+    sums: dict[str, ErrorSum] = defaultdict(ErrorSum)
+    for expected, given in zip(wanted, found, strict=True):
+        for name in names:
+            exact = np.ravel(expected[name]).astype(np.float64)
+            with np.errstate(all="ignore"):
+                sums[name].add(exact, np.ravel(given[name]) - exact)
+    return sums

@@ -5,7 +5,6 @@ float model, and the chip departs where it has much more noise than the simulato
 """
 
 import tempfile
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -19,7 +18,7 @@ from qopt.errors import QoptError
 from qopt.graph.core import Array
 from qopt.graph.traits import is_activation
 from qopt.tasks.head import Tensors
-from qopt.tasks.sqnr import ErrorSum
+from qopt.vendors.common.agreement import error_sums
 from qopt.vendors.common.recorded import RecordedFolder
 from qopt.vendors.common.results import Observed, Results
 from qopt.vendors.reports import ComparedTensor
@@ -89,13 +88,7 @@ def _name_in_float(folder: RecordedFolder, name: str) -> str:
 def _decibels(
     wanted: Iterable[Tensors], found: Iterable[Tensors], names: Sequence[str]
 ) -> dict[str, float]:
-    sums: dict[str, ErrorSum] = defaultdict(ErrorSum)
-    for expected, given in zip(wanted, found, strict=True):
-        for name in names:
-            exact = np.ravel(expected[name]).astype(np.float64)
-            with np.errstate(all="ignore"):
-                sums[name].add(exact, np.ravel(given[name]) - exact)
-    return {name: error.sqnr for name, error in sums.items()}
+    return {name: error.sqnr for name, error in error_sums(wanted, found, names).items()}
 
 
 def _judged(

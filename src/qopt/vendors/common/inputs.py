@@ -97,10 +97,14 @@ def find_pictures(graph: Graph, dataset: Dataset) -> dict[Value, Picture]:
         layout = image_layout(value)
         channels = int(channel_count(value, layout))
         folded = entry is not None and entry.folded
-        deep = step.is_for_more_bits or value.name in dataset.deep
+        # Colour photos show their own depth, and a std such as 1 / 0.0039 is for 8 bits.
+        is_shown = from_images and channels == 3
+        deep = value.name in dataset.deep or (step.is_for_more_bits and not is_shown)
         picture = Picture(layout.channels, channels, step, folded, deep, from_images)
         fits = {len(step.mean), len(step.std)} <= {1, channels}
-        if fits and (value.dtype in FLOATS or not picture.describe()):
+        # Reading photos has refused any preprocessing whose results the integers cannot hold.
+        can_hold = value.dtype in FLOATS or from_images or entry or not picture.normalizes
+        if fits and can_hold:
             pictures[value] = picture
         elif len(graph.inputs) == 1:  # among several, unnamed numbers are meant for the others
             step.per_channel(value.name, channels)

@@ -18,7 +18,7 @@ def why_no_program(handover: Handover) -> str:
     if head.task in _NOTHING_TO_DRAW:
         return f"the model is {head.description}"
     if len(graph.inputs) != 1 or len(shape := graph.inputs[0].shape or ()) != 4 or shape[0] != 1:
-        return "the model takes more than one image"
+        return "the model's input is not one image with a batch size of 1"
     if not (picture := handover.pictures.get(graph.inputs[0])):
         return "the export was not told how to prepare a photo; give it photos, or --mean and --std"
     if picture.deep or picture.channels not in (1, 3) or graph.info.two_bytes:

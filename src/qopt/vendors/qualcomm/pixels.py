@@ -13,7 +13,7 @@ from qopt.errors import QoptError
 from qopt.graph.build import Builder
 from qopt.graph.core import Value
 from qopt.graph.info import update_info
-from qopt.graph.protos import dtype_name
+from qopt.graph.protos import FLOATS, dtype_name
 from qopt.graph.splice import redirect
 from qopt.qgraph.params import QuantizedArray, QuantParams
 from qopt.rewriter.edits.retype import replace_input
@@ -30,6 +30,8 @@ _SLACK = 1.1
 def holds_bytes(handover: Handover, value: Value, picture: Picture) -> bool:
     """Whether the pixels are a camera's. A depth frame has one channel too, and larger values."""
     if value.dtype == _UINT16 or handover.params.get(value) == _WORDS:
+        return False
+    if picture.normalizes and value.dtype not in FLOATS:  # as int8 with a mean of 128
         return False
     if picture.deep or picture.axis not in (1, 3) or len(value.shape or ()) != 4:
         return False
