@@ -1,12 +1,27 @@
 """Inputs that noise never draws, on which a rewrite that is right in real numbers goes wrong."""
 
+from copy import deepcopy
+from itertools import chain
+
 import numpy as np
+import onnx
 import pytest
-from oracle import model, ops, rewritten, run
+from onnxruntime.capi import onnxruntime_pybind11_state as errors
+from oracle import assert_close, feeds_for, model, ops, rewritten, run
 
 import qopt
+from qopt.graph.load import load
+from qopt.graph.save import to_model
+from qopt.graph.source import Source
+from qopt.rewriter.sweep import Sweep
+from qopt.rewriter.workspace import Workspace
+from qopt.rulelang.examples import example_model, examples
+from qopt.rulelang.library import shipped_rules
+from qopt.targets.target import no_target
 
 WHOLE = np.arange(1, 4097, dtype=np.float32)
+HIDDEN_ROW = np.array([[False, False], [True, True]])
+GUARD = "s = Softmax(a) n = IsNaN(s) y = Where(n, o, s)"
 LOWEST = "float low={-3.4e38}, float o={0}"
 
 
@@ -41,7 +56,44 @@ LOWEST = "float low={-3.4e38}, float o={0}"
         (
             f"""(float[2,2] x, bool[2,2] m) => (y) <float[2,2] w, {LOWEST}> {{ p = MatMul(x, w)
             a = Where(m, p, low) k = Where(m, o, low) b = Add(a, k) s = Softmax(b) n = IsNaN(s) y = Where(n, o, s) }}""",
-            {"x": [[1, 2], [3, 4]], "m": np.array([[False, False], [True, True]])},
+            {"x": [[1, 2], [3, 4]], "m": HIDDEN_ROW},
+        ),
+        (
+            f"(float[2,2] a) => (y) <float o={{0}}> {{ {GUARD} }}",
+            {"a": [[-np.inf, -np.inf], [0, 1]]},
+        ),
+        (
+            f"""(float[2,2] x, float[2,2] b, bool[2,2] m) => (y) <float low={{-inf}}, float o={{0}}> {{
+            p = MatMul(x, x) k = Where(m, b, low) a = Add(p, k) {GUARD} }}""",
+            {"x": [[1, 2], [3, 4]], "b": [[0, 0], [-np.inf, -np.inf]], "m": HIDDEN_ROW},
+        ),
+        (
+            f"""(float[2,2] x, bool[2,2] m) => (y) <float o={{0}}, float i={{1}}> {{
+            p = MatMul(x, x) f = Cast<to=1>(m) k = Div(i, f) a = Sub(p, k) {GUARD} }}""",
+            {"x": [[1, 2], [3, 4]], "m": HIDDEN_ROW},
+        ),
+        (
+            f"""(float[2,2] x, bool[2,2] m) => (y) <float t={{0.5}}, {LOWEST}> {{
+            p = MatMul(x, x) k = Where(m, p, low) a = Div(k, t) {GUARD} }}""",
+            {"x": [[1, 2], [3, 4]], "m": HIDDEN_ROW},
+        ),
+        (
+            f"""(float[2,2] x, bool[2,2] m) => (y) <float t={{2}}, {LOWEST}> {{
+            p = MatMul(x, x) k = Where(m, p, low) a = Mul(k, t) {GUARD} }}""",
+            {"x": [[1, 2], [3, 4]], "m": HIDDEN_ROW},
+        ),
+        (
+            """(float[2] a, float[2] b) => (y) <bool[2] m={0,1}, float o={0}> {
+            p = Mul(a, a) q = Mul(b, b) s = Add(p, q) r = Sqrt(s) d = Div(a, r) y = Where(m, d, o) }""",
+            {"a": [0, 3], "b": [0, 4]},
+        ),
+        (
+            "(float[2] d) => (y) <float o={0}> { l = Log(d) e = Equal(d, o) q = Div(l, d) y = Where(e, o, q) }",
+            {"d": [0, 2]},
+        ),
+        (
+            "(float[2] x) => (y) <float o={0}> { d = Exp(x) e = Equal(d, o) q = Div(x, d) y = Where(e, o, q) }",
+            {"x": [100, 2]},
         ),
         (
             "(float[N,4] a, float[M,4] b) => (y) { y = Sub(a, b) }",
@@ -85,6 +137,51 @@ def test_result_survives(text, feeds, sdk, soc):
 )
 def test_rare_spelling_comes_out_whole(text, opset):
     assert rewritten(model(text, opset)).report.ok
+
+
+def test_a_mask_that_overflows_when_it_is_cast_keeps_its_guard():
+    text = f"""(float16[2,2] x, bool[2,2] m) => (y) <float low={{-1e9}}, float z={{0}}, float16 o={{0}}> {{
+        p = MatMul(x, x) k = Where(m, z, low) h = Cast<to=10>(k) a = Add(p, h) {GUARD} }}"""
+    feeds = {"x": np.ones((2, 2), np.float16), "m": HIDDEN_ROW}
+    assert "IsNaN" in ops(rewritten(model(text), feeds=feeds, enable="drop_nan_guard").model)
+
+
+def test_flags_of_an_unknown_rank_are_counted_as_they_were():
+    original = model(
+        "(bool[] x) => (y) { i = Cast<to=7>(x) s = ReduceSum(i) y = Cast<to=1>(s) }", 17
+    )
+    assert qopt.rewrite(original, "tidl", verify=False).report.notes == []
+
+
+def with_a_broadcasting_number(proto):
+    """Each copy has one axis of the first input shrunk to 1, and a number that spreads over it."""
+    for index, number in enumerate(proto.graph.initializer):
+        dims = proto.graph.input[0].type.tensor_type.shape.dim if proto.graph.input else []
+        for axis in range(len(dims)) if not number.dims else ():
+            copy = deepcopy(proto)
+            shape = [max(dims[axis].dim_value, 2)] + [1] * (len(dims) - axis - 1)
+            spread = np.broadcast_to(onnx.numpy_helper.to_array(number), shape)
+            copy.graph.initializer[index].CopyFrom(
+                onnx.numpy_helper.from_array(spread, number.name)
+            )
+            copy.graph.input[0].type.tensor_type.shape.dim[axis].dim_value = 1
+            yield copy
+
+
+def test_no_rule_drops_the_broadcast_of_a_number():
+    compared = 0
+    for rule in (rule for rule in shipped_rules() if rule.kind != "approximate"):
+        models = [example_model(rule, example) for example in examples(rule) if example.fires]
+        for original in chain.from_iterable(map(with_a_broadcasting_number, models)):
+            try:
+                expected = run(original, feeds := feeds_for(original))
+            except (errors.Fail, errors.InvalidArgument, errors.RuntimeException):
+                continue  # the operator takes only a scalar there
+            graph = load(Source(original))
+            Sweep(Workspace(graph, no_target()), [rule], forced=True).run(graph.ordered())
+            assert_close(run(to_model(graph), feeds), expected)
+            compared += 1
+    assert compared > 50
 
 
 def test_opset_stays_where_a_body_needs_its_types():

@@ -16,7 +16,7 @@ from qopt.rulelang.examples import examples, model_from_text
 from qopt.rulelang.library import shipped_rules
 from qopt.rulelang.rule import Rule
 from qopt.targets import judge
-from qopt.targets.target import no_target
+from qopt.targets.target import load_target, no_target
 
 
 def remember_nothing(patch):
@@ -154,3 +154,32 @@ def test_each_rejected_node_is_explained_by_its_own_numbers(tmp_path):
     )
     report = qopt.check(chain, target_of(tmp_path, rules))
     assert [node.found[-1] for node in report.cpu_nodes] == ["1", "2", "3"]
+
+
+def test_two_pairs_on_one_tensor_are_another_form_than_pairs_on_two(tmp_path):
+    rules = (
+        "@accept\ndef everything(y=ANY(*inputs, **rest)):\n    pass\n"
+        "@limit\ndef square(y=Mul(x, x)):\n    require(False)\n"
+    )
+    pairs = "".join(
+        f"q{name} = QuantizeLinear({x}, s) {name} = DequantizeLinear(q{name}, s) "
+        for name, x in zip("abcd", "xzxx", strict=True)
+    )
+    products = model(
+        f"(float[2] x, float[2] z) => (u, y) <float s = {{0.1}}> {{ {pairs} u = Mul(a, b) y = Mul(c, d) }}"
+    )
+    report = qopt.check(products, target_of(tmp_path, rules))
+    assert [node.name for node in report.cpu_nodes] == ["y"]
+
+
+def test_a_verdict_on_what_lies_upstream_follows_changes_there(tmp_path):
+    rules = (
+        "@accept\ndef everything(y=ANY(*inputs, **rest)):\n    pass\n"
+        "@limit\ndef a(y=Neg(x)):\n    require(upstream(x, Abs)[0].is_input)\n"
+    )
+    graph = load(Source(model("(float[2] x) => (y) { a = Relu(x) b = Abs(a) y = Neg(b) }")))
+    judging = judge.Judge(graph, load_target(target_of(tmp_path, rules)))
+    _, middle, last = graph.ordered()
+    assert judging.rejects(last)
+    graph.assign(middle, inputs=graph.inputs)
+    assert not judging.rejects(last)

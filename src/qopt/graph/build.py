@@ -9,6 +9,7 @@ import onnx
 from onnx.defs import OpSchema
 
 from qopt.graph.core import Array, Graph, Node, Value
+from qopt.graph.cost import elements
 from qopt.graph.dims import Free, Undecided
 from qopt.graph.fold import folded
 from qopt.graph.protos import DTYPE_CODES, dtype_name, numpy_dtype, to_tensor
@@ -107,6 +108,8 @@ class Builder:
             raise Unbuildable(f"a valid {kind} ({inferred})")
         for value, facts in zip(node.results, inferred, strict=True):
             value.dtype, value.shape, value.other_type, value.known = facts
+        if kind == "Reshape":
+            _check_elements(node.reads[0], node.results[0])
         return node
 
     def _inputs(
@@ -128,6 +131,12 @@ class Builder:
         while inputs and inputs[-1] is None:
             inputs.pop()
         return tuple(inputs)
+
+
+def _check_elements(before: Value, after: Value) -> None:
+    """ONNX's inference does not, and the model would only fail when it runs."""
+    if before.is_fixed and after.is_fixed and elements(before) != elements(after):
+        raise Unbuildable(f"a Reshape that keeps all {elements(before):,} elements")
 
 
 def _by_name(

@@ -11,6 +11,7 @@ from operator import attrgetter
 from typing import Any
 
 from qopt.graph.core import CONTEXT, Graph, Node, Value
+from qopt.graph.quantized import under_pairs
 from qopt.graph.schemas import signature
 
 _FORM = "form"
@@ -31,7 +32,9 @@ def form_of(graph: Graph, node: Node) -> Form:
     if form is None:
         outline = _outline(node, graph.has_pairs)
         captures = [value.is_fixed for value in node.captures] if node.captures else ()
-        key = outline, graph.opset, graph.has_pairs, *map(_is_input, node.reads), *captures
+        # A target's patterns take two pairs on one tensor for that tensor twice.
+        sources = tuple(_repeats([under_pairs(v) for v in node.reads])) if graph.has_pairs else None
+        key = outline, graph.opset, sources, *map(_is_input, node.reads), *captures
         form = graph.forms.get(key)
         if form is None:
             is_fixed = all(value.is_fixed for value in node.reads + node.results)

@@ -12,6 +12,7 @@ from qopt.graph.dims import Free, Undecided, product
 from qopt.graph.protos import DTYPE_CODES, is_plain, numpy_dtype
 from qopt.graph.quantized import under_pairs
 from qopt.rulelang.values import (
+    NEIGHBOUR_READS,
     WEIGHT_READS,
     Operator,
     bounded,
@@ -278,7 +279,7 @@ def output_index(x: Value) -> int:
 @helper
 def upstream(x: Value, through: Operator, inner: bool = False) -> list[Value]:
     """The tensors that `x` is computed from by the given operators; with `inner`, all between."""
-    WEIGHT_READS.count += 1  # no more a matter of the node's own form than its weights are
+    NEIGHBOUR_READS.count += 1
     seen, pending, sources = {x}, [x], []
     while pending:
         value = under_pairs(pending.pop())
