@@ -184,6 +184,18 @@ def test_no_rule_drops_the_broadcast_of_a_number():
     assert compared > 50
 
 
+@pytest.mark.parametrize("size", [3, "N"])
+@pytest.mark.parametrize(
+    ("squeeze", "opset"), [("Squeeze<axes: ints = []>(x)", 11), ("Squeeze(x, none)", 13)]
+)
+def test_squeeze_of_no_axes_drops_all_of_size_1(squeeze, opset, size):
+    text = f"(float[1,{size},1] x) => (y) <int64[0] none={{}}> {{ s = {squeeze} y = Relu(s) }}"
+    original = model(text, opset)
+    result = qopt.rewrite(original, "tidl", opset=17, verify=False)
+    feeds = feeds_for(original)
+    assert_close(run(result.model, feeds), run(original, feeds))
+
+
 def test_opset_stays_where_a_body_needs_its_types():
     branch = "g () => (float[4] r) { q = QuantizeLinear(x, s, z) r = DequantizeLinear(q, s, z) }"
     text = f"(float[4] x, bool c) => (y) <float s={{0.1}}, int16 z={{0}}> {{ y = If<then_branch={branch}, else_branch={branch}>(c) }}"

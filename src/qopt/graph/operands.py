@@ -242,6 +242,8 @@ def _split(operands: Operands, node: Node, opset: int) -> None:
 
 def _squeeze(operands: Operands, node: Node, opset: int) -> None:
     shape = _shape(node.inputs[0])
+    if operands.values["axes"] == []:
+        operands.values["axes"] = None  # as onnxruntime reads it
     if is_fixed(shape):
         operands.fill("axes", [axis for axis, size in enumerate(shape) if size == 1])
 

@@ -1,7 +1,6 @@
 """Infer the types of one node's results, and the small values that shapes are made from."""
 
 from collections.abc import Callable, Hashable
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,15 +63,7 @@ def _types(node: Node, opset: int) -> list[Facts] | str | None:
     repeats = not node.captures and not (correct and any(map(_is_opaque, node.reads[1:])))
     if repeats and (facts := _SETTLED.get(key)):
         return facts
-    types = (_infer_types if not node.captures else _infer_types.__wrapped__)(
-        node.op,
-        node.domain,
-        _ML_OPSET if node.domain else opset,
-        node.attributes,
-        inputs,
-        tuple((value.name, _input(value, False)) for value in node.captures),
-        tuple(map(bool, node.outputs)),
-    )
+    types = _infer_types(node, _ML_OPSET if node.domain else opset, inputs)
     if types is None or isinstance(types, str):
         return types
     facts = []
@@ -132,28 +123,22 @@ def _input(value: Value, floats_matter: bool) -> _Input:
     return value.dtype, value.shape, value.other_type, raw
 
 
-@lru_cache(maxsize=_MOST_REMEMBERED)
 def _infer_types(
-    op: str,
-    domain: str,
-    opset: int,
-    attributes: tuple[bytes, ...],
-    inputs: tuple[_Input | None, ...],
-    captures: tuple[tuple[str, _Input], ...],
-    outputs: tuple[bool, ...],
+    node: Node, opset: int, inputs: tuple[_Input | None, ...]
 ) -> list[tuple[int, Any, bytes | None]] | str | None:
-    schema = schema_of(op, opset, domain)
+    schema = schema_of(node.op, opset, node.domain)
     if schema is None:
         return None
-    proto = onnx.NodeProto(op_type=op, domain=domain)
+    proto = onnx.NodeProto(op_type=node.op, domain=node.domain)
     proto.input.extend(f"<{i}>" if item else "" for i, item in enumerate(inputs))
     named = [(name, item) for name, item in zip(proto.input, inputs, strict=True) if item]
-    proto.output.extend(f"<out{i}>" if present else "" for i, present in enumerate(outputs))
-    for data in attributes:
+    named += [(value.name, _input(value, False)) for value in node.captures]
+    proto.output.extend(f"<out{i}>" if value else "" for i, value in enumerate(node.outputs))
+    for data in node.attributes:
         proto.attribute.add().MergeFromString(data)
     symbols: dict[Free, str] = {}
     types, constants = {}, {}
-    for name, (dtype, shape, other_type, raw) in (*named, *captures):
+    for name, (dtype, shape, other_type, raw) in named:
         types[name] = onnx.TypeProto()
         write_type(
             Value(name, dtype, shape, other_type=other_type),
@@ -219,6 +204,14 @@ def _reshaped(node: Node, dims: Any, opset: int) -> Any:
 def _flattened(node: Node, dims: Any, opset: int) -> Any:
     source, axis = node.reads[0].shape, attribute_values(node).get("axis", 1)
     return dims if source is None else (product(source[:axis]), product(source[axis:]))
+
+
+def _squeezed(node: Node, dims: Any, opset: int) -> Any:
+    """For an empty list of axes ONNX's inference drops none, and onnxruntime all of size 1."""
+    source = node.reads[0].shape
+    if dims is None or source is None or len(dims) < len(source):
+        return dims
+    return [size for size in source if size != 1] if is_fixed(source) else None
 
 
 def _expanded(node: Node, dims: Any, opset: int) -> Any:
@@ -300,4 +293,5 @@ _CORRECTIONS: dict[str, Callable[[Node, Any, int], Any]] = {
     "Reshape": _reshaped,
     "Resize": _resized,
     "Slice": _sliced,
+    "Squeeze": _squeezed,
 }

@@ -79,19 +79,17 @@ class Partition:
 
 def _connected(stages: dict[Node, int]) -> list[list[Node]]:
     """The nodes of one stage that tensors join, in the order given."""
-    members = {node: [node] for node in stages}  # one list for all nodes of a group
+    joined: nx.utils.UnionFind[Node] = nx.utils.UnionFind()
     first: dict[tuple[Value, int], Node] = {}
     for node, stage in stages.items():
-        for value in node.reads + node.results:
-            if value.const is None:
-                ours, theirs = members[node], members[first.setdefault((value, stage), node)]
-                if ours is not theirs:
-                    small, large = (ours, theirs) if len(ours) <= len(theirs) else (theirs, ours)
-                    large += small
-                    members.update(dict.fromkeys(small, large))
+        for value in node.reads:
+            if value.producer and stages.get(value.producer) == stage:
+                joined.union(value.producer, node)
+            elif value.const is None:
+                joined.union(first.setdefault((value, stage), node), node)
     groups: dict[Node, list[Node]] = {}
     for node in stages:
-        groups.setdefault(members[node][0], []).append(node)
+        groups.setdefault(joined[node], []).append(node)
     return list(groups.values())
 
 
