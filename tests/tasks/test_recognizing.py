@@ -103,6 +103,15 @@ def test_a_cut_model_gives_its_tensors_the_same_roles(name):
     assert head.assumptions
 
 
+@pytest.mark.parametrize(("bias", "task"), [(-4.0, "detection"), (0.0, "oriented-detection")])
+def test_without_branches_the_bias_tells_an_objectness_from_an_angle(bias, task):
+    def make(n):
+        layers = ((4, 0.0), (3, -4.0), (1, bias))
+        return [n.conv(x, *layer) for x in map(n.features, STRIDES) for layer in layers]
+
+    assert recognize(graph_of(built(make))).task == task
+
+
 def test_anchors_are_read_off_the_graph():
     assert tuple(level.anchors for level in recognize(graph_of(yolov5())).levels) == ANCHORS
     head = recognize(graph_of(ssd()))

@@ -220,6 +220,23 @@ def test_two_close_calls_do_not_make_a_sound_classifier_look_ruined():
     assert estimated_share_kept(head, *([*map(Classes, side)] for side in (logits, noisy))) > 0.9
 
 
+@pytest.mark.parametrize("noise", [0.02, 0.05, 0.08])
+def test_the_estimate_for_embeddings_minds_lookalikes(noise):
+    random, head = np.random.default_rng(0), head_for("embedding")
+    items = random.normal(size=(8, 32))[np.arange(1000) % 8] + random.normal(0, 0.1, (1000, 32))
+    exact = items + random.normal(0, 0.06, (2, *items.shape))
+    noisy = exact + random.normal(0, noise, exact.shape)
+
+    def recall(queries, gallery):
+        distances = np.square(gallery).sum(1) - 2 * queries @ gallery.T
+        return np.mean(distances.argmin(1) == np.arange(len(queries)))
+
+    rows = [0, *range(32)]  # with one input twice
+    before, after = (decode(head, {"y": side[0, rows]}) for side in (exact, noisy))
+    lost = 1 - recall(*noisy) / recall(*exact)
+    assert 0 < 0.9 * lost < 1 - estimated_share_kept(head, before, after) < 0.5
+
+
 def test_a_small_channel_of_a_joined_output_cannot_hide():
     def make(n):
         large = n("Mul", n.conv(n.features(8), 9), np.array([1e3] * 8 + [1e-3]).reshape(9, 1, 1))

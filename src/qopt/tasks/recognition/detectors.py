@@ -34,7 +34,7 @@ def grid_detectors(graph: Graph, input_size: tuple[int, int], asked: bool) -> It
     """
     outputs = list(dict.fromkeys(graph.outputs))
     maps = [value for value in outputs if len(sizes(value)) == 4 and all(sizes(value)[1:])]
-    finest = max(maps, key=lambda value: sizes(value)[2] or 0, default=None)
+    finest = max(maps[::-1], key=lambda value: sizes(value)[2] or 0, default=None)
     for prototypes in dict.fromkeys([None, finest]):
         ends = [value for value in outputs if value is not prototypes]
         base = Head("detection", "", tuple(value.name for value in outputs), input_size)
@@ -130,6 +130,11 @@ def _plausible(graph: Graph, head: Head, layers: dict[Value, Node], asked: bool)
             return False
         return is_low_prior(biases.reshape(level.per_cell, -1)[:, columns.start : columns.stop])
 
+    def is_objectness(role: Role) -> bool:
+        """YOLOX's is on the box branch. Without branches, only its bias tells it from an angle."""
+        has_branches = source("classes") is not source("box")
+        return source(role) is source("box") and (has_branches or low_prior(level, role))
+
     activated = head.activation != "none"
     if head.keypoint_shape and coding.box != "distances":
         return False
@@ -143,11 +148,10 @@ def _plausible(graph: Graph, head: Head, layers: dict[Value, Node], asked: bool)
         fits = asked and (activated or focal == (coding.scores == "sigmoid"))
         return several and (head.activation == "softmax" or fits)
     if coding.box == "yolox":
-        # Its objectness is a second convolution on the box branch.
-        return source("objectness") is source("box")
+        return is_objectness("objectness")
     if len(level.tensors) == 1 and not activated:
         return asked  # only the sigmoid shows where the classes end
-    if source("angle") is source("box") or coding.bins not in _USUAL_BINS:
+    if is_objectness("angle") or coding.bins not in _USUAL_BINS:
         return False
     return activated or asked or all(low_prior(level, "classes") for level in head.levels)
 

@@ -52,6 +52,8 @@ _REAL_SHARES, _LARGE_LOSS = (0.5, 1.0), 0.4
 # The float model's own errors, in units of what the metric still counts as right.
 _KEYPOINT_SPREAD = 0.5
 _DEPTH_SPREAD = 0.7
+# Against labels, a search lost up to this many times as much recall as those steps lost cosine.
+_RECALL_PER_COSINE = 2
 
 
 def estimated_share_kept(
@@ -264,4 +266,19 @@ def _embeddings(before: Sequence[Embedding], after: Sequence[Embedding]) -> floa
     """The cosine about the inputs' mean, since what all embeddings share tells none apart."""
     a, b = (np.concatenate([one.vectors for one in side]) for side in (before, after))
     centre = a.mean(0) if len(a) > 1 else 0
-    return float(metrics.cosines(a - centre, b - centre).mean())
+    return min(float(metrics.cosines(a - centre, b - centre).mean()), _neighbours(before, after))
+
+
+def _neighbours(before: Sequence[Embedding], after: Sequence[Embedding]) -> float:
+    """A search must tell lookalikes apart, so judge the step from each input to its nearest."""
+    a, b = (np.array([one.vectors.mean(0) for one in side], float) for side in (before, after))
+    a, rows = np.unique(a, axis=0, return_index=True)
+    if len(a) < 2:
+        return 1.0
+    a, b = a - a.mean(0), b[rows]
+    distances = np.square(a).sum(1) - 2 * a @ a.T  # squared, less a constant in each row
+    np.fill_diagonal(distances, np.inf)
+    nearest = distances.argmin(1)
+    # The median, since a few inputs may be copies in all but their noise.
+    cosine = float(np.median(metrics.cosines(a - a[nearest], b - b[nearest])))
+    return 1 - _RECALL_PER_COSINE * (1 - cosine)
