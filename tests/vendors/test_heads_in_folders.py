@@ -204,16 +204,21 @@ def handover_of(model, tmp_path, monkeypatch, call=qopt.export, **options):
 
 def test_the_proof_refuses_formulas_that_differ_on_one_stride(tmp_path, monkeypatch):
     handover = handover_of(heads.yolox(decoded=True), tmp_path, monkeypatch)
-    assert decoder.proves(handover, "it", yolox_formulas(handover.head))
-    assert not decoder.proves(handover, "it", yolox_formulas(handover.head, shift=0.5))
-    assert not decoder.proves(handover, "it", yolox_formulas(handover.head, objectness=False))
-    assert [note.split("formulas ")[1] for note in handover.notes[-3:]] == [
-        "of it gave the model's own boxes and scores",
-        "give other boxes than the model's",
-        "give other scores than the model's",
-    ]
-    handover.head = replace(handover.head, anchors_missing=True)
-    assert not decoder.may_decode(handover, "it")
+
+    def offer(**changes):
+        formulas = yolox_formulas(handover.head, **changes)
+        decoder.offer(handover, "it", lambda given: decoder.prove(given, "it", formulas))
+        return handover.notes[-1]
+
+    assert offer() == "the formulas of it gave the model's own boxes and scores"
+    assert offer(shift=0.5).endswith("its formulas give other boxes than the model's")
+    assert offer(objectness=False).endswith("its formulas give other scores than the model's")
+    handover.head = replace(handover.head, input_size=(64, 90))
+    assert offer(shift=0.5).endswith("multiples of 32 may fix that")
+    handover.head, handover.host = replace(handover.head, anchors_missing=True), []
+    assert offer().startswith(
+        "the model itself decodes the boxes, and not it, since the model does"
+    )
 
 
 @pytest.mark.parametrize("bad", [{"score_threshold": 25}, {"max_detections": 0}])

@@ -3,11 +3,13 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from qopt.errors import QoptError, some_names
 from qopt.graph.core import Value
 from qopt.graph.dims import show_shape
-from qopt.graph.traits import ELEMENTWISE, SELECTIONS, is_activation, variables
+from qopt.graph.parts import comparable_tensors
+from qopt.graph.traits import ELEMENTWISE, is_activation, variables
 from qopt.tasks.predictions import Prediction
 from qopt.tasks.scoring.scores import agreement
 from qopt.tasks.scoring.uncertainty import share_kept
@@ -40,7 +42,7 @@ def confirm_folder(folder: RecordedFolder, path: Path) -> ConfirmReport:
                 "exported again",
                 f"give the folder whose {RECORD} wrote it",
             )
-        seen = vendor.observe(folder, folder.plan, results)
+        seen = vendor.observe(folder, results)
         if seen.on_npu is None and not seen.feeds and not about.error:
             raise QoptError(
                 f"{path} holds nothing to compare. {' '.join(seen.notes)}".strip(),
@@ -87,23 +89,8 @@ class _Comparison:
             notes=[*about.notes, *seen.notes],
         )
 
-    def _disagree(
-        self,
-        kind: str,
-        message: str,
-        remedy: str,
-        nodes: list[str] | None = None,
-        reason: str = "",
-        severity: str = ERROR,
-    ) -> None:
-        found = Disagreement(
-            kind=kind,
-            severity=severity,
-            message=message,
-            nodes=nodes or [],
-            reason=reason,
-            remedy=remedy,
-        )
+    def _disagree(self, kind: str, message: str, remedy: str, **details: Any) -> None:
+        found = Disagreement(kind=kind, message=message, remedy=remedy, **details)
         self.disagreements.append(found)
 
     def _failure(self) -> None:
@@ -135,8 +122,8 @@ class _Comparison:
                 f"{'them' if names[1:] else 'it'} off.",
                 "Check that --sdk and --soc were those of the tool. If so, report this with the "
                 "file of --report.",
-                names,
-                reason,
+                nodes=names,
+                reason=reason,
             )
         if taken := [n.name for n in nodes if seen.on_npu[n.name] and n.name in off_npu]:
             self._disagree(
@@ -144,7 +131,7 @@ class _Comparison:
                 f"qopt expected {some_names(taken)} off the NPU, and the vendor's tool took "
                 f"{'them' if taken[1:] else 'it'}.",
                 "That is a gain if the score is kept. Report it with the file of --report.",
-                taken,
+                nodes=taken,
                 severity=WARNING,
             )
         if len(self.disagreements) > before or self.results.about.error:
@@ -171,10 +158,8 @@ class _Comparison:
             self.seen.outputs, self.seen.decoded = [], None
             return []
         # Rows that NMS or TopK chose have no fixed order or number, so only the score judges them.
-        chosen = self._after_selection()
-        names = [
-            v.name for v in outputs if v.is_fixed and is_activation(v) and v.name not in chosen
-        ]
+        steady = comparable_tensors(self.folder.chip)
+        names = [v.name for v in outputs if v.is_fixed and is_activation(v) and v in steady]
         if not names:
             return []
         compared = compare_outputs(self.folder, self.seen.feeds, self.seen.outputs, names)
@@ -188,7 +173,7 @@ class _Comparison:
                 "Look at the first layer that departs, below."
                 if self.seen.layers or self.seen.trace_files
                 else f"Run {RECORD} with --layers to find the layer at which that begins.",
-                self._producers(worst.name),
+                nodes=self._producers(worst.name),
             )
         else:
             self.agreements.append(
@@ -196,13 +181,6 @@ class _Comparison:
                 f"{_against_float(worst)}."
             )
         return compared
-
-    def _after_selection(self) -> set[str]:
-        chosen: set[str] = set()
-        for node in self.folder.chip.ordered():
-            if node.kind in SELECTIONS or any(value.name in chosen for value in node.reads):
-                chosen.update(value.name for value in node.results)
-        return chosen
 
     def _is_given(self, output: Value) -> bool:
         shapes = {
@@ -216,7 +194,7 @@ class _Comparison:
         else:
             return True
         remedy = "Compile this folder's model with the commands in its README, and record again."
-        self._disagree("shape", message, remedy, self._producers(output.name))
+        self._disagree("shape", message, remedy, nodes=self._producers(output.name))
         return False
 
     def _score(self, compared_otherwise: bool) -> ComparedScore | None:
@@ -276,7 +254,7 @@ class _Comparison:
         if source is None:
             feeds = [feed | run for feed, run in zip(feeds, self.seen.outputs, strict=True)]
             source = fed_source(feeds[0].keys())
-        predict = self.vendor.predictor(self.folder.taking(source), self.folder.plan)
+        predict = self.vendor.predictor(self.folder.taking(source))
         return [prediction for feed in feeds for prediction in predict(feed)]
 
     def _layers(self) -> list[ComparedTensor]:
@@ -290,24 +268,21 @@ class _Comparison:
                 f"None of the {len(layers):,} saved layers is noisier than expected."
             )
         elif first is not None:
-            before = layers[: layers.index(first)]
+            message = f"{first.name!r} is the first layer that departs: {_against_float(first)}."
+            if before := layers[: layers.index(first)]:
+                message += f" For {before[-1].name!r} before it, {_against_float(before[-1])}."
             matters = any(
                 found.kind in ("outputs", "score") and found.severity == ERROR
                 for found in self.disagreements
             )
             self._disagree(
                 "layer",
-                f"{first.name!r} is the first layer that departs: {_against_float(first)}."
-                + (
-                    f" For {before[-1].name!r} before it, {_against_float(before[-1])}."
-                    if before
-                    else ""
-                ),
+                message,
                 "Give this layer 16 bits with --precision. If it still departs, the chip computes "
                 "it otherwise than qopt knows: report that with the file of --report."
                 if before
                 else "Check that the tool prepares the input as the folder's README says.",
-                self._producers(first.name),
+                nodes=self._producers(first.name),
                 severity=ERROR if matters else WARNING,
             )
         return layers

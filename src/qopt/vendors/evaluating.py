@@ -36,7 +36,7 @@ def open_folder(path: Path, task: HeadOptions | None = None) -> OpenFolder:
     folder, notes = ExportedFolder(Path(path), task), []
     steps = folder.preprocessing
     with vendor_of_folder(folder.path, folder.vendor) as vendor:
-        predictor = vendor.predictor(folder, folder.plan)
+        predictor = vendor.predictor(folder)
     if not folder.records_preprocessing:
         for name in vendor.inputs_fed_bgr(folder):
             steps[name] = replace(steps.get(name, Preprocessing()), swap_rb=True)

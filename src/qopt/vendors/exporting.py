@@ -86,7 +86,7 @@ def write_folder(
         "preprocessing": msgspec.to_builtins(steps),
         "sigmoid_steps": written.sigmoid_steps,
         "head": asdict(handover.task),
-        "thresholds": asdict(handover.thresholds_for(written)),
+        "thresholds": asdict(written.thresholds or handover.thresholds()),
     }
     if vendor.records:
         foreseen = recording.write_record(handover, written, draft, speed)
@@ -128,7 +128,9 @@ def _remark(handover: Handover, refused: int, unfit_names: int, obstacles: list[
         handover.warnings.append(
             f"{refused:,} of the model's nodes are off the NPU; {handover.help}"
         )
-    if handover.head.task not in DETECTION_TASKS and set(handover.thresholds) != {None}:
+    options = handover.options
+    asked = {options.score_threshold, options.iou_threshold, options.max_detections}
+    if handover.head.task not in DETECTION_TASKS and asked != {None}:
         handover.warnings.append(
             f"the thresholds were not used, since the model is {handover.head.description}"
         )

@@ -1,6 +1,6 @@
 """What `export`, `finish`, `confirm` and `check_alls` answer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from qopt.reports import CheckReport, SpeedEstimate, _Report
 
@@ -61,10 +61,10 @@ class ScriptReport(_Report):
 @dataclass(frozen=True, kw_only=True)
 class Disagreement:
     kind: str  # see docs/confirm.md
-    severity: str
+    severity: str = ERROR
     message: str
-    nodes: list[str]
-    reason: str  # in the words of the vendor's tool, if it gave any
+    nodes: list[str] = field(default_factory=list)
+    reason: str = ""  # in the words of the vendor's tool, if it gave any
     remedy: str
 
 

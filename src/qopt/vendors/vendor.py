@@ -1,7 +1,7 @@
 """What a vendor's package offers, and how it is found.
 
 The package `qopt.vendors.NAME` holds a `VENDOR`. `check` and `rewrite` load it too, so its methods
-import what they need when they are called.
+are `deferred`.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ class Vendor(Protocol):
     def finish(self, folder: Path, plan: Any, file: Path) -> FinishReport:
         """Complete the folder with a file from the vendor's tool. `plan` is what `write` gave."""
 
-    def predictor(self, folder: ExportedFolder, plan: Any) -> Predictor:
+    def predictor(self, folder: ExportedFolder) -> Predictor:
         """Decode as the folder's files configure it. `folder.runner` gives any of its tensors."""
         return folder.own_predictor()
 
@@ -53,7 +53,7 @@ class Vendor(Protocol):
         """Those whose swap of red and blue only the vendor's own files record."""
         return []
 
-    def observe(self, folder: RecordedFolder, plan: Any, results: Results) -> Observed:
+    def observe(self, folder: RecordedFolder, results: Results) -> Observed:
         """Interpret what the folder's record.py saved."""
         raise QoptError("qopt cannot read this vendor's results")
 
@@ -72,6 +72,15 @@ class Vendor(Protocol):
     ) -> ScriptReport:
         """Explain the traps in a script for the vendor's compiler."""
         raise QoptError("qopt cannot read this vendor's scripts", "leave out --alls")
+
+
+def deferred(module: str, function: str) -> Any:
+    """A method that is a function of the vendor's package, imported when it is first called."""
+
+    def method(vendor: Vendor, *arguments: Any) -> Any:
+        return pkgutil.resolve_name(f"{type(vendor).__module__}.{module}:{function}")(*arguments)
+
+    return method
 
 
 def vendor_named(name: str) -> Vendor | None:

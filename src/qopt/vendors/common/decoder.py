@@ -1,12 +1,13 @@
 """Decide whether a vendor's decoder may stand in for a detector's own decoding.
 
-A writer calls `may_decode`, chooses a decoder by `Head.coding`, and has `proves` check it. If none
-fits, it calls `decline`. Each of the three tells the user why the host keeps the decoding.
+A writer gives `offer` a function that chooses a decoder by `Head.coding`, and has `prove` check it.
+Where none fits, that raises `Unfit`, and a note tells the user why.
 `handover.end_at(raw_tensors_from_layers(handover))` then cuts the model for the decoder.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from qopt.graph.extract import extract
 from qopt.graph.protos import numpy_dtype
 from qopt.graph.runtime import RunError, Session
 from qopt.graph.save import to_model
+from qopt.graph.spelling import Unbuildable
 from qopt.qgraph.weighted import weighted_layer
 from qopt.quant.widths import INT16
 from qopt.tasks.decoding import decode
@@ -24,6 +26,7 @@ from qopt.tasks.predictions import Detections
 from qopt.vendors.common.agreement import probes
 from qopt.vendors.common.handover import Handover
 
+T = TypeVar("T")
 _COMPARED = Thresholds(score=0.0, iou=1.0, most=100)  # the best of each probe, without NMS
 _SCORE_TOLERANCE = 2e-3
 _PLACE_TOLERANCE = 1e-3  # as a share of the input's longer side, or of a larger coordinate
@@ -39,54 +42,60 @@ class Decoded:
     keypoints: Array | None = None  # [rows, keypoints, 2 or 3]
 
 
-def decline(handover: Handover, decoder: str, why: str) -> None:
-    handover.notes.append(f"the host decodes the boxes, and not {decoder}, since {why}")
+class Unfit(Exception):
+    """Says why a vendor's decoder cannot stand in for the model's own decoding."""
 
 
-def may_decode(handover: Handover, decoder: str) -> bool:
-    """Whether the model is a detector whose raw tensors can be handed to a decoder at all."""
-    head, values = handover.head, handover.graph.values()
-    if handover.options.nms and head.task == "unknown" and (handover.host or handover.tails):
+def offer(handover: Handover, decoder: str, hand_over: Callable[[Handover], T]) -> T | None:
+    """What `hand_over` gives, for a detector whose raw tensors a decoder can get at all."""
+    head, has_host_part = handover.head, handover.host or handover.tails
+    if handover.options.nms and head.task == "unknown" and has_host_part:
         handover.notes.append(
             f"qopt does not recognise the model's last steps, so they are not left to {decoder}"
         )
     if not handover.options.nms or head.task not in DETECTION_TASKS:
-        return False
-    raws = [values.get(name) for name in head.raw_tensors]
+        return None
+    try:
+        _check_raw_tensors(head, handover.graph)
+        return hand_over(handover)
+    except Unfit as reason:
+        why = str(reason)
+    except Unbuildable as lack:
+        why = f"its outputs need {lack}"
+    who = "the model itself" if head.decoded and not has_host_part else "the host"
+    handover.notes.append(f"{who} decodes the boxes, and not {decoder}, since {why}")
+    return None
+
+
+def _check_raw_tensors(head: Head, graph: Graph) -> None:
+    values = graph.values()
     if not head.levels:
-        why = "the model has no grid of boxes for each stride"
-    elif head.anchors_missing:
-        why = "the model does not hold its anchors; give them with --anchors"
-    elif None in raws:
-        why = "the model was cut before its last convolutions"
-    elif any(raw and (raw.shape or ())[:1] != (1,) for raw in raws):
-        why = "the model takes a batch of several images"
-    else:
-        return True
-    decline(handover, decoder, why)
-    return False
+        raise Unfit("the model has no grid of boxes for each stride")
+    if head.anchors_missing:
+        raise Unfit("the model does not hold its anchors; give them with --anchors")
+    if not values.keys() >= set(head.raw_tensors):
+        raise Unfit("the model was cut before its last convolutions")
+    if any((values[name].shape or ())[:1] != (1,) for name in head.raw_tensors):
+        raise Unfit("the model takes a batch of several images")
 
 
 def thresholds(handover: Handover, usual: Thresholds) -> Thresholds:
     """A head that picks its best boxes gives each object once, and NMS at 1 drops nothing."""
     needs_no_nms = handover.head.selection == "topk"
-    return handover.thresholds.over(replace(usual, iou=1.0) if needs_no_nms else usual)
+    return handover.thresholds(replace(usual, iou=1.0) if needs_no_nms else usual)
 
 
-def proves(handover: Handover, decoder: str, formulas: Callable[[Tensors], Decoded]) -> bool:
-    """Whether the vendor's `formulas`, on the NCHW raw tensors, give the model's own boxes."""
+def prove(handover: Handover, decoder: str, formulas: Callable[[Tensors], Decoded]) -> None:
+    """Raises `Unfit` unless `formulas`, on the NCHW raw tensors, give the model's own boxes."""
     head, count = handover.head, sum(level.cells * level.per_cell for level in handover.head.levels)
     try:
         for raw, wanted in _examples(handover):
             with np.errstate(all="ignore"):
                 found = formulas(raw)
-            why = _difference(head, wanted, found) if len(found.boxes) == count else "boxes"
-            if why:
-                decline(handover, decoder, f"its formulas give other {why} than the model's")
-                return False
+            if what := _difference(head, wanted, found) if len(found.boxes) == count else "boxes":
+                raise Unfit(f"its formulas give other {what} than the model's{_size_hint(head)}")
     except RunError as error:
-        decline(handover, decoder, f"onnxruntime cannot run the model to compare the two: {error}")
-        return False
+        raise Unfit(f"onnxruntime cannot run the model to compare the two: {error}") from None
     if head.proved:
         handover.notes.append(f"the formulas of {decoder} gave the model's own boxes and scores")
     else:
@@ -94,7 +103,13 @@ def proves(handover: Handover, decoder: str, formulas: Callable[[Tensors], Decod
             f"the model does not decode its boxes, so {decoder} was only compared with the usual "
             f"formulas for its layout; if yours differ, export with --no-nms"
         )
-    return True
+
+
+def _size_hint(head: Head) -> str:
+    """Some decoders take a stride for the input's size over the grid's."""
+    stride = max(head.strides)
+    is_whole = all(side % stride == 0 for side in head.input_size or ())
+    return "" if is_whole else f"; an input whose sides are multiples of {stride} may fix that"
 
 
 def raw_tensors_from_layers(handover: Handover) -> list[Value]:

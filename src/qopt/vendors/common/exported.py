@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -40,6 +40,7 @@ from qopt.vendors.common.handover import MODEL
 from qopt.vendors.common.heads import find_head
 from qopt.vendors.common.inputs import Picture, input_taken_two_ways
 
+T = TypeVar("T")
 Runner = Callable[[Feed], Tensors]
 _MOST_THREADS = 4
 _LEAST_SHARE = 1e-12  # stands for a sigmoid of 0, whose logit is not finite
@@ -102,7 +103,7 @@ class ExportedFolder:
             self._task = HeadOptions(**manifest.head | asked)
         except (msgspec.ValidationError, TypeError):
             raise damaged(path) from None
-        self.path, self.vendor, self.plan = path, manifest.vendor, manifest.plan
+        self.path, self.vendor = path, manifest.vendor
         self.thresholds = manifest.thresholds
         self.records_preprocessing = manifest.preprocessing is not None
         self._new_names = manifest.renamed.tensors
@@ -114,6 +115,10 @@ class ExportedFolder:
                 f"the models in {path} cannot be run as one, since {problem}",
                 "export a model and a tail of the same opset",
             ) from None
+
+    def plan(self, kind: type[T]) -> T:
+        """What the vendor's `write` stored."""
+        return msgspec.convert(self._manifest.plan, kind)
 
     def graph(self, file: str) -> Graph:
         """One of the folder's models."""
@@ -256,7 +261,7 @@ class ExportedFolder:
 
 def float_runner(graph: Graph) -> Runner:
     """Runs the graph in onnxruntime, on those tensors of a feed that it reads."""
-    names = [value.name for value in graph.inputs if value.name not in graph.defaults]
+    names = [value.name for value in graph.fed_inputs]
     if not len(graph):
         return lambda feed: {value.name: feed[value.name] for value in graph.outputs}
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 from qopt.data.dataset import Dataset
 from qopt.data.feeds import Feed
@@ -26,21 +26,6 @@ from qopt.vendors.common.inputs import Picture
 
 MODEL = "model.onnx"
 _ON_THE_HOST = Thresholds(score=0.25, iou=0.6, most=100)
-
-
-class AskedThresholds(NamedTuple):
-    """None stands for the vendor's usual value."""
-
-    score: float | None
-    iou: float | None
-    most: int | None
-
-    def over(self, usual: Thresholds) -> Thresholds:
-        return Thresholds(
-            usual.score if self.score is None else float(self.score),
-            usual.iou if self.iou is None else float(self.iou),
-            usual.most if self.most is None else int(self.most),
-        )
 
 
 def keep_on_host(target: Target, nodes: Iterable[Node]) -> Target:
@@ -86,15 +71,14 @@ class Handover:
     def constants(self) -> dict[Value, QuantizedArray]:
         return self.quantized.constants
 
-    @property
-    def thresholds(self) -> AskedThresholds:
-        options = self.options
-        return AskedThresholds(
-            options.score_threshold, options.iou_threshold, options.max_detections
+    def thresholds(self, usual: Thresholds = _ON_THE_HOST) -> Thresholds:
+        """Those that the user gave, and otherwise the usual ones."""
+        asked = self.options
+        return Thresholds(
+            usual.score if asked.score_threshold is None else float(asked.score_threshold),
+            usual.iou if asked.iou_threshold is None else float(asked.iou_threshold),
+            usual.most if asked.max_detections is None else int(asked.max_detections),
         )
-
-    def thresholds_for(self, written: "Written") -> Thresholds:
-        return written.thresholds or self.thresholds.over(_ON_THE_HOST)
 
     @cached_property
     def values(self) -> dict[str, Value]:

@@ -41,7 +41,7 @@ def program(handover: Handover, written: Written, tails: Sequence[str]) -> str:
         forms={role: columns.form for role, columns in head.layouts[0].items()} if layouts else {},
         layouts=layouts,
         levels=_levels(head, layouts),
-        thresholds=handover.thresholds_for(written),
+        thresholds=written.thresholds or handover.thresholds(),
         input_name=value.name,
         input_dtype=dtype_name(value.dtype),
         height=sizes[0],

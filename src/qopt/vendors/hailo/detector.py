@@ -6,23 +6,16 @@ from typing import Any
 import numpy as np
 
 from qopt.graph.build import Builder
-from qopt.graph.core import Array, Graph, Value
+from qopt.graph.core import Array, Graph, Node, Value
 from qopt.graph.extract import extract
 from qopt.quant.widths import INT8
 from qopt.rewriter.edits.chip_part import needed_cut
 from qopt.tasks.head import Head, Tensors
-from qopt.vendors.common.decoder import (
-    Decoded,
-    decline,
-    may_decode,
-    proves,
-    raw_tensors_from_layers,
-)
+from qopt.vendors.common.decoder import Decoded, Unfit, offer, prove, raw_tensors_from_layers
 from qopt.vendors.common.endings import add_nodes
 from qopt.vendors.common.handover import Handover, keep_on_host
 from qopt.vendors.hailo import hailort, nms
 
-_ANY_DECODER = "Hailo's decoder"
 _YXHW = [1, 0, 3, 2]  # from x, y, w, h, and back
 _FINE_ROLES = {"keypoints", "coefficients", "angle"}
 
@@ -66,38 +59,46 @@ class Detector:
 
 def cut_detector(handover: Handover) -> Detector | None:
     """Makes a tail of the decoding. None if the chip's part is not a detector up to its heads."""
-    head, values = handover.head, handover.graph.values()
-    wanted = may_decode(handover, _ANY_DECODER)
-    if not head.levels or not values.keys() >= set(head.raw_tensors):
-        return None
-    if wanted:
-        raw_tensors_from_layers(handover)
-    levels = [
-        [_end(handover.graph, values[raw.name]) for raw in level.tensors] for level in head.levels
-    ]
-    prototypes = [values[head.prototypes]] if head.prototypes else []
-
-    def outputs() -> list[Value]:
-        return [end.output for level in levels for end in level] + prototypes
-
-    body = extract(handover.graph, [], outputs())
-    fused = {end.output.producer for level in levels for end in level if end.output is not end.raw}
-    host = [node for node in handover.host if node not in fused]
-    if needed_cut(body, keep_on_host(handover.target, host)):
-        if wanted:
-            decline(handover, _ANY_DECODER, "the chip cannot run all that comes before the heads")
-        return None
-    decoder = _fitting_decoder(handover, levels) if wanted else None
-    config = decoder and nms.config(decoder, head, handover.thresholds.over(decoder.usual))
-    if decoder and config and _is_proved(handover, decoder, config):
-        for level in levels if decoder == nms.SSD else ():
-            level[0] = _reordered(handover, level[0].raw)
-        detector = Detector(levels, [], decoder, config)
-    else:
+    if (detector := offer(handover, "Hailo's decoder", _with_decoder)) is None:
+        if not (levels := _levels_on_the_chip(handover)):
+            return None
         detector = Detector(levels, _wide_for_the_host(handover, levels))
-    handover.host = host
-    handover.end_at(outputs())
+    handover.host = _left_to_the_host(handover, detector.levels)
+    handover.end_at(_outputs(handover, detector.levels))
     return detector
+
+
+def _with_decoder(handover: Handover) -> Detector:
+    raw_tensors_from_layers(handover)
+    if not (levels := _levels_on_the_chip(handover)):
+        raise Unfit("the chip cannot run all that comes before the heads")
+    if (decoder := nms.decoder_for(handover.head)) == nms.YOLOV6:
+        _check_yolov6(handover, levels)
+    config = nms.config(decoder, handover.head, handover.thresholds(decoder.usual))
+    _prove(handover, decoder, config)
+    for level in levels if decoder == nms.SSD else ():
+        level[0] = _reordered(handover, level[0].raw)
+    return Detector(levels, [], decoder, config)
+
+
+def _levels_on_the_chip(handover: Handover) -> list[list[End]]:
+    """Empty unless the chip runs all that comes before these ends."""
+    head, graph, values = handover.head, handover.graph, handover.graph.values()
+    if not head.levels or not values.keys() >= set(head.raw_tensors):
+        return []
+    levels = [[_end(graph, values[raw.name]) for raw in level.tensors] for level in head.levels]
+    target = keep_on_host(handover.target, _left_to_the_host(handover, levels))
+    return [] if needed_cut(extract(graph, [], _outputs(handover, levels)), target) else levels
+
+
+def _outputs(handover: Handover, levels: list[list[End]]) -> list[Value]:
+    ends, prototypes = [end.output for level in levels for end in level], handover.head.prototypes
+    return [*ends, handover.graph.values()[prototypes]] if prototypes else ends
+
+
+def _left_to_the_host(handover: Handover, levels: list[list[End]]) -> list[Node]:
+    fused = {end.output.producer for level in levels for end in level if end.output is not end.raw}
+    return [node for node in handover.host if node not in fused]
 
 
 def _end(graph: Graph, raw: Value) -> End:
@@ -107,33 +108,20 @@ def _end(graph: Graph, raw: Value) -> End:
     return End(raw, readers[0].results[0] if fused and not raw.is_output else raw)
 
 
-def _fitting_decoder(handover: Handover, levels: list[list[End]]) -> nms.Decoder | None:
-    found = nms.decoder_for(handover.head)
-    if found == nms.YOLOV6:
-        found = _why_not_on_the_chip(handover, levels) or found
-    if isinstance(found, str):
-        decline(handover, _ANY_DECODER, found)
-        return None
-    return found
-
-
-def _why_not_on_the_chip(handover: Handover, levels: list[list[End]]) -> str:
+def _check_yolov6(handover: Handover, levels: list[list[End]]) -> None:
     """Boxes without bins have only a decoder in the chip, which the zoo uses in just one way."""
     head = handover.head
     if head.selection == "topk":
-        return "the model picks its boxes without NMS"
+        raise Unfit("the model picks its boxes without NMS")
     if head.family == "yolo26" and any(scores.output is scores.raw for _, scores in levels):
-        return "the Model Zoo decodes such a head on the host, from 16-bit outputs"
+        raise Unfit("the Model Zoo decodes such a head on the host, from 16-bit outputs")
     if handover.target.soc == "hailo15l":
-        return "the Model Zoo does not use yolov6 on a Hailo-15L"
-    if any(
-        handover.is_16_bit(v) for level in levels for end in level for v in (end.raw, end.output)
-    ):
-        return "yolov6 runs in the chip, and is not known to take the head's 16-bit outputs"
-    return ""
+        raise Unfit("the Model Zoo does not use yolov6 on a Hailo-15L")
+    if any(handover.is_16_bit(v) for ends in levels for end in ends for v in (end.raw, end.output)):
+        raise Unfit("yolov6 runs in the chip, and is not known to take the head's 16-bit outputs")
 
 
-def _is_proved(handover: Handover, decoder: nms.Decoder, config: dict[str, Any]) -> bool:
+def _prove(handover: Handover, decoder: nms.Decoder, config: dict[str, Any]) -> None:
     def from_the_chip(key: str, raw: Tensors, name: str) -> Array:
         array = raw[name][0]
         if decoder == nms.SSD and key == nms.BOXES:
@@ -150,7 +138,7 @@ def _is_proved(handover: Handover, decoder: nms.Decoder, config: dict[str, Any])
         ]
         return hailort.candidates(decoder.meta_arch, config, levels)
 
-    return proves(handover, decoder.title, formulas)
+    prove(handover, decoder.title, formulas)
 
 
 def _reordering(channels: int) -> list[int]:

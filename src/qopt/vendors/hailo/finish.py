@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
+
 from qopt.errors import QoptError
 from qopt.files import read_text
 from qopt.vendors.common.folder import add_files, as_json
@@ -129,11 +131,11 @@ class _Network:
         return [la for la in self.layers.values() if la.type == _OUTPUT and sources & {*la.inputs}]
 
 
-def finish(folder: Path, plan: Plan, file: Path) -> FinishReport:
+def finish(folder: Path, stored: object, file: Path) -> FinishReport:
+    plan = msgspec.convert(stored, Plan)
     network, notes, warnings = _Network(file), list[str](), list[str]()
-    if plan.weighted and 2 * sum(bool(network.made_from(n)) for n in plan.weighted) <= len(
-        plan.weighted
-    ):
+    parsed = [node for node in plan.weighted if network.made_from(node)]
+    if plan.weighted and 2 * len(parsed) <= len(plan.weighted):
         raise QoptError(f"{file} lacks most of the layers of the model in {folder}", _THIS_MODEL)
     inputs = [network.input(entry, len(plan.inputs) == 1) for entry in plan.inputs]
     lines, files = list[str](), dict[str, str]()

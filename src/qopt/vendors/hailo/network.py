@@ -53,10 +53,13 @@ def _layer(name: str, entry: dict[str, Any]) -> Layer:
     return Layer(name, entry["type"], inputs, originals, list(shape[1:]))
 
 
+def without_net(name: str) -> str:
+    return name.rpartition("/")[2]
+
+
 def bare_name(name: str, file: str) -> str:
     """A script has no quoting for layers, so anything else in a name would become a command."""
-    bare = name.rpartition("/")[2]
-    if not _BARE_NAME.fullmatch(bare):
+    if not _BARE_NAME.fullmatch(bare := without_net(name)):
         raise QoptError(
             f"{file} has a layer {name!r}, which a model script cannot name",
             "give the file as Hailo's parser wrote it",

@@ -8,6 +8,7 @@ from typing import Any
 
 from qopt.tasks.detections import Thresholds
 from qopt.tasks.head import Head, Level
+from qopt.vendors.common.decoder import Unfit
 
 BOXES, OBJECTNESS, CLASSES = "reg_layer", "objectness_layer", "cls_layer"
 ENCODED, COMBINED = "encoded_layer", "combined_layer"
@@ -34,23 +35,23 @@ NANODET = Decoder("yolov8", (COMBINED,), Thresholds(0.2, 0.6, 100))
 SSD = Decoder("ssd", (BOXES, CLASSES), Thresholds(0.3, 0.6, 100))
 
 
-def decoder_for(head: Head) -> Decoder | str:
-    """The one with the head's formulas, or else why there is none."""
+def decoder_for(head: Head) -> Decoder:
+    """The one with the head's formulas. Raises `Unfit`."""
     coding, tensors = head.coding, head.levels[0].tensors
     assert coding
     if any(role not in ("box", "objectness", "classes") for t in tensors for role, _ in t.roles):
-        return "that gives no masks, keypoints or angles"
+        raise Unfit("it gives no masks, keypoints or angles")
     if coding.scores == "softmax":
-        return "that takes no softmax over the classes"
+        raise Unfit("it takes no softmax over the classes")
     if coding.box == "yolov5":
         sides = [side for level in head.levels for anchor in level.anchors for side in anchor]
         if any(abs(side - round(side)) > _MOST_ANCHOR_ROUNDING for side in sides):
-            return "that takes anchors of whole pixels only, and the model's have fractions"
+            raise Unfit("it takes anchors of whole pixels only, and the model's have fractions")
         return YOLOV5
     if coding.box != "distances":
         return {"yolox": YOLOX, "ssd": SSD}[coding.box]
     if coding.cell_offset != 0.5:
-        return "that measures a box from its cell's centre, and the model from the corner"
+        raise Unfit("it measures a box from its cell's centre, and the model from the corner")
     if coding.bins == 1:
         return YOLOV6
     return NANODET if len(tensors) == 1 else YOLOV8

@@ -18,8 +18,8 @@ from qopt.vendors.hailo.finish import NMS, Plan
 _MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
 
 
-def predictor(folder: ExportedFolder, plan: Plan) -> Predictor:
-    if not plan.heads:
+def predictor(folder: ExportedFolder) -> Predictor:
+    if not (plan := folder.plan(Plan)).heads:
         return folder.own_predictor()
     path = folder.path / NMS
 

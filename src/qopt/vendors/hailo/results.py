@@ -11,6 +11,7 @@ from qopt.graph.core import Array, Graph, Value
 from qopt.graph.cost import elements
 from qopt.graph.protos import numpy_dtype
 from qopt.tasks.predictions import Detections, Prediction
+from qopt.vendors.common.recorded import RecordedFolder
 from qopt.vendors.common.results import Observed, Results, checked_feed, in_shape_of
 from qopt.vendors.hailo.export import axis_order
 from qopt.vendors.hailo.finish import Input, Plan
@@ -21,8 +22,8 @@ _REFUSAL = re.compile(r"(\w+Error) in op (\S+?):(?: +(.*))?$", re.MULTILINE)
 _NMS_ROW = 5  # y1, x1, y2, x2 as shares of the input, and a score
 
 
-def observe(chip: Graph, plan: Plan, results: Results) -> Observed:
-    seen = Observed(layers_are_rescaled=True)
+def observe(folder: RecordedFolder, results: Results) -> Observed:
+    chip, plan, seen = folder.chip, folder.plan(Plan), Observed(layers_are_rescaled=True)
     if NETWORK in results.about.files:
         layers = layers_in(results.content(NETWORK), Path(results.path, NETWORK))
         seen.on_npu = {name: True for layer in layers.values() for name in layer.original_names}

@@ -4,14 +4,13 @@ Those against "More than one output is not supported for layer matmul1" name lay
 numbering of layers is not known, so real names come only from its own files.
 """
 
-import os
 from dataclasses import replace
 from pathlib import Path
 
 from qopt.errors import QoptError
 from qopt.graph.core import Graph
 from qopt.reports import CheckReport, Risk
-from qopt.vendors.hailo.network import Layer, bare_name, read_layers
+from qopt.vendors.hailo.network import Layer, bare_name, read_layers, without_net
 
 RULE = "attention_fan_out"
 NO_RESHAPES = "allocator_param(automatic_reshapes=disabled)"
@@ -19,6 +18,7 @@ REPORTED_LINES = (
     "shortcut1 = shortcut(matmul1, [reduce_max_softmax1, ew_sub_softmax1])",
     NO_RESHAPES,
 )
+_OTHER_NAMES = "# The names in the reports. Yours may differ: --har reads them from your .har."
 TRANSFORMER_RULE = "transformer_script"
 TRANSFORMER_LINES = (
     "pre_quantization_optimization(matmul_correction, layers={matmul*}, "
@@ -29,9 +29,7 @@ TRANSFORMER_LINES = (
 )
 
 
-def with_shortcuts(
-    report: CheckReport, graph: Graph, har: str | os.PathLike[str] | None
-) -> CheckReport:
+def review(report: CheckReport, graph: Graph, har: Path | None, compiler: bool) -> CheckReport:
     layers = None if har is None else read_layers(Path(har))
 
     def completed(risk: Risk) -> Risk:
@@ -40,10 +38,7 @@ def with_shortcuts(
         if risk.rule != RULE:
             return risk
         if layers is None:
-            remark = (
-                "# The names in the reports. Yours may differ: --har reads them from your .har."
-            )
-            return replace(risk, script=[remark, *REPORTED_LINES])
+            return replace(risk, script=[_OTHER_NAMES, *REPORTED_LINES])
         lines, missing = find_shortcuts(_known_as(graph, risk.nodes), layers, str(har))
         if not lines:
             raise QoptError(
@@ -66,7 +61,7 @@ def find_shortcuts(
     nodes: dict[str, set[str]], layers: dict[str, Layer], file: str
 ) -> tuple[list[str], list[str]]:
     """The lines, and the nodes for which the network has no layer."""
-    taken = {name.rpartition("/")[2] for name in layers}
+    taken = set(map(without_net, layers))
     fresh = (f"shortcut{n}" for n in range(1, len(layers) + len(nodes) + 1))
     free, lines, missing = (name for name in fresh if name not in taken), [], []
     for label, names in nodes.items():
@@ -82,8 +77,8 @@ def find_shortcuts(
             )
         readers = _softmax_readers(found[0], layers) if found else []
         if readers:
-            bare = [bare_name(name, file) for name in readers]
-            lines.append(_shortcut(next(free), bare_name(found[0].name, file), bare))
+            source, *bare = (bare_name(name, file) for name in (found[0].name, *readers))
+            lines.append(f"{next(free)} = shortcut({source}, [{', '.join(bare)}])")
         else:
             missing.append(label)
     return lines, missing
@@ -93,19 +88,15 @@ def _softmax_readers(matmul: Layer, layers: dict[str, Layer]) -> list[str]:
     """The layers that will read the scores, whether or not the softmax is expanded yet."""
     readers = [layer for layer in layers.values() if matmul.name in layer.inputs]
     whole = [layer for layer in readers if layer.type == "softmax"]
-    if not whole and not any("softmax" in layer.name.rpartition("/")[2] for layer in readers):
+    if not whole and not any("softmax" in without_net(layer.name) for layer in readers):
         return []
     return [
         name
         for layer in readers
-        for name in (_parts(layer.name.rpartition("/")[2]) if layer in whole else [layer.name])
+        for name in (_parts(without_net(layer.name)) if layer in whole else [layer.name])
     ]
 
 
 def _parts(softmax: str) -> list[str]:
     block, mark, name = softmax.rpartition("__")  # a block's name stays in front
     return [f"{block}{mark}{part}_{name}" for part in ("reduce_max", "ew_sub")]
-
-
-def _shortcut(name: str, source: str, readers: list[str]) -> str:
-    return f"{name} = shortcut({source}, [{', '.join(readers)}])"

@@ -12,7 +12,7 @@ from qopt.errors import QoptError, unknown_name
 from qopt.files import read_text
 from qopt.graph.core import Graph
 from qopt.vendors.hailo.alls import Command, Term
-from qopt.vendors.hailo.network import Layer
+from qopt.vendors.hailo.network import Layer, without_net
 from qopt.vendors.reports import ERROR, NOTE, WARNING, ScriptFinding
 
 # Those in the scripts of Model Zoo 1.0 to 5.2, and two more from the user guide.
@@ -40,6 +40,8 @@ _LAYER_NAME = re.compile(r"([\w*-][\w*.-]*/)?[\w*?!\[\]-]+", re.ASCII)
 _PATTERN = re.compile(r"[*?\[]")
 _VARIABLE = re.compile(r"\$\{?\w+\}?")
 _MOST_SUGGESTED = 20
+_FIND_IN_HAR = "--har finds the layer for an ONNX name"
+_TAKE_FROM_HAR = "the numbers differ from one export to the next; take them from the .har"
 
 
 def command_traps(commands: list[Command]) -> Iterator[ScriptFinding]:
@@ -83,51 +85,28 @@ def layer_traps(
     commands: list[Command], layers: dict[str, Layer] | None, graph: Graph | None
 ) -> Iterator[ScriptFinding]:
     full = {*(layers or ()), *(name for command in commands for name in command.results)}
-    known, nets = (
-        {name.rpartition("/")[2] for name in full},
-        {name.rpartition("/")[0] for name in full},
-    )
-    by_node = {
-        node: la.name.rpartition("/")[2]
-        for la in (layers or {}).values()
-        for node in la.original_names
-    }
+    known, nets = set(map(without_net, full)), {name.rpartition("/")[0] for name in full}
+    parsed = (layers or {}).values()
+    by_node = {node: without_net(layer.name) for layer in parsed for node in layer.original_names}
     producers = {v.name: node.name for node in graph or () for v in node.results}
     unchecked, suggested = 0, 0
     for command in commands:
         for term in _selections(command):
             (net, _, name), line = term.text.rpartition("/"), command.line
-            if (
-                layers is not None
-                and _is_known(name, known)
-                and (not net or net in nets or "*" in net)
-            ):
+            is_in_net = not net or net in nets or "*" in net
+            if layers is not None and is_in_net and _is_known(name, known):
                 continue
             from_onnx = by_node.get(term.text) or by_node.get(producers.get(term.text, ""))
             if from_onnx or not _LAYER_NAME.fullmatch(term.text):
-                fix = (
-                    f"write {from_onnx}" if from_onnx else "--har finds the layer for an ONNX name"
-                )
+                fix = f"write {from_onnx}" if from_onnx else _FIND_IN_HAR
                 message = f"{term.text[:200]!r} is no name of Hailo's, which look like conv7"
                 yield ScriptFinding("onnx_name", line, ERROR, message, fix)
             elif layers is not None:
                 suggested += 1
-                hint = (
-                    unknown_name("layer", name[:100], known).help
-                    if suggested <= _MOST_SUGGESTED
-                    else None
-                )
-                fix = (
-                    hint
-                    or "the numbers differ from one export to the next; take them from the .har"
-                )
-                yield ScriptFinding(
-                    "unknown_layer",
-                    line,
-                    ERROR,
-                    f"the network has no layer {term.text[:200]!r}",
-                    fix,
-                )
+                may_suggest = suggested <= _MOST_SUGGESTED
+                hint = unknown_name("layer", name[:100], known).help if may_suggest else None
+                message = f"the network has no layer {term.text[:200]!r}"
+                yield ScriptFinding("unknown_layer", line, ERROR, message, hint or _TAKE_FROM_HAR)
             else:
                 unchecked += not _PATTERN.search(name) and name not in known
     if unchecked:
@@ -140,17 +119,10 @@ def nms_traps(
 ) -> Iterator[ScriptFinding]:
     for command in (command for command in commands if command.name == "nms_postprocess"):
         words = [term.text for term in command.arguments if term.kind == "word"]
-        if "yolov8" in (*words, command.word("meta_arch")) and command.word("engine") in (
-            "nn_core",
-            "auto",
-        ):
-            yield ScriptFinding(
-                "nms_engine",
-                command.line,
-                WARNING,
-                "meta_arch=yolov8 is documented for the host only",
-                "write engine=cpu",
-            )
+        is_yolov8 = "yolov8" in (*words, command.word("meta_arch"))
+        if is_yolov8 and command.word("engine") in ("nn_core", "auto"):
+            message = "meta_arch=yolov8 is documented for the host only"
+            yield ScriptFinding("nms_engine", command.line, WARNING, message, "write engine=cpu")
         paths = [term.text for term in command.arguments[:1] if term.kind == "text"]
         for name in filter(None, [*paths, command.word("config_path")]):
             yield from _nms_file_traps(command.line, folder, os.path.expandvars(name), layers)
@@ -176,18 +148,15 @@ def _nms_file_traps(
 def _nms_problem(path: Path, layers: dict[str, Layer] | None) -> tuple[str, str] | None:
     try:
         decoders = json.loads(read_text(path)).get("bbox_decoders", [])
-        named = [
-            name for d in decoders for key, name in d.items() if key.endswith("_layer") and name
-        ]
-        bare = [name.rpartition("/")[2] for name in named]
+        named = (
+            name for entry in decoders for key, name in entry.items() if key.endswith("_layer")
+        )
+        bare = [without_net(name) for name in named if name]
     except QoptError as error:
         return error.message, "the path counts from the script's folder"
     except (ValueError, AttributeError, TypeError, RecursionError) as error:
         return f"{path} is no NMS configuration: {error}", "fix its JSON"
-    known = {name.rpartition("/")[2] for name in layers or ()}
+    known, fix = set(map(without_net, layers or ())), "take the names from the .har"
     for name in (name for name in bare if layers is not None and name not in known):
-        return (
-            f"{path} names the layer {name!r}, which the network lacks",
-            "take the names from the .har",
-        )
+        return f"{path} names the layer {name!r}, which the network lacks", fix
     return None

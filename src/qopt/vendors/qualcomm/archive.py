@@ -49,8 +49,8 @@ def _model(folder: Path) -> _Model:
         raise _damaged(folder, error) from None
 
 
-def bgr_inputs(folder: Path) -> list[str]:
-    inputs = _model(folder).inputs
+def bgr_inputs(folder: ExportedFolder) -> list[str]:
+    inputs = _model(folder.path).inputs
     return [entry.name for entry in inputs if entry.preprocessing.get("dai_type") == "BGR888i"]
 
 

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Collection
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -19,14 +20,21 @@ from qopt.files import staging
 from qopt.graph.core import Graph
 from qopt.graph.extract import extract
 from qopt.graph.save import save
-from qopt.reports import CompilerVerdict
+from qopt.reports import CheckReport, CompilerVerdict
 
 PACKAGE = "onnxruntime-qnn"
 _INSTALL = "run pip install '.[qnn]' in qopt's folder; it needs x86-64 Linux"
 _NUMBERED = re.compile(r"qopt_node_(\d+)(?:_token_\d+)*")
 
 
-def compiler_verdict(graph: Graph, off_npu: Collection[str]) -> CompilerVerdict:
+def review(report: CheckReport, graph: Graph, har: Path | None, compiler: bool) -> CheckReport:
+    if not compiler:
+        return report
+    verdict = _verdict(graph, {node.name for node in report.cpu_nodes})
+    return replace(report, ok=report.ok and verdict.ok, compiler=verdict)
+
+
+def _verdict(graph: Graph, off_npu: Collection[str]) -> CompilerVerdict:
     """`off_npu` names the nodes that the target's rules do not accept."""
     try:
         version = metadata.version(PACKAGE)

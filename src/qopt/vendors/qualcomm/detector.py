@@ -34,37 +34,29 @@ class Detector:
 
 def rebuild(handover: Handover) -> Detector | None:
     """Give the graph the parser's outputs, if the parser then gives the model's boxes."""
+    return decoder.offer(handover, parser.NAME, _rebuild)
+
+
+def _rebuild(handover: Handover) -> Detector:
     head, graph = handover.head, handover.graph
-    if not decoder.may_decode(handover, parser.NAME):
-        return None
-    if why := _obstacle(head):
-        decoder.decline(handover, parser.NAME, why)
-        return None
+    _check_head(head)
     metadata, values = _metadata(handover), graph.values()
     raws = [values[name] for name in head.raw_tensors]
     trial, as_they_are = extract(graph, raws, raws), _raw_outputs(head, metadata)
     taken = handover.whole.values().keys() - as_they_are.keys()
-    try:
-        for name in taken.intersection(as_they_are.values()):
-            raise Unbuildable(f"the name {name!r}, which another tensor has")
-        _add_outputs(trial, head, metadata)
-        if head.coding and head.coding.bins > 1:
-            move_to_opset(graph, trial.opset)
-    except Unbuildable as problem:
-        decoder.decline(handover, parser.NAME, f"its outputs need {problem}")
-        return None
+    for name in taken.intersection(as_they_are.values()):
+        raise Unbuildable(f"the name {name!r}, which another tensor has")
+    _add_outputs(trial, head, metadata)
+    move_to_opset(graph, trial.opset)
     run = float_runner(trial)
-    if not decoder.proves(
-        handover, parser.NAME, lambda raw: parser.candidates(metadata, run(dict(raw)))
-    ):
-        return None
+    decoder.prove(handover, parser.NAME, lambda raw: parser.candidates(metadata, run(dict(raw))))
     handover.end_at(raws)
     new = _add_outputs(graph, head, metadata)
     # In 8 bits, distances and scores would share a scale that leaves the scores 16 steps.
     handover.precisions |= dict.fromkeys(new, FLOAT16)
     for old, name in as_they_are.items():
         handover.rename(old, name)
-    if handover.thresholds.most is not None:
+    if handover.options.max_detections is not None:
         handover.notes.append(
             f"{parser.NAME} ignores --max-detections; take the first ones, as photo.py does"
         )
@@ -75,38 +67,37 @@ def rebuild(handover: Handover) -> Detector | None:
     return Detector(metadata, _as_rebuilt(head, metadata))
 
 
-def _obstacle(head: Head) -> str:
+def _check_head(head: Head) -> None:
     assert head.coding
     if head.coding.box == "ssd":
-        return "it knows no SSD's anchors"
+        raise decoder.Unfit("it knows no SSD's anchors")
     if head.levels[0].tensor("angle"):
-        return "it ignores the angles of oriented boxes"
+        raise decoder.Unfit("it ignores the angles of oriented boxes")
     if (head.prototypes or head.keypoint_shape) and head.coding.box != "distances":
-        return "it reads masks and keypoints only beside YOLOv8-style boxes"
+        raise decoder.Unfit("it reads masks and keypoints only beside YOLOv8-style boxes")
     if head.prototypes and head.keypoint_shape:
-        return "it reads masks or keypoints, and not both"
+        raise decoder.Unfit("it reads masks or keypoints, and not both")
     if head.keypoint_shape and head.keypoint_shape[1] != 3:
-        return "it needs a visibility for each keypoint"
+        raise decoder.Unfit("it needs a visibility for each keypoint")
     if head.coding.box == "yolov5" and len({level.per_cell for level in head.levels}) > 1:
-        return "it needs as many anchors at every stride"
+        raise decoder.Unfit("it needs as many anchors at every stride")
     if head.coding.box == "yolov5" and len(head.levels[0].tensors) > 1:
-        return "it needs one tensor for each stride"
-    return ""
+        raise decoder.Unfit("it needs one tensor for each stride")
 
 
 def _metadata(handover: Handover) -> YoloMetadata:
     head = handover.head
     assert head.coding
-    if head.coding.box != "distances":
-        subtype, suffix = {"yolov5": ("yolov5",) * 2, "yolox": ("yolov6r1", "yolov6")}[
-            head.coding.box
-        ]
+    if head.coding.box == "yolov5":
+        subtype = suffix = "yolov5"
+    elif head.coding.box == "yolox":
+        subtype, suffix = "yolov6r1", "yolov6"
     elif head.prototypes or head.keypoint_shape:
         subtype = suffix = "yolov8"
+    elif head.selection == "topk":
+        subtype = suffix = "yolov10"
     else:
-        subtype, suffix = (
-            ("yolov10", "yolov10") if head.selection == "topk" else ("yolov8", "yolov6r2")
-        )
+        subtype, suffix = "yolov8", "yolov6r2"
     limits = decoder.thresholds(handover, _USUAL)
     numbers, masked = range(1, len(head.levels) + 1), bool(head.prototypes)
     return YoloMetadata(

@@ -39,7 +39,7 @@ def layout_of(rank: int, channels_are_last: bool) -> str:
     return {1: "F", 2: "NF", 3: "NFC", 4: "NHWC", 5: "NDHWC"}.get(rank) or "NABCDEFGHIJKLM"[:rank]
 
 
-def finish(folder: Path, file: Path) -> FinishReport:
+def finish(folder: Path, plan: object, file: Path) -> FinishReport:
     """All that is needed is in config.json, which the user may have edited."""
     if file.suffix.lower() != ".dlc" or not file.stat().st_size:
         raise QoptError(f"{file} is not a DLC", "give the .dlc file that modelconverter wrote")

@@ -27,7 +27,8 @@ from qopt.vendors.common.exported import ExportedFolder, Predictor, Runner, floa
 from qopt.vendors.common.handover import MODEL, Handover, keep_on_host
 from qopt.vendors.ti import detection_layer, meta_arch
 from qopt.vendors.ti.detection_layer import DetectionLayer
-from qopt.vendors.ti.meta_arch import Joined, Made, MetaArch, UnfitHead
+from qopt.vendors.ti.finish import Plan
+from qopt.vendors.ti.meta_arch import Joined, Made, MetaArch
 
 FILE = "meta_arch.prototxt"
 _DECODER = "TIDL's detection layer"
@@ -50,8 +51,10 @@ class Detector:
 
 def hand_over(handover: Handover) -> Detector | None:
     """Cut the graph at the tensors that the layer reads, or note why the host keeps decoding."""
-    if not decoder.may_decode(handover, _DECODER):
-        return None
+    return decoder.offer(handover, _DECODER, _cut_for_layer)
+
+
+def _cut_for_layer(handover: Handover) -> Detector:
     graph, head = handover.graph, handover.head
     limits = decoder.thresholds(handover, meta_arch.USUAL_THRESHOLDS)
 
@@ -60,20 +63,12 @@ def hand_over(handover: Handover) -> Detector | None:
         graph.names.add(name)
         return graph.fresh_name(name, "tidl") if taken else name
 
-    try:
-        described = meta_arch.describe(head, limits, unused_name)
-        layer = detection_layer.read(described.text, FILE)
-        _check_one_subgraph(handover)
-        if not _is_proved(handover, layer, described.made):
-            return None
-        raws = decoder.raw_tensors_from_layers(handover)
-        move_to_opset(graph, max(graph.opset, detection_layer.LEAST_OPSET))
-    except UnfitHead as reason:
-        decoder.decline(handover, _DECODER, str(reason))
-        return None
-    except Unbuildable as lack:
-        decoder.decline(handover, _DECODER, f"its outputs need {lack}")
-        return None
+    described = meta_arch.describe(head, limits, unused_name)
+    layer = detection_layer.read(described.text, FILE)
+    _check_one_subgraph(handover)
+    _prove(handover, layer, described.made)
+    raws = decoder.raw_tensors_from_layers(handover)
+    move_to_opset(graph, max(graph.opset, detection_layer.LEAST_OPSET))
     handover.host = _host_before(handover, raws)
     handover.end_at(raws)
     if not handover.tails:  # the folder must still show what the given model's outputs were
@@ -91,7 +86,7 @@ def hand_over(handover: Handover) -> Detector | None:
     return Detector(described, layer, raws, last_layers if is_16_bit else [])
 
 
-def _is_proved(handover: Handover, layer: DetectionLayer, made: Made) -> bool:
+def _prove(handover: Handover, layer: DetectionLayer, made: Made) -> None:
     values = handover.whole.values()
     raws = [values[name] for name in handover.head.raw_tensors]
     part = extract(handover.whole, raws, raws)
@@ -106,7 +101,7 @@ def _is_proved(handover: Handover, layer: DetectionLayer, made: Made) -> bool:
         scores = scores * (np.arange(layer.classes) != layer.background)
         return decoder.Decoded(boxes, scores, *(p.reshape(len(p), -1, 3) for p in points))
 
-    return decoder.proves(handover, _DECODER, formulas)
+    decoder.prove(handover, _DECODER, formulas)
 
 
 def _end_at_heads(graph: Graph, layer: DetectionLayer, made: Made) -> None:
@@ -138,7 +133,7 @@ def _check_one_subgraph(handover: Handover) -> None:
         before_all &= set(needed(partition.nodes, [raw])) - {raw.producer}
     for node in partition.nodes:
         if not partition.on_npu(node) and node not in before_all:
-            raise UnfitHead(
+            raise decoder.Unfit(
                 f"it needs all strides in one subgraph, and {node!r} between them is off the NPU"
             )
 
@@ -165,8 +160,10 @@ def layer_in(folder: ExportedFolder) -> DetectionLayer:
     return detection_layer.read(read_text(path, _MOST_FILE_BYTES), str(path))
 
 
-def predictor(folder: ExportedFolder, raw_tensors: Sequence[str]) -> Predictor:
+def predictor(folder: ExportedFolder) -> Predictor:
     """Decodes as the folder's meta-architecture file says now."""
+    if not (raw_tensors := folder.plan(Plan).raw_tensors):
+        return folder.own_predictor()
     path, layer = folder.path / FILE, layer_in(folder)
     model, run_network = folder.graph(MODEL), folder.runner(raw_tensors)
     values, head = model.values(), head_of_outputs(folder.head, layer)

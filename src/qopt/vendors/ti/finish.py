@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
+
 from qopt.errors import QoptError, some_names
 from qopt.files import read_text, refuse_to_replace
 from qopt.vendors.common.folder import add_files
@@ -24,7 +26,8 @@ class Plan:
     raw_tensors: tuple[str, ...] = ()  # those that TIDL's detection layer decodes, if it does
 
 
-def finish(folder: Path, plan: Plan, file: Path) -> FinishReport:
+def finish(folder: Path, stored: object, file: Path) -> FinishReport:
+    plan = msgspec.convert(stored, Plan)
     if not plan.ranges:
         raise QoptError(
             f"{folder} holds a float model, which has no ranges", "export a quantized one"

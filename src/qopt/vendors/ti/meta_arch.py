@@ -13,6 +13,7 @@ import numpy as np
 from qopt.graph.core import Array
 from qopt.tasks.detections import Thresholds
 from qopt.tasks.head import Head, Level, Role
+from qopt.vendors.common.decoder import Unfit
 from qopt.vendors.ti import prototxt
 from qopt.vendors.ti.detection_layer import BINS, DISTANCES, SSD, YOLOV5, YOLOX, prior_boxes
 from qopt.vendors.ti.prototxt import Fields, Word
@@ -27,10 +28,6 @@ _YOLO_ROLES: list[Role] = ["box", "objectness", "classes", "keypoints"]
 _MOST_KEYPOINTS = 32
 _EXTRAS = {"keypoints": "keypoints", "coefficients": "masks", "angle": "angles"}
 _PRIOR_TOLERANCE = 1e-3
-
-
-class UnfitHead(Exception):
-    """Says why TIDL's detection layer cannot decode a head."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +57,7 @@ class MetaArch:
 
 
 def describe(head: Head, thresholds: Thresholds, unused_name: Callable[[str], str]) -> MetaArch:
-    """Raises `UnfitHead`. `unused_name` gives a name for a new tensor, like the one it is given."""
+    """Raises `Unfit`. `unused_name` gives a name for a new tensor, like the one it is given."""
     assert head.coding
     assert head.input_size
     points = _keypoints(head)
@@ -104,7 +101,7 @@ def _keypoints(head: Head) -> int:
 def _check_limits(head: Head, keypoints: int) -> None:
     for role in head.levels[0].raw_layout().keys() & _EXTRAS.keys():
         if role != "keypoints" or not keypoints:
-            raise UnfitHead(f"it would give no {_EXTRAS[role]} for this head")
+            raise Unfit(f"it would give no {_EXTRAS[role]} for this head")
     for what, count, most in (
         ("strides", len(head.levels), _MOST_LEVELS),
         ("anchors in a cell", max(level.per_cell for level in head.levels), _MOST_ANCHORS),
@@ -113,7 +110,7 @@ def _check_limits(head: Head, keypoints: int) -> None:
         ("cells at one stride", max(level.cells for level in head.levels), _MOST_CELLS),
     ):
         if count > most:
-            raise UnfitHead(f"it takes at most {most:,} {what}, and the model has {count:,}")
+            raise Unfit(f"it takes at most {most:,} {what}, and the model has {count:,}")
 
 
 def _yolo(head: Head, made: Made, unused_name: Callable[[str], str]) -> Fields:
@@ -123,14 +120,14 @@ def _yolo(head: Head, made: Made, unused_name: Callable[[str], str]) -> Fields:
         roles = [role for raw in raws for role, _ in raw.roles]
         in_order = roles in (_YOLO_ROLES, _YOLO_ROLES[:-1])
         if not in_order or (len(raws) > 1 and level.per_cell > 1):
-            raise UnfitHead("it needs each anchor's box, objectness and classes side by side")
+            raise Unfit("it needs each anchor's box, objectness and classes side by side")
         name = raws[0].name
         if len(raws) > 1:
             name = unused_name(f"head_stride_{level.stride}")
             made[name] = Joined([raw.name for raw in raws])
         widths, heights = np.array(level.anchors or [level.step], float).T.tolist()
         if min(widths + heights) <= 1:
-            raise UnfitHead("it reads an anchor of at most one pixel as a share of the input")
+            raise Unfit("it reads an anchor of at most one pixel as a share of the input")
         params.append({"input": name, "anchor_width": widths, "anchor_height": heights})
     return {"yolo_param": params}
 
@@ -139,7 +136,7 @@ def _boxes_and_classes(head: Head) -> Fields:
     for level in head.levels:
         roles = sorted([role for role, _ in raw.roles] for raw in level.tensors)
         if roles != [["box"], ["classes"]]:
-            raise UnfitHead("it needs one tensor of boxes and one of classes for each stride")
+            raise Unfit("it needs one tensor of boxes and one of classes for each stride")
     return {
         "box_input": [level.tensor("box") for level in head.levels],
         "class_input": [level.tensor("classes") for level in head.levels],
@@ -149,7 +146,7 @@ def _boxes_and_classes(head: Head) -> Fields:
 def _distances(head: Head) -> Fields:
     assert head.coding
     if head.coding.bins != BINS:
-        raise UnfitHead(
+        raise Unfit(
             f"it takes {BINS} bins for each side of a box, and the model has {head.coding.bins}"
         )
     return _boxes_and_classes(head) | {"score_converter": Word(head.coding.scores.upper())}

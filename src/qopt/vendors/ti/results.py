@@ -1,7 +1,6 @@
 """Interpret what record.py saved of TIDL's artifacts and runs."""
 
 import re
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -12,13 +11,14 @@ from qopt.tasks.predictions import Prediction
 from qopt.vendors.common.recorded import RecordedFolder
 from qopt.vendors.common.results import Observed, Results
 from qopt.vendors.ti import detector
+from qopt.vendors.ti.finish import Plan
 
 _ALLOWED, _NODES = "allowedNode.txt", "tempDir/graphvizInfo.txt"
 _NODE = re.compile(r"\s*(\d{1,9})\s+(\S+)\s.*?\bdiagInfo\b(.*)", re.ASCII)
 _TOTAL_TIME = re.compile(r"total network time \(us\)\s*=\s*(\d{1,12}(?:\.\d*)?)", re.ASCII | re.I)
 
 
-def observe(folder: RecordedFolder, raw_tensors: Sequence[str], results: Results) -> Observed:
+def observe(folder: RecordedFolder, results: Results) -> Observed:
     chip, files = folder.chip, results.about.files
     seen = Observed(
         trace_files=[name for name in files if name.startswith("traces/")],
@@ -33,7 +33,7 @@ def observe(folder: RecordedFolder, raw_tensors: Sequence[str], results: Results
     if seen.on_npu is None:
         seen.notes.append(f"The artifacts lacked {_ALLOWED} or {_NODES}, which hold the partition.")
     seen.add_runs(results, chip)
-    if raw_tensors and seen.outputs:
+    if folder.plan(Plan).raw_tensors and seen.outputs:
         if not all(_fit(chip, outputs) for outputs in seen.outputs):
             raise results.damaged("its outputs are not the rows of TIDL's detection layer")
         seen.outputs, seen.decoded = [], _detections(folder, seen.outputs)
