@@ -127,3 +127,23 @@ def test_classes_and_segments_get_a_head(make, parser, is_softmax, tmp_path):
     (head,) = archive_of(tmp_path / "out")["heads"]
     assert (head["parser"], head["metadata"]["is_softmax"]) == (parser, is_softmax)
     assert head["metadata"]["classes"] == list("vwxyz")
+
+
+def test_masks_whose_grid_does_not_divide_the_input_get_no_parser(tmp_path):
+    """DepthAI 3.12 aborts on them."""
+    model = heads.yolov8(2, "masks")
+    layer = next(n for n in model.graph.node if [4, 4] in (list(a.ints) for a in n.attribute))
+    layer.attribute.append(onnx.helper.make_attribute("pads", [0, 0, 0, 4]))
+    del model.graph.value_info[:]
+    model.graph.output[1].type.tensor_type.shape.dim[3].dim_value = 25
+    report = qopt.export(model, tmp_path / "out", "rvc4")
+    assert read_json(tmp_path / "out/config.json")["model"]["heads"] == []
+    assert "a multiple of the masks' 25x16" in " ".join(report.notes)
+
+
+@pytest.mark.parametrize(("size", "count"), [((64, 16), 0), ((16, 64), 1), ((16, 16), 1)])
+def test_a_map_narrower_than_its_classes_and_height_gets_no_parser(size, count, tmp_path):
+    """The parser of depthai-nodes 0.7 would take the width for the classes."""
+    model = heads.built(lambda n: n("Softmax", n.conv(n.features(1), 21), axis=1), (1, 3, *size))
+    qopt.export(model, tmp_path / "out", "rvc4")
+    assert len(read_json(tmp_path / "out/config.json")["model"]["heads"]) == count

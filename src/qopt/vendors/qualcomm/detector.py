@@ -40,6 +40,8 @@ def rebuild(handover: Handover) -> Detector | None:
 def _rebuild(handover: Handover) -> Detector:
     head, graph = handover.head, handover.graph
     _check_head(head)
+    if head.prototypes:
+        _check_prototypes(head, graph.values()[head.prototypes])
     metadata, values = _metadata(handover), graph.values()
     raws = [values[name] for name in head.raw_tensors]
     trial, as_they_are = extract(graph, raws, raws), _raw_outputs(head, metadata)
@@ -83,6 +85,16 @@ def _check_head(head: Head) -> None:
         raise decoder.Unfit("it needs as many anchors at every stride")
     if head.coding.box == "yolov5" and len(head.levels[0].tensors) > 1:
         raise decoder.Unfit("it needs one tensor for each stride")
+
+
+def _check_prototypes(head: Head, prototypes: Value) -> None:
+    """Otherwise DepthAI 3.12 aborts at a box that reaches the input's edge."""
+    assert head.input_size
+    (height, width), (rows, columns) = head.input_size, map(int, (prototypes.shape or ())[2:])
+    if height % rows or width % columns:
+        raise decoder.Unfit(
+            f"it crashes unless the input's size is a multiple of the masks' {columns}x{rows}"
+        )
 
 
 def _metadata(handover: Handover) -> YoloMetadata:

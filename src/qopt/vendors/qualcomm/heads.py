@@ -3,6 +3,7 @@
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from qopt.vendors.common.handover import Handover
 from qopt.vendors.qualcomm.detector import Detector
@@ -55,4 +56,6 @@ def _obstacle(handover: Handover) -> str:
         return "they need a map for each class, and the model gives one for both"
     if head.channels_last:
         return "the model's maps have their channels last, which SNPE may reorder"
+    if len(shape) > 2 and np.argmin(np.array(shape[-3:], int)) == 2:
+        return "one of them takes the shortest axis for the classes, and here that is the width"
     return ""
