@@ -266,6 +266,7 @@ def test_a_quantized_detector_that_ends_in_nms_is_verified(target, photo, tmp_pa
 def test_a_model_that_gives_integers_is_compared_before_them(last, tmp_path, monkeypatch):
     model = heads.built(lambda n: n(last[0], n.conv(n.features(8), 5), *last[1:]))
     assert qopt.export(model, tmp_path / "good", "rvc4").verified
+    assert len(model.graph.output) == 1
     write = VENDOR.write
 
     def with_wrong_weights(handover, draft):

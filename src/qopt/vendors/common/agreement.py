@@ -15,7 +15,7 @@ from qopt.graph.cost import elements
 from qopt.graph.parts import comparable_tensors
 from qopt.graph.protos import FLOATS, is_plain, numpy_dtype
 from qopt.graph.runtime import RunError, Session
-from qopt.graph.source import ModelLike, open_model
+from qopt.graph.source import ModelLike, Source, open_model
 from qopt.qgraph.params import QuantParams
 from qopt.tasks.head import Tensors
 from qopt.tasks.sqnr import ErrorSum
@@ -91,8 +91,7 @@ def compare(
     for number, part in enumerate(parts, 1):
         # A later part may read a tensor from the inside of this one.
         read = {info.name for later in parts[number:] for info in later.model.graph.input}
-        _expose(part.model.graph, read | expected[0].keys())
-        session = Session(part.model.SerializeToString(), part.folder)
+        session = _session(part, read | expected[0].keys())
         for known in tensors:
             known |= session.run({info.name: known[info.name] for info in part.model.graph.input})
     for wanted, found in zip(expected, tensors, strict=True):
@@ -109,18 +108,16 @@ def compare(
 def _expected(given: ModelLike, probes: Probes) -> list[Tensors]:
     """The given model's compared tensors for each probe, as real numbers and by the new names."""
     source, old = open_model(given, runnable=True), _inverse(probes.renamed)
-    graph = source.model.graph
     new = {name: probes.renamed.get(name, name) for name in probes.compared}
-    _expose(graph, set(new))
-    if not (names := [info.name for info in graph.output if info.name in new]):
-        raise RunError("it gives no numbers to compare")
-    session = Session(source.model.SerializeToString(), source.folder)
-    types = {info.name: numpy_dtype(info.type.tensor_type.elem_type) for info in graph.input}
+    session, inputs = _session(source, set(new)), source.model.graph.input
+    types = {info.name: numpy_dtype(info.type.tensor_type.elem_type) for info in inputs}
 
     def run(feed: Feed) -> Tensors:
         fed = {old.get(name, name): array for name, array in feed.items()}
         results = session.run({name: array.astype(types[name]) for name, array in fed.items()})
-        tensors = {new[name]: results[name] for name in names}
+        tensors = {new[name]: array for name, array in results.items() if name in new}
+        if not tensors:
+            raise RunError("it gives no numbers to compare")
         for name in tensors.keys() & probes.output_params.keys():
             if tensors[name].dtype.kind != "f":
                 tensors[name] = probes.output_params[name].dequantize(tensors[name])
@@ -129,11 +126,15 @@ def _expected(given: ModelLike, probes: Probes) -> list[Tensors]:
     return list(map(run, probes.feeds))
 
 
-def _expose(graph: onnx.GraphProto, names: set[str]) -> None:
-    """Make outputs of those that the graph computes."""
+def _session(source: Source, names: set[str]) -> Session:
+    """It also gives these inner tensors. The model may be the caller's, and is not edited."""
+    graph = source.model.graph
     inner = {name for node in graph.node for name in node.output}
+    more = onnx.ModelProto()
     for name in sorted(inner & names - {info.name for info in graph.output}):
-        graph.output.add(name=name)
+        more.graph.output.add(name=name)
+    # Protobuf merges two messages that follow each other.
+    return Session(source.model.SerializeToString() + more.SerializeToString(), source.folder)
 
 
 def error_sums(
