@@ -159,16 +159,13 @@ def _host_nodes(
         decoding = decoding_nodes(graph, {})
         return [node for node in graph.ordered() if node in decoding]
     names = set(quantized.host if quantized else ())
-    found = {node for node in graph if any(value.name in names for value in node.results)}
-    return [node for node in graph.ordered() if node in found]
+    return [node for node in graph.ordered() if any(v.name in names for v in node.results)]
 
 
 def _make_readable(graph: Graph, target: Target) -> None:
-    limits = (
-        target
-        if target.top_opset
-        else replace(target, top_opset=_TOP_OPSET, safe_opset=_SAFE_OPSET)
-    )
+    limits = target
+    if not target.top_opset:
+        limits = replace(target, top_opset=_TOP_OPSET, safe_opset=_SAFE_OPSET)
     space = Workspace(graph, limits)
     raise_opset(space)
     lower_opset(space, Sweep(space), expands=bool(target.top_opset))

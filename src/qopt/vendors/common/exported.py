@@ -176,8 +176,7 @@ class ExportedFolder:
 
     @property
     def inputs(self) -> list[Value]:
-        fed = (value for value in self._fed.inputs if value.name not in self._fed.defaults)
-        return [replace(v, name=self._old_names.get(v.name, v.name)) for v in fed]
+        return [replace(v, name=self._old_names.get(v.name, v.name)) for v in self._fed.fed_inputs]
 
     @cached_property
     def preprocessing(self) -> dict[str, Preprocessing]:
@@ -289,7 +288,7 @@ def run_after(
     values = graph.values()
     known = [value for name, value in values.items() if name in source.names]
     rest = extract(graph, known, [values[name] for name in dict.fromkeys(names)])
-    needed = [value.name for value in rest.inputs if value.name not in rest.defaults]
+    needed = [value.name for value in rest.fed_inputs]
     missing = [name for name in needed if name not in source.names]
     missing += [value.name for node in rest for value in node.results if value.name in never]
     if missing:

@@ -14,6 +14,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from qopt.errors import QoptError
 from qopt.files import Chunk, check_takes_files, read_text, staging
 from qopt.graph.core import Graph
@@ -26,6 +28,7 @@ VERSION = 1
 _DRAFT = ".qopt-"
 _LITTER = (_DRAFT, ".DS_Store", "Thumbs.db", "desktop.ini", "__pycache__")
 _MOST_MANIFEST_BYTES = 256 << 20
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 _BLOCK = 1 << 20
 _NEW_FOLDER = "give a new or empty folder"
 
@@ -100,6 +103,17 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 def damaged(folder: Path) -> QoptError:
     return QoptError(f"{folder / MANIFEST} is damaged", "export again, to a new folder")
+
+
+@contextmanager
+def blaming(path: Path, fault: str = "is damaged") -> Iterator[None]:
+    """For work with one of the folder's files, which the user may have edited."""
+    try:
+        yield
+    except (*_MALFORMED, msgspec.MsgspecError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        fix = "undo your changes to it, or export again"
+        raise QoptError(f"{path} {fault}: {cause}", fix) from None
 
 
 def check_writable_folder(folder: Path) -> None:

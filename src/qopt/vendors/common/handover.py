@@ -16,7 +16,7 @@ from qopt.graph.splice import remove_dead
 from qopt.options import ExportOptions, HeadOptions, Progress
 from qopt.qgraph.graph import QuantizedGraph
 from qopt.qgraph.params import QuantizedArray, QuantParams
-from qopt.quant.widths import INT8, INT16
+from qopt.quant.widths import FLOAT16, INT8, INT16
 from qopt.reports import CheckReport
 from qopt.targets.target import Target
 from qopt.tasks.detections import Thresholds
@@ -70,6 +70,10 @@ class Handover:
     @property
     def constants(self) -> dict[Value, QuantizedArray]:
         return self.quantized.constants
+
+    @property
+    def in_float16(self) -> bool:
+        return self.default_precision == FLOAT16
 
     def thresholds(self, usual: Thresholds = _ON_THE_HOST) -> Thresholds:
         """Those that the user gave, and otherwise the usual ones."""

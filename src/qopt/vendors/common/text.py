@@ -15,15 +15,14 @@ from qopt.graph.protos import dtype_name
 
 
 def readme(vendor: str, **facts: Any) -> str:
-    return (
-        _templates(tuple(qopt.vendors.__path__))
-        .get_template(f"{vendor}/README.md.jinja")
-        .render(facts)
-    )
+    return _render([f"{vendor}/README.md.jinja"], facts)
 
 
 def program(vendor: str, **facts: Any) -> str:
-    names = [f"{folder}/photo.py.jinja" for folder in (vendor, "common")]
+    return _render([f"{vendor}/photo.py.jinja", "common/photo.py.jinja"], facts)
+
+
+def _render(names: list[str], facts: dict[str, Any]) -> str:
     return _templates(tuple(qopt.vendors.__path__)).select_template(names).render(facts)
 
 

@@ -16,15 +16,8 @@ from qopt.qgraph.reader import read_qdq
 
 _INTEGER_OPERATORS = re.compile(r"QLinear|QGemm|QAttention|DynamicQuantize|.*(Integer|NBits)")
 _NEVER_NEGATIVE = ("Abs", "Exp", "HardSigmoid", "Relu", "Sigmoid", "Softmax", "Softplus", "Sqrt")
-_KEEP_THE_SIGN = (
-    "Add",
-    "AveragePool",
-    "Concat",
-    "GlobalAveragePool",
-    "Mul",
-    "ReduceMean",
-    "Resize",
-)
+_MEANS = ("AveragePool", "GlobalAveragePool", "ReduceMean", "Resize")
+_KEEP_THE_SIGN = ("Add", "Concat", "Mul", *_MEANS)
 _BOUNDED = ("Clip", "Cos", "HardSigmoid", "Sigmoid", "Sin", "Softmax", "Tanh")
 _AS_QDQ = "quantize the float model with `qopt quantize`, or statically in the QDQ format"
 
@@ -104,7 +97,7 @@ def _is_never_negative(graph: Graph, node: Node, known: set[Value]) -> bool:
         return bounds[0] >= 0
     if moves_data(graph, node):
         return node.reads[0] in known
-    data = node.reads[:1] if node.kind in ("ReduceMean", "Resize") else node.reads
+    data = node.reads[:1] if node.kind in _MEANS else node.reads
     return node.kind in _NEVER_NEGATIVE or (node.kind in _KEEP_THE_SIGN and known.issuperset(data))
 
 

@@ -97,6 +97,7 @@ def write(handover: Handover, draft: Draft) -> Written:
         draft.text("network.yaml", as_yaml(network))
     if len(inputs) > 1:
         draft.text("optimize.py", inspect.getsource(optimize_script))
+    by_level = [levels.images_for(level, images) for level in levels.LEVELS]
     return Written(
         form=_form(len(handover.tails) > given_tails or bool(front), decoder, plan),
         check=check,
@@ -120,10 +121,8 @@ def write(handover: Handover, draft: Draft) -> Written:
             "for_zoo": for_zoo,
             "own_weights": handover.own_weights,
             "batch": batch,
-            "images": [levels.images_for(level, images) for level in levels.LEVELS],
-            "disk": [
-                levels.adaround_disk(part, levels.images_for(le, images)) for le in levels.LEVELS
-            ],
+            "images": by_level,
+            "disk": [levels.adaround_disk(part, count) for count in by_level],
         },
         plan=asdict(plan)
         | {"parse": {"soc": soc, "starts": starts, "ends": ends, "signals": signals}},
@@ -153,10 +152,7 @@ def _chip_part(handover: Handover) -> tuple[Graph, Graph | None]:
     if needed is None:
         return whole, None
     if not needed.end_nodes:
-        raise QoptError(
-            f"{handover.target.name} takes no part of this model",
-            handover.help,
-        )
+        raise QoptError(f"{handover.target.name} takes no part of this model", handover.help)
     # By tensors, since a node's name may also be another tensor's.
     nodes = {node.name: node for node in whole}
     own = {value.name: value for value in whole.inputs}
@@ -187,11 +183,6 @@ def axis_order(part: Graph, value: Value) -> list[int]:
     return [0, 2, 1] if _is_signal(part, value) else channels_last(part, value)
 
 
-def _laid_out(part: Graph, value: Value) -> list[int]:
-    sizes: Any = value.shape
-    return list(_as_hailo(np.broadcast_to(0, sizes), axis_order(part, value)).shape[1:])
-
-
 def _as_hailo(array: Array, order: list[int]) -> Array:
     """Hailo's tensors are NHWC or NC. Tokens and signals lie along the width."""
     array = array.transpose(order)
@@ -201,13 +192,12 @@ def _as_hailo(array: Array, order: list[int]) -> Array:
 def _input(handover: Handover, part: Graph, value: Value, picture: Picture | None) -> Input:
     mean, std = picture.mean_and_std if picture and picture.normalizes else ([], [])
     is_bytes = picture is not None and picture.is_8_bit_colour
-    number = part.inputs.index(value)
+    sizes: Any = value.shape
+    suffix = f"{part.inputs.index(value)}_{word(value.name)}" if len(part.inputs) > 1 else ""
     return Input(
         name=value.name,
-        file="calibration.npy"
-        if len(part.inputs) == 1
-        else f"calibration{number}_{word(value.name)}.npy",
-        shape=_laid_out(part, value),
+        file=f"calibration{suffix}.npy",
+        shape=list(_as_hailo(np.broadcast_to(0, sizes), axis_order(part, value)).shape[1:]),
         mean=mean,
         std=std,
         swap_rb=picture is not None and picture.step.swap_rb,
@@ -276,12 +266,8 @@ def _form(is_cut: bool, decoder: Decoder | None, plan: Plan) -> str:
     parts = [decoder.title] if decoder else []
     if count := len({*plan.wide, *plan.wide_ends}):
         parts.append(f"{count:,} nodes set to 16 bits")
-    return (
-        "a float model"
-        + ", cut for the chip" * is_cut
-        + ", with " * bool(parts)
-        + " and ".join(parts)
-    )
+    form = "a float model, cut for the chip" if is_cut else "a float model"
+    return f"{form}, with {' and '.join(parts)}" if parts else form
 
 
 def _what_reaches_the_chip(handover: Handover, plan: Plan) -> str:

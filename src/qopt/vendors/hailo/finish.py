@@ -12,7 +12,7 @@ import msgspec
 
 from qopt.errors import QoptError
 from qopt.files import read_text
-from qopt.vendors.common.folder import add_files, as_json
+from qopt.vendors.common.folder import add_files, as_json, blaming
 from qopt.vendors.hailo import shortcuts
 from qopt.vendors.hailo.levels import LEVELS
 from qopt.vendors.hailo.network import Layer, bare_name, read_layers
@@ -196,12 +196,10 @@ def _wide_layers(
 
 def _named_heads(path: Path, keys: Iterable[str], heads: list[list[str]]) -> str:
     """The thresholds stay as the user may have set them."""
-    try:
+    with blaming(path, "no longer has a decoder for each stride"):
         config = json.loads(read_text(path))
         for decoder, layers in zip(config["bbox_decoders"], heads, strict=True):
             decoder.update(zip(keys, layers, strict=True))
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise QoptError(f"{path} no longer has a decoder for each stride", "export again") from None
     return as_json(config)
 
 

@@ -5,35 +5,23 @@ import json
 import numpy as np
 
 from qopt.data.feeds import Feed
-from qopt.errors import QoptError
 from qopt.files import read_text
 from qopt.tasks.detections import Thresholds
 from qopt.tasks.predictions import Prediction
 from qopt.vendors.common.exported import ExportedFolder, Predictor
-from qopt.vendors.common.folder import damaged
+from qopt.vendors.common.folder import blaming, damaged
 from qopt.vendors.common.handover import MODEL
 from qopt.vendors.hailo import hailort
 from qopt.vendors.hailo.finish import NMS, Plan
-
-_MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
 
 
 def predictor(folder: ExportedFolder) -> Predictor:
     if not (plan := folder.plan(Plan)).heads:
         return folder.own_predictor()
-    path = folder.path / NMS
-
-    def unfit(error: Exception) -> QoptError:
-        problem = f"it has no {error}" if isinstance(error, KeyError) else error
-        return QoptError(
-            f"{path} does not fit the model: {problem}", "undo your edit, or export again"
-        )
-
-    try:
+    path, fault = folder.path / NMS, "does not fit the model"
+    with blaming(path, fault):
         config = json.loads(read_text(path))
         thresholds = hailort.thresholds_in(config)
-    except _MALFORMED as error:
-        raise unfit(error) from None
     ends = _ends(folder, plan)
     run = folder.runner([name for name, _ in ends.values()])
 
@@ -46,12 +34,9 @@ def predictor(folder: ExportedFolder) -> Predictor:
                 array = tensors[name][0]
                 maps[key] = array if is_activated else hailort.activated(key, array)
             levels.append(maps)
-        try:
-            with np.errstate(over="ignore", invalid="ignore"):
-                found = hailort.candidates(plan.meta_arch, config, levels)
-                return [hailort.detections(config, found, limits)]
-        except _MALFORMED as error:
-            raise unfit(error) from None
+        with blaming(path, fault), np.errstate(over="ignore", invalid="ignore"):
+            found = hailort.candidates(plan.meta_arch, config, levels)
+            return [hailort.detections(config, found, limits)]
 
     rules = [
         f"Hailo's NMS drops a box that overlaps a better one of its class by {thresholds.iou:g} "

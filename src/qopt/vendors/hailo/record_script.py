@@ -70,10 +70,8 @@ def by_layer(stacks: dict[str, Any]) -> dict[str, Any]:
 
 
 def on_parser(given: argparse.Namespace) -> None:
-    client, asked = (
-        package("hailo_sdk_client", "the Dataflow Compiler"),
-        manifest()["plan"]["parse"],
-    )
+    client = package("hailo_sdk_client", "the Dataflow Compiler")
+    asked = manifest()["plan"]["parse"]
     options = {"start_node_names": asked["starts"], "end_node_names": asked["ends"]}
     if asked["signals"]:
         dims = package("hailo_sdk_client.exposed_definitions", "the Dataflow Compiler").Dims

@@ -70,10 +70,8 @@ def _against_model(
     line: int, mean: list[float], std: list[float], graph: Graph
 ) -> Iterator[ScriptFinding]:
     recorded = graph.info.preprocessing
-    steps, fix = (
-        feeding_steps(graph, NO_PREPROCESSING),
-        "delete this line, and feed pixels of 0 to 255",
-    )
+    steps = feeding_steps(graph, NO_PREPROCESSING)
+    fix = "delete this line, and feed pixels of 0 to 255"
     for value in graph.inputs:
         entry = recorded.get(value.name)
         if entry and entry.folded and not any(entry.mean) and set(entry.std) == {1}:
@@ -90,11 +88,8 @@ def _against_model(
                     "other_normalization", line, WARNING, message, f"write {own[0]}, {own[1]}"
                 )
         for node in graph.readers(value) if not entry else ():
-            sizes = [
-                np.abs(v.const).max(initial=0)
-                for v in node.reads
-                if v.const is not None and v.const.dtype.kind == "f"
-            ]
+            constants = (v.const for v in node.reads if v.const is not None)
+            sizes = [np.abs(a).max(initial=0) for a in constants if a.dtype.kind == "f"]
             shifts = node.kind in ("Add", "Sub", "Div") and max(sizes, default=0) >= _PIXEL_SIZED
             if shifts or (node.kind == "Mul" and 0 < max(sizes, default=0) <= 1 / _PIXEL_SIZED):
                 message = (

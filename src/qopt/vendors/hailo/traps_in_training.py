@@ -65,10 +65,8 @@ def _number_traps(commands: list[Command]) -> Iterator[ScriptFinding]:
         for key in (key for key in command.options if key in (*_WHOLE_NUMBERS, *_TOPS)):
             number, top = command.whole(key), _TOPS.get(key)
             fine = number is not None and (number > 0 if top is None else number <= top)
-            if not fine and (key, command.word(key)) != (
-                "optimization_level",
-                _WITHOUT_OPTIMIZATION,
-            ):
+            is_off = (key, command.word(key)) == ("optimization_level", _WITHOUT_OPTIMIZATION)
+            if not fine and not is_off:
                 bounds = "above 0" if top is None else f"from 0 to {top}"
                 message = f"{key} cannot be {command.word(key)!r}"
                 yield ScriptFinding(
@@ -85,11 +83,9 @@ def _conflicts(
     adaround, finetune = own[_ADAROUND], own[_FINETUNE]
     by_level = level.algorithm if level else ""
     if len(running) == 2:
-        cause = (
-            f"level {level.number} runs {_IN_WORDS[by_level]} by itself, and "
-            if level and by_level in own
-            else ""
-        )
+        cause = ""
+        if level and by_level in own:
+            cause = f"level {level.number} runs {_IN_WORDS[by_level]} by itself, and "
         yield ScriptFinding(
             "adaround_with_finetune",
             adaround.line if by_level == _FINETUNE else finetune.line,

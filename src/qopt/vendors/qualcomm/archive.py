@@ -1,5 +1,6 @@
 """Read a folder's config.json back, and decode as it tells DepthAI to."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from qopt.graph.extract import extract
 from qopt.tasks.detections import Thresholds
 from qopt.tasks.predictions import Prediction
 from qopt.vendors.common.exported import ExportedFolder, Predictor, float_runner
+from qopt.vendors.common.folder import blaming
 from qopt.vendors.common.handover import MODEL
 from qopt.vendors.qualcomm import parser
 from qopt.vendors.qualcomm.finish import CONFIG
@@ -38,15 +40,9 @@ class _Config(msgspec.Struct):
     model: _Model
 
 
-def _damaged(folder: Path, problem: object) -> QoptError:
-    return QoptError(f"{folder / CONFIG} is damaged: {problem}", "fix it, or export again")
-
-
 def _model(folder: Path) -> _Model:
-    try:
-        return msgspec.json.decode(read_text(folder / CONFIG), type=_Config).model
-    except msgspec.MsgspecError as error:
-        raise _damaged(folder, error) from None
+    with blaming(folder / CONFIG):
+        return msgspec.convert(json.loads(read_text(folder / CONFIG)), _Config).model
 
 
 def bgr_inputs(folder: ExportedFolder) -> list[str]:
@@ -66,10 +62,8 @@ def predictor(folder: ExportedFolder, from_outputs: bool = False) -> Predictor:
     yolos = yolo_heads(folder.path)
     if not yolos:
         return folder.own_predictor()
-    try:
+    with blaming(folder.path / CONFIG):
         metadata = msgspec.convert(yolos[0].metadata, parser.YoloMetadata)
-    except msgspec.ValidationError as error:
-        raise _damaged(folder.path, error) from None
     head, chip = folder.head, folder.graph(MODEL)
     size, values = head.input_size, chip.values()
     if size is None or not head.levels or not values.keys() >= {*head.raw_tensors}:
@@ -83,9 +77,7 @@ def predictor(folder: ExportedFolder, from_outputs: bool = False) -> Predictor:
     def predict(feed: Feed, thresholds: Thresholds) -> list[Prediction]:
         outputs = feed if from_outputs else run_head(dict(run_body(feed)))
         in_float16 = {n: a.astype(np.float16).astype(np.float32) for n, a in outputs.items()}
-        try:
+        with blaming(folder.path / CONFIG, "is damaged, and its head does not fit the model"):
             return [parser.parse(metadata, in_float16, size, thresholds)]
-        except (KeyError, ValueError, IndexError) as error:
-            raise _damaged(folder.path, f"its head does not fit the model ({error})") from None
 
     return Predictor(predict, metadata.thresholds, parser.NAME, tuple(parser.rules(metadata)))

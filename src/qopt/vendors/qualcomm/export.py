@@ -25,6 +25,7 @@ from qopt.vendors.qualcomm.record_script import NN_DATA
 YAML, OVERRIDES = "modelconverter.yaml", "overrides.json"
 _MOST_INPUTS = 1024
 _NEARLY_WHITE = 250
+_ENCODINGS = {"RGB888i": "RGB", "BGR888i": "BGR", "GRAY8": "GRAY"}
 _STORED = {INT8: "uint8", INT16: "uint16", FLOAT16: "float16"}
 
 
@@ -36,12 +37,16 @@ class _Input(NamedTuple):
     folder: str
     order: list[int]  # of its axes, in SNPE
 
+    @property
+    def is_float_frame(self) -> bool:
+        return self.dai_type is not None and self.value.dtype in FLOATS
+
 
 def write(handover: Handover, draft: Draft) -> Written:
     if (detector := rebuild(handover)) is None:
         handover.cut_off_host()
     graph = handover.graph
-    in_float16, was_quantized = handover.default_precision == FLOAT16, bool(handover.params)
+    in_float16, was_quantized = handover.in_float16, bool(handover.params)
     inputs = [_input(handover, number, value) for number, value in enumerate(graph.inputs)]
 
     def feed(sample: Feed) -> Feed:
@@ -125,7 +130,7 @@ def _input(handover: Handover, number: int, value: Value) -> _Input:
     folder, dai_type = f"calibration/{number}_{word(value.name)}", None
     order = channels_last(handover.graph, value)
     is_frame = len(order) == 4 and _sizes(value)[0] == 1
-    if len(order) == 4 and not is_frame and handover.default_precision != FLOAT16:
+    if len(order) == 4 and not is_frame and not handover.in_float16:
         handover.warnings.append(f"SNPE quantizes at a batch of 1, and {value.name!r} has more")
     if picture is None and is_frame and _takes_bytes(handover, value):
         dai_type = {1: "GRAY8", 3: "RGB888i"}.get(_sizes(value)[order[-1]])
@@ -137,20 +142,14 @@ def _input(handover: Handover, number: int, value: Value) -> _Input:
         value = take_pixels(handover, value, picture)
         colour = "BGR888i" if picture.step.swap_rb else "RGB888i"
         dai_type = (colour if picture.channels == 3 else "GRAY8") if is_frame else None
-        if picture.folded and _swaps_inside(handover, value):
+        if picture.folded and handover.graph.info.preprocessing[value.name].swap_rb:
             handover.notes.append(
                 f"{value.name!r} has a swap of red and blue folded in, and qopt feeds it RGB; "
                 f"if the swap is meant for BGR frames, say BGR888i in {CONFIG}"
             )
-    if handover.default_precision == FLOAT16 or (
-        value.dtype in FLOATS and dtype_name(value.dtype) != "float32"
-    ):
+    if handover.in_float16 or (value.dtype in FLOATS and dtype_name(value.dtype) != "float32"):
         dai_type = None
     return _Input(value, picture, takes_pixels, dai_type, folder, order)
-
-
-def _swaps_inside(handover: Handover, value: Value) -> bool:
-    return handover.graph.info.preprocessing[value.name].swap_rb
 
 
 def _takes_bytes(handover: Handover, value: Value) -> bool:
@@ -163,16 +162,13 @@ def _takes_bytes(handover: Handover, value: Value) -> bool:
 def _encodings(
     handover: Handover, inputs: list[_Input], quantized: bool, is_dark: bool
 ) -> dict[str, Any] | None:
-    frames = [entry.value for entry in inputs if entry.dai_type and entry.value.dtype in FLOATS]
     if (
-        not handover.params
-        and not handover.precisions
+        not (handover.params or handover.precisions or is_dark)
         and handover.default_precision == INT8
-        and not is_dark
     ):
         return None
     # A frame's bytes become the input's codes as they are, whatever its calibration saw.
-    handover.quantized.params |= dict.fromkeys(frames, BYTES)
+    handover.quantized.params |= {entry.value: BYTES for entry in inputs if entry.is_float_frame}
     return overrides(handover, complete=quantized)
 
 
@@ -192,8 +188,7 @@ def _write_calibration(
     for entry in inputs:
         # Even if empty: without a folder, modelconverter would calibrate on noise.
         draft.file(entry.folder).mkdir()
-    frames = [entry.value for entry in inputs if entry.dai_type and entry.value.dtype in FLOATS]
-    lines, brightest = [], {value.name: 0.0 for value in frames}
+    lines, brightest = [], {entry.value.name: 0.0 for entry in inputs if entry.is_float_frame}
     for number, sample in enumerate(map(feed, handover.calibration_inputs(_MOST_INPUTS))):
         files = {entry.value.name: f"{entry.folder}/{number:04}.raw" for entry in inputs}
         for (name, file), entry in zip(files.items(), inputs, strict=True):
@@ -221,15 +216,12 @@ def _converter_settings(
         }
         entry["data_type"] = dtype_name(value.dtype).replace("bool", "boolean")
         # Left out, this would make modelconverter swap red and blue.
-        entry["encoding"] = {"RGB888i": "RGB", "BGR888i": "BGR", "GRAY8": "GRAY"}.get(
-            dai_type or "", "NONE"
-        )
-        entries.append(
-            entry
-            | ({} if handover.default_precision == FLOAT16 else {"calibration": {"path": folder}})
-        )
+        entry["encoding"] = _ENCODINGS.get(dai_type or "", "NONE")
+        if not handover.in_float16:
+            entry["calibration"] = {"path": folder}
+        entries.append(entry)
     settings: dict[str, Any] = {"quantization_mode": "FP16_STANDARD"}
-    if handover.default_precision != FLOAT16:
+    if not handover.in_float16:
         wide = ["--act_bitwidth", "16"] * (handover.default_precision == INT16)
         settings = {
             "quantization_mode": "CUSTOM",
@@ -255,12 +247,9 @@ def _sizes(value: Value) -> list[int]:
 
 def _stored_type(handover: Handover, value: Value) -> str:
     if value.dtype in FLOATS:
-        return _STORED[
-            FLOAT16 if handover.default_precision == FLOAT16 else handover.precision(value)
-        ]
-    return {"bool": "boolean", "int64": "int32"}.get(
-        dtype_name(value.dtype), dtype_name(value.dtype)
-    )
+        return _STORED[FLOAT16 if handover.in_float16 else handover.precision(value)]
+    name = dtype_name(value.dtype)
+    return {"bool": "boolean", "int64": "int32"}.get(name, name)
 
 
 def _archive_config(
@@ -280,7 +269,7 @@ def _archive_config(
                 "preprocessing": {"dai_type": dai_type} if dai_type else {},
             }
         )
-    precision = "float16" if handover.default_precision == FLOAT16 else "int8"
+    precision = "float16" if handover.in_float16 else "int8"
     outputs = dict.fromkeys(handover.graph.outputs)
     return {
         "config_version": "1.0",

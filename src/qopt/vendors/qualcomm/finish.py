@@ -13,7 +13,7 @@ from typing import Any
 
 from qopt.errors import QoptError
 from qopt.files import read_text
-from qopt.vendors.common.folder import add_files, as_json
+from qopt.vendors.common.folder import add_files, as_json, blaming
 from qopt.vendors.reports import FinishReport
 
 CONFIG, DLC, ARCHIVE = "config.json", "model.dlc", "model.tar.xz"
@@ -47,17 +47,13 @@ def finish(folder: Path, plan: object, file: Path) -> FinishReport:
     # A description in an unknown form should not stand between the user and the archive.
     ports = _ports(info) if info.is_file() else {}
     is_described = bool(ports) and all(ports.values())
-    try:
+    with blaming(folder / CONFIG):
         config = json.loads(read_text(folder / CONFIG))
         config["model"]["metadata"]["path"] = DLC
         if is_described:
             warnings += _take_ports(config["model"], ports, info)
         for entry in config["model"]["inputs"]:
             _check_image(entry)
-    except (ValueError, KeyError, TypeError, AttributeError, IndexError, RecursionError) as error:
-        raise QoptError(
-            f"{folder / CONFIG} is damaged: {error}", "fix it, or export again"
-        ) from None
     if not is_described:
         warnings.append(
             f"there is no {_INFO} beside the DLC that lists its inputs and outputs, so they were "
@@ -137,12 +133,10 @@ def _take_ports(model: dict[str, Any], ports: _Ports, info: Path) -> list[str]:
                     "give the DLC that was converted from this folder",
                 )
             if group == "inputs" and shape != entry["shape"]:
-                moved_back = (
-                    [entry["shape"][axis] for axis in (0, 3, 1, 2)]
-                    if len(entry["shape"]) == 4
-                    else []
+                is_moved_back = (
+                    len(shape) == 4 and [shape[a] for a in (0, 2, 3, 1)] == entry["shape"]
                 )
-                entry["layout"] = layout_of(len(shape), shape != moved_back)
+                entry["layout"] = layout_of(len(shape), not is_moved_back)
             entry["shape"] = shape
     return warnings
 

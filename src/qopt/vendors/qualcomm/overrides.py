@@ -42,17 +42,13 @@ def overrides(handover: Handover, complete: bool) -> dict[str, Any]:
             whole = {"dtype": "int", "bitwidth": 16 if kind == INT16 else 8}
             activations[value.name] = [HALF if kind == FLOAT16 else whole]
     for node in graph.ordered():
-        in_float16 = any(handover.precisions.get(value) == FLOAT16 for value in node.results)
+        kinds = map(handover.precisions.get, node.results)
+        in_float16 = FLOAT16 in kinds and node.kind != "Resize"
         for index, value in enumerate(node.reads):
             if value in handover.constants:
                 if entries := _parameter(handover, node, index, handover.constants[value]):
                     parameters[value.name] = entries
-            elif (
-                in_float16
-                and value.const is not None
-                and value.const.dtype.kind == "f"
-                and node.kind != "Resize"
-            ):
+            elif in_float16 and value.const is not None and value.const.dtype.kind == "f":
                 parameters.setdefault(value.name, [HALF])
     handover.warnings += _multiplier_warnings(handover)
     return {"version": "0.6.1", "activation_encodings": activations, "param_encodings": parameters}

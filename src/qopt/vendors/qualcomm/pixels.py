@@ -89,12 +89,8 @@ def take_words(handover: Handover, value: Value) -> None:
     casts = graph.readers(value)
     results = [node.results[0] for node in casts if node.kind == "Cast"]
     is_cast = len(results) == len(casts) and {result.dtype for result in results} == {_FLOAT}
-    if (
-        value.dtype != _UINT16
-        or not is_cast
-        or value.is_output
-        or any(map(graph.keeps_name, results))
-    ):
+    keeps_a_name = value.is_output or any(map(graph.keeps_name, results))
+    if value.dtype != _UINT16 or not is_cast or keeps_a_name:
         return
     for node, result in zip(casts, results, strict=True):
         graph.remove(node)

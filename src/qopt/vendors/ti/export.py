@@ -54,8 +54,7 @@ def write(handover: Handover, draft: Draft) -> Written:
     if handover.host:
         handover.notes.append(
             f"{len(handover.host):,} nodes that would lose their accuracy in integers are on the "
-            "deny list, so that "
-            "the Arm cores run them in float"
+            "deny list, so that the Arm cores run them in float"
         )
     _deny_unreadable_types(handover)
     target = keep_on_host(handover.target, handover.host)
@@ -125,15 +124,11 @@ def write(handover: Handover, draft: Draft) -> Written:
     }
     draft.json("options.json", settings)
     draft.text(SCRIPT, inspect.getsource(script))
-    form = (
-        "an 8-bit QDQ model"
-        if as_qdq
-        else f"a float model, which TIDL will quantize to {bits} bits"
-    )
-    if is_mixed:
-        form += (
-            f", except for {len({*features, *parameters}):,} layers set to 16 bits in options.json"
-        )
+    form = f"a float model, which TIDL will quantize to {bits} bits"
+    if as_qdq:
+        form = "an 8-bit QDQ model"
+    if count := len({*features, *parameters}):
+        form += f", except for {count:,} layers set to 16 bits in options.json"
     if detection:
         form += "; TIDL's detection layer decodes its boxes"
     ranges = {value.name: _range(handover, value) for value in handover.params}

@@ -102,10 +102,7 @@ class _Parser:
     def _error(self, token: Token, wanted: str) -> QoptError:
         line = self._text.count("\n", 0, token.start) + 1
         found = repr(token.text[:40]) if token.text else "the end of the file"
-        return QoptError(
-            f"{self._file}:{line}: expected {wanted}, and found {found}",
-            self._fix,
-        )
+        return QoptError(f"{self._file}:{line}: expected {wanted}, and found {found}", self._fix)
 
     def message(self, closing: str, inside: int, depth: int) -> Message:
         message = Message(inside)
