@@ -260,6 +260,7 @@ def test_a_quantized_detector_that_ends_in_nms_is_verified(target, photo, tmp_pa
     report = qopt.convert(model, tmp_path / "out", target, data=photo, std=255, **QUICK).export
     assert report.verified
     assert 20 < report.agreement.sqnr_db < 70
+    assert "own NMS is replaced" in " ".join(report.notes)
 
 
 @pytest.mark.parametrize("last", [("ArgMax",), ("Greater", 0.0)], ids=lambda last: last[0])
@@ -315,3 +316,16 @@ def test_the_help_for_a_free_batch_has_the_whole_shape(tmp_path):
 def test_a_score_that_few_detections_lower_is_explained(tmp_path):
     qopt.export(heads.yolox(), tmp_path / "out", "tidl", max_detections=5)
     assert "--max-detections 5" in " ".join(open_folder(tmp_path / "out").notes)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_class_that_a_bias_masks_keeps_the_decoder(target, photo, tmp_path, capsys):
+    model, out = heads.yolov8(), tmp_path / "out"
+    for bias in (tensor for tensor in model.graph.initializer if tensor.dims == [3]):
+        if bias.data_type == bias.FLOAT:
+            masked = numpy_helper.to_array(bias) + np.float32([0, -1e9, 0])
+            bias.CopyFrom(numpy_helper.from_array(masked, bias.name))
+    options = {"data": photo, "std": 255, "score_threshold": 0.01}
+    assert qopt.convert(model, out, target, **options, **QUICK).export.verified
+    assert {line.split()[-1] for line in printed_by(out, capsys, photo, "--pc")} <= {"0", "2"}
+    assert open_folder(out).predictor.rules  # the model's own decoding has none

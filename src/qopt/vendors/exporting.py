@@ -69,7 +69,7 @@ def write_folder(
     verified = not verify if agreed is None else _agrees(handover, agreed)
     on_purpose = {node.label for node in handover.denied + handover.host}
     refused = sum(node.name not in on_purpose for node in written.check.cpu_nodes)
-    _remark(handover, refused, unfit_names, written.check.obstacles)
+    _remark(handover, written, refused, unfit_names)
     speed = recording.speed_of(handover, written, draft)
     for_host = {} if written.head else tails
     if input_taken_two_ways([handover.graph, *for_host.values()]):
@@ -122,8 +122,13 @@ def _agrees(handover: Handover, found: Agreement) -> bool:
     return False
 
 
-def _remark(handover: Handover, refused: int, unfit_names: int, obstacles: list[str]) -> None:
-    handover.warnings += obstacles
+def _remark(handover: Handover, written: Written, refused: int, unfit_names: int) -> None:
+    handover.warnings += written.check.obstacles
+    if (limits := written.thresholds) and handover.head.selection == "nms":
+        handover.notes.append(
+            f"the model's own NMS is replaced by the vendor's, with a score threshold of "
+            f"{limits.score:g} and an IoU threshold of {limits.iou:g}"
+        )
     if refused:
         handover.warnings.append(
             f"{refused:,} of the model's nodes are off the NPU; {handover.help}"

@@ -116,23 +116,31 @@ def raw_tensors_from_layers(handover: Handover) -> list[Value]:
     """The head's raw tensors, once each that the host would rescale is a layer's own result.
 
     The quantizer may have evened out a last layer's channels, with a Mul on the host to undo it.
-    That Mul goes back into the weights, and the uneven result gets 16 bits.
+    That Mul goes back into the weights, and the uneven result gets 16 bits. So does the Add of a
+    masked class into the bias, if the vendor's tool finds the ranges itself.
     """
     graph, values = handover.graph, handover.graph.values()
     raws = [values[name] for name in handover.head.raw_tensors]
+    kinds = ("Mul", "Add") if handover.was_quantized and not handover.params else ("Mul",)
     for raw in raws:
         node = raw.producer
-        if node is None or node.kind != "Mul" or node not in handover.host:
+        if node is None or node.kind not in kinds or node not in handover.host:
             continue
-        evened, scales = node.reads
+        evened, constant = node.reads
         layer = evened.producer and weighted_layer(graph, evened.producer)
-        if not layer or layer.node.kind != "Conv" or scales.const is None:
+        if not layer or layer.node.kind != "Conv" or constant.const is None:
             continue
-        old, factors = layer.node.reads[1:], scales.const.reshape(layer.weights.shape[:2])
-        layer.replace(graph, layer.weights * factors[:, :, None, None], layer.bias * factors)
+        if (constant.shape or ())[-3:] != (layer.bias.size, 1, 1) or not graph.sole_reader(evened):
+            continue
+        old, per_channel = layer.node.reads[1:], constant.const.reshape(layer.bias.shape)
+        if node.kind == "Add":
+            layer.replace(graph, layer.weights, layer.bias + per_channel)
+        else:
+            weights = layer.weights * per_channel[:, :, None, None]
+            layer.replace(graph, weights, layer.bias * per_channel)
         for before, after in zip(old, layer.node.reads[1:], strict=False):
             if codes := handover.constants.pop(before, None):
-                along = factors.reshape(-1, *[1] * (codes.codes.ndim - 1))
+                along = per_channel.reshape(-1, *[1] * (codes.codes.ndim - 1))
                 handover.constants[after] = replace(codes, scale=codes.scale * along)
         if params := handover.params.pop(evened, None):
             handover.params[raw] = params if params.bits == 16 else params.widened(16)

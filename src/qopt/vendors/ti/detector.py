@@ -74,11 +74,6 @@ def _cut_for_layer(handover: Handover) -> Detector:
     if not handover.tails:  # the folder must still show what the given model's outputs were
         handover.tails.append(extract(graph, raws, raws))
     _end_at_heads(graph, layer, described.made)
-    if head.selection == "nms":
-        handover.notes.append(
-            f"the model's own NMS is replaced by that of {_DECODER}, with a score threshold of "
-            f"{layer.thresholds.score:g} and an IoU threshold of {layer.thresholds.iou:g}"
-        )
     # TI gives every YOLO's last layers 16 bits, and keeps an SSD's at 8.
     is_16_bit = layer.code_type != detection_layer.SSD or any(map(handover.is_16_bit, raws))
     joins = [raw.producer for raw in raws if raw.producer and raw.producer.kind == "Concat"]
