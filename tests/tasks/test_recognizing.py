@@ -210,6 +210,11 @@ def _normalized(n):
     return n("Div", x, n("ReduceL2", x, axes=[1]))
 
 
+def _normalized_by_torch(n):
+    x = n.linear(n.pooled(), 100)
+    return n("Div", x, n("Clip", n("ReduceL2", x, axes=[1]), 1e-12))
+
+
 def _upsampled(n, channels):
     return n("Resize", n.conv(n.features(8), channels), "", [1.0, 1, 8, 8], mode="linear")
 
@@ -229,6 +234,7 @@ OTHERS = {
     "normalized tokens": (_rms_normalized, "embedding"),
     "projection": (lambda n: n.linear(n.pooled(), 128), "embedding"),
     "normalized": (_normalized, "embedding"),
+    "normalized by torch": (_normalized_by_torch, "embedding"),
     "several labels": (lambda n: n("Sigmoid", n.linear(n.pooled(), 10)), "unknown"),
     "two heads": (lambda n: (n.linear(n.pooled(), 10), n.linear(n.pooled(), 4)), "unknown"),
     "class maps": (lambda n: _upsampled(n, 5), "segmentation"),
@@ -236,6 +242,8 @@ OTHERS = {
     "an image": (lambda n: _upsampled(n, 3), "map"),
     "a matte": (lambda n: n("Sigmoid", _upsampled(n, 1)), "map"),
     "depth": (lambda n: n("Relu", _upsampled(n, 1)), "depth"),
+    "softplus": (lambda n: n("Softplus", _upsampled(n, 1)), "depth"),
+    "exponential": (lambda n: n("Exp", _upsampled(n, 1)), "depth"),
     "metres": (lambda n: n("Mul", n("Sigmoid", _upsampled(n, 1)), 80.0), "depth"),
     "a matte in bytes": (lambda n: n("Mul", 255.0, n("Sigmoid", _upsampled(n, 1))), "map"),
     "heatmaps": (lambda n: n.conv(n.features(4), 17), "keypoints"),
@@ -250,6 +258,13 @@ OTHERS = {
 def test_other_tasks_are_only_named_where_the_graph_shows_them(name):
     make, task = OTHERS[name]
     assert recognize(graph_of(built(make))).task == task
+
+
+@pytest.mark.parametrize("target", ["tidl", "hailo", "rvc4"])
+@pytest.mark.parametrize("name", [name for name in OTHERS if OTHERS[name][1] != "unknown"])
+def test_a_rewrite_leaves_the_task_as_it_was(name, target):
+    make, task = OTHERS[name]
+    assert recognize(graph_of(qopt.rewrite(built(make), target, verify=False).model)).task == task
 
 
 def test_a_text_model_reads_its_characters_from_the_metadata():

@@ -237,6 +237,18 @@ def test_the_estimate_for_embeddings_minds_lookalikes(noise):
     assert 0 < 0.9 * lost < 1 - estimated_share_kept(head, before, after) < 0.5
 
 
+def test_a_small_apparent_loss_counts_half_for_upright_boxes_and_wholly_for_turned_ones():
+    before, after = (
+        [objects([(10, 40, right, 60)], [0.5], angles=np.zeros(1))] for right in (70, 69)
+    )
+    upright, turned = (
+        1 - estimated_share_kept(head_for(task), before, after)
+        for task in ("detection", "oriented-detection")
+    )
+    assert turned == pytest.approx(2 * upright, rel=0.02)
+    assert turned > 1e-4
+
+
 def test_a_small_channel_of_a_joined_output_cannot_hide():
     def make(n):
         large = n("Mul", n.conv(n.features(8), 9), np.array([1e3] * 8 + [1e-3]).reshape(9, 1, 1))

@@ -24,6 +24,7 @@ from qopt.tasks.recognition.structure import (
 
 _POOLS = ("GlobalAveragePool", "AveragePool", "ReduceMean", "GlobalMaxPool", "MaxPool")
 _NORMS = ("LpNormalization", "LayerNormalization", "RMSNormalization", "BatchNormalization")
+_SUMS = ("ReduceSum", "MatMul")
 _PICKS = ("Gather", "Slice")
 _EMBEDDING_UNIT = 64  # embeddings are nearly always a multiple of this long, and classes seldom
 _KEYPOINT_COUNTS = (17, 26, 68, 98, 106, 133)  # of the usual sets for bodies and faces
@@ -57,7 +58,7 @@ def _activation(value: Value) -> Activation:
     node = last_step(value, ["Resize"])
     if node and node.kind == "Div":  # Keras spells a softmax out
         powers, total = last_step(node.reads[0]), last_step(node.reads[1], ["Expand"])
-        is_share = total and total.kind == "ReduceSum" and last_step(total.reads[0]) is powers
+        is_share = total and total.kind in _SUMS and last_step(total.reads[0]) is powers
         return "softmax" if is_share and powers and powers.kind == "Exp" else "none"
     kinds: dict[str, Activation] = {"Softmax": "softmax", "Sigmoid": "sigmoid", "ArgMax": "argmax"}
     return kinds.get(node.kind if node else "", "none")
@@ -77,6 +78,10 @@ def _vector_length(value: Value) -> int | None:
     return rest[0] if len(rest) == 1 and value.dtype in FLOATS else None
 
 
+def _is_pooled(graph: Graph, value: Value) -> bool:
+    return last_kind(unscaled(graph, value)[0]) in _POOLS
+
+
 def _classifier(ending: Ending) -> Reading | None:
     graph, value = ending.graph, ending.graph.outputs[0]
     if not (count := _vector_length(value)):
@@ -88,7 +93,7 @@ def _classifier(ending: Ending) -> Reading | None:
     if head.activation == "softmax" or _is_log_softmax(value) or ending.names == count:
         return Reading(head, head.activation != "sigmoid")
     # SqueezeNet has a Relu between its classes' layer and the pool.
-    layer = linear_layer(graph, value, (*_POOLS, "Relu") if last_kind(value) in _POOLS else ())
+    layer = linear_layer(graph, value, (*_POOLS, "Pad", "Relu") if _is_pooled(graph, value) else ())
     evident = layer is not None and bias(graph, layer) is not None and count % _EMBEDDING_UNIT != 0
     note = "The last layer has no softmax, and its results are taken to be the classes' scores."
     return Reading(replace(head, assumptions=(note,)), evident)
@@ -106,10 +111,11 @@ def _is_normalized(graph: Graph, value: Value) -> bool:
 
 
 def _is_norm(graph: Graph, value: Value) -> bool:
-    """Or its reciprocal."""
-    node = last_step(value, ("Clip", "Max", "Expand", "Add", "Reciprocal"))
-    if node and node.kind == "Div" and constant(graph, node.reads[0]) is not None:
-        return _is_norm(graph, node.reads[1])
+    """Or its reciprocal, however it is kept from 0."""
+    node = last_step(value, ("Clip", "Relu", "Expand", "Reciprocal"))
+    if node and node.kind in ("Add", "Sub", "Max", "Div"):
+        variables = [term for term in node.reads if constant(graph, term) is None]
+        return len(variables) == 1 and _is_norm(graph, variables[0])
     return node is not None and node.kind in ("ReduceL2", "Sqrt", "Pow")
 
 
@@ -121,7 +127,7 @@ def _embedding(ending: Ending) -> Reading | None:
     evident = (length or sizes(value)[-1] or 0) >= _EMBEDDING_UNIT and _is_normalized(graph, value)
     if length and length >= _EMBEDDING_UNIT:
         projected = linear_layer(graph, value) is not None and length % _EMBEDDING_UNIT == 0
-        evident = evident or projected or last_kind(value) in _POOLS
+        evident = evident or projected or _is_pooled(graph, value)
     return Reading(ending.head("embedding", value), evident and ending.only is not None)
 
 
@@ -240,14 +246,20 @@ def _segmentation(ending: Ending) -> Reading | None:
     return Reading(head, evident and all(v.shape == value.shape for v in graph.outputs))
 
 
+def _is_positive(value: Value) -> bool:
+    node = last_step(value, ["Resize"])
+    if node and node.kind == "Add":  # a Softplus that a rewrite has spelled out
+        return set(map(last_kind, node.reads)) == {"Relu", "Log"}
+    return node is not None and node.kind in ("Relu", "Softplus", "Exp", "Reciprocal")
+
+
 def _depth(ending: Ending) -> Reading | None:
     if not (found := _map_output(ending)) or found.channels != 1:
         return None
     value, factor = unscaled(ending.graph, found.value, ["Resize"])
-    kind = last_kind(value, ["Resize"])
     # Depth in metres is a sigmoid times the greatest depth. Times 1 or 255 it may be a mask.
-    in_metres = kind == "Sigmoid" and 1 < factor < _WHITE - 1
-    positive = in_metres or kind in ("Relu", "Softplus", "Exp", "Reciprocal")
+    in_metres = last_kind(value, ["Resize"]) == "Sigmoid" and 1 < factor < _WHITE - 1
+    positive = in_metres or _is_positive(value)
     colour = (image_input(ending.graph) or (0,))[0] == 3
     evident = positive and colour and 1 <= (found.reduction or 0) <= 2 and ending.only is not None
     note = "The output is taken to be depth, since it is one positive value for each pixel."

@@ -156,6 +156,8 @@ def _detections(head: Head, before: Sequence[Detections], after: Sequence[Detect
         float(np.interp(sureness, _SURENESS, by_task))
         for by_task in (_MISSES_IF_SURE, _HARMFUL_SHARES, _REAL_SHARES)
     )
+    if head.task == "oriented-detection":  # against labels, all of its apparent loss was real
+        real = 1
     miss, allowed = np.concatenate(misses)[:, None], 1 - _IOU_THRESHOLDS
     # Independent errors add as squares, and 1 - OKS is a square already.
     if head.task == "pose":
