@@ -81,7 +81,7 @@ class Preprocessing:
 
     @property
     def is_for_more_bits(self) -> bool:
-        return max(self.folded_std or self.std) > 256
+        return max(self.folded_std or self.std) > 300  # 1 / 0.0039 is a little over 256
 
     @property
     def record(self) -> InputRecord:
