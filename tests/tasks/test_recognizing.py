@@ -9,6 +9,7 @@ from head_models import (
     HEIGHT,
     STRIDES,
     WIDTH,
+    Net,
     built,
     detr,
     graph_of,
@@ -124,6 +125,14 @@ def test_a_head_is_proved_in_float16_too():
     assert (head.proved, tuple(level.anchors for level in head.levels)) == (True, ANCHORS)
     assert recognize(graph_of(in_float16(yolov8(1, "keypoints")))).proved
     assert recognize(graph_of(in_float16(yolov5(gain=1.9)))).task == "unknown"
+
+
+def test_anchors_show_that_three_bare_convolutions_are_a_detector():
+    net = Net()
+    graph = graph_of(net.model(*(net.conv(net.features(s), 24, -1) for s in STRIDES)))
+    assert recognize(graph).task == "unknown"
+    head = recognize(graph, anchors=ANCHORS)
+    assert (head.family, head.classes, head.levels[1].anchors) == ("yolov5", 3, ANCHORS[1])
 
 
 def test_missing_anchors_must_be_given_before_labels_are_used():

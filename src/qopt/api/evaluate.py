@@ -168,8 +168,10 @@ def _check_comparable(entries: Sequence[_Entry], has_labels: bool) -> None:
         if first.head.task != other.head.task:
             raise QoptError(both, "compare models of one task, or name it with --task")
         if not has_labels and not first.sees_as(other):
+            fed = [(one.head.input_size, one.fits) for one in (first, other)]
+            unlike = f"outputs: {both}" if fed[0] == fed[1] else "input size and resizing"
             raise QoptError(
-                f"without labels the models need the same outputs, input size and resizing: {both}",
+                f"without labels, {a.label} and {b.label} need the same {unlike}",
                 "add --labels, or give --shape and --resize so that they are fed alike",
             )
 

@@ -53,6 +53,8 @@ def recognize(
     head = next((h for h in _heads(ending, asked) if asked in (None, h.task)), None)
     if head is None:
         raise _unreadable(ending, asked)
+    if anchors is not None and asked is None and head.task == "unknown":  # they say what it is
+        head = next((h for h in _heads(ending, "detection") if h.anchors_missing), head)
     if class_names is None:
         head = with_names(head, stored) or head if stored and head.classes else head
     else:
