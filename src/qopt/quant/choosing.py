@@ -22,6 +22,7 @@ from qopt.quant.widths import INT16
 
 _WORTH_FITTING = 0.1  # the weights' share of the noise
 _AFTER_A_MISS = 1.4  # times the cost; a miss on the held-back inputs is mostly narrow
+_FAR = 4  # times the permitted loss
 _NEAR_BEST = 1.15  # times the least loss that any widths give
 
 
@@ -168,7 +169,10 @@ class Chooser:
 
     def _reaching(self, search: Search, trials: Trials) -> int:
         goals = self._goals
-        count = search.reaching(goals.aims_at)
+        # Far from the goal, one look at the far end can spare the whole way there.
+        is_far = goals.keep and 1 - search.quality(0).kept > _FAR * (1 - goals.keep)
+        is_hopeless = is_far and not goals.are_met(search.quality(search.most))
+        count = None if is_hopeless else search.reaching(goals.aims_at)
         if count is None:
             count = search.reaching(partial(_is_near, search.quality(search.most), goals)) or 0
         if self._is_met(trials, search.chosen(count)) or count == search.most:
