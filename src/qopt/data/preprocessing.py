@@ -114,9 +114,14 @@ class Preprocessing:
         if axis is None:
             return self.apply(pixels[None], 0).reshape(pixels.shape)
         order, mean, std = self.per_channel("the input", pixels.shape[axis])
-        shape = (-1, *[1] * (pixels.ndim - axis - 1))
-        prepared: Array = (pixels.take(order, axis) - mean.reshape(shape)) / std.reshape(shape)
-        return prepared
+        # Plane by plane, since NumPy is slow along a last axis of three.
+        planes = np.moveaxis(pixels, axis, 0)
+        prepared = np.empty(planes.shape)
+        for at, source in enumerate(order):
+            plane = prepared[at, ...]
+            np.subtract(planes[source], mean[at], out=plane, dtype=np.float64)
+            plane /= std[at]
+        return np.moveaxis(prepared, 0, axis)
 
 
 def preprocessing_for(inputs: Sequence[Value], options: DataOptions) -> dict[str, Preprocessing]:
