@@ -304,6 +304,10 @@ def test_class_names_come_from_the_metadata_or_a_file(tmp_path):
         ("txt", "cat, sea lion, no\n"),
         ("txt", "{0: 'cat',\n 1: 'sea lion',\n 2: 'no'}"),
         ("csv", 'My classes;\nid;name\n0;cat\n1;"sea lion"\n;\n2;no'),
+        (
+            "csv",
+            "# Made: today\n# By: a, b\nName,id,checked,\nno,2.0,x,\ncat,0.0,x,\nsea lion,1.0,x,",
+        ),
         ("json", '{"no": 2, "cat": 0, "sea lion": 1}'),
         ("json", '{"0": ["n01", "cat"], "1": ["n02", "sea lion"], "2": ["n03", "no"]}'),
     ],

@@ -17,6 +17,7 @@ from qopt.tasks.head import Head
 
 Names = str | os.PathLike[str] | Sequence[str]
 _NUMBERED = re.compile(r'"?(\d+)"?(\s*[:,;=|\t]\s*|\.? +)(\S.*)')
+_NAME_HEADING = re.compile(r"\W*((class|display|label)[ _]?)?(name|label)\W*", re.IGNORECASE)
 _MOST_HEADINGS = 2  # a title and a header
 
 
@@ -103,7 +104,26 @@ def _in_text(text: str) -> tuple[str, ...]:
     lines = [line.strip() for line in _lines(text) if line.strip(" \t,;")]
     if len(lines) == 1:
         return tuple(filter(None, map(str.strip, re.split(r"[,;\t]", lines[0]))))
+    lines = _in_table(lines) or lines
     return next(filter(None, (_numbered(lines[n:]) for n in range(_MOST_HEADINGS + 1))), (*lines,))
+
+
+def _in_table(lines: list[str]) -> list[str]:
+    """The column that a header calls the names, each after its number if a column has those."""
+    for separator in ",;\t":
+        rows = [
+            row for line in lines if len(row := next(csv.reader([line], delimiter=separator))) > 1
+        ]
+        for at, header in enumerate(rows[:-2]):
+            column = next((n for n, cell in enumerate(header) if _NAME_HEADING.fullmatch(cell)), -1)
+            body = rows[at + 1 :]
+            if column >= 0 and min(map(len, body)) > column:
+                cells = list(zip(*([cell.strip() for cell in row] for row in body), strict=False))
+                ids = ([cell.removesuffix(".0") for cell in own] for own in cells)
+                numbers = next((own for own in ids if all(map(str.isdigit, own))), [])
+                numbered = [f"{n}: {name}" for n, name in zip(numbers, cells[column], strict=False)]
+                return numbered if _numbered(numbered) else list(cells[column])
+    return []
 
 
 def _numbered(lines: list[str]) -> tuple[str, ...]:
