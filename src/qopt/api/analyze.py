@@ -21,8 +21,8 @@ from qopt.options import (
     HeadOptions,
     PathLike,
     Progress,
-    QuantizeOptions,
     RewriteOptions,
+    check_keep,
     flat_options,
     no_progress,
 )
@@ -66,7 +66,7 @@ def analyze(
     tell = progress or no_progress
     graph, request = load(open_model(model)), TargetRequest(target, sdk, soc)
     check_options(graph, sensitivity, threads)
-    QuantizeOptions(keep=keep)  # checks it
+    check_keep(keep)
     last = model if quantized is None else quantized
     source, shapes, data, notes = open_with_shapes(last, shapes, data)
     notes += store_class_names(graph, model, task)

@@ -36,6 +36,7 @@ def traces(
         )
     if min_sqnr is not None and not (isinstance(min_sqnr, int | float) and math.isfinite(min_sqnr)):
         raise QoptError(f"--min-sqnr cannot be {min_sqnr!r}", "give decibels, as 20")
-    ours = read_run(Path(a), Path(infos[0]) if infos else None, trace_formats())
-    theirs = read_run(Path(b), Path(infos[-1]) if infos else None, trace_formats())
+    formats = trace_formats()
+    ours = read_run(Path(a), Path(infos[0]) if infos else None, formats)
+    theirs = read_run(Path(b), Path(infos[-1]) if infos else None, formats)
     return replace(compare_runs(ours, theirs, min_sqnr), a=os.fspath(a), b=os.fspath(b))

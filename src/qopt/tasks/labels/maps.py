@@ -35,8 +35,10 @@ def read_array(path: Path, head: Head) -> Array:
         if path.suffix.lower() == ".npy":
             return np.asarray(np.load(path, allow_pickle=False))
         with Image.open(path) as image:
-            if image.mode == "P" and _is_packed_grey(np.asarray(image.convert("RGBA")), head):
-                return np.asarray(image.convert("RGBA"))
+            if image.mode == "P":
+                colours = np.asarray(image.convert("RGBA"))
+                if _is_packed_grey(colours, head):
+                    return colours
             return np.asarray(image)  # of a palette image, its indices
     except (OSError, ValueError, EOFError, Image.DecompressionBombError) as error:
         raise QoptError(f"cannot read the label {path}: {error}", "fix or remove it") from None
